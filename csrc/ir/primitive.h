@@ -1,0 +1,56 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace oge {
+
+class AtenEmitter;
+class OnnxEmitter;
+struct AtenValue;
+
+/// What the ONNX graph may use.
+struct Target {
+  int64_t opset = 20;
+  /// Keep to what TensorRT, OpenVINO and ONNX Runtime Web all have.
+  bool portable = false;
+};
+
+/// All that is known of one primitive. Only `name` and `infer` are required. A rule that returns
+/// values returns none to say "leave the node as it is".
+struct Primitive {
+  const char* name = nullptr;
+  /// Element by element, with broadcasting. Operands have one dtype (apart from a condition).
+  bool elementwise = false;
+  /// Two nodes with the same operands are still two nodes, as for random numbers.
+  bool unique = false;
+  /// What the outputs vary with, beyond what the operands do.
+  uint8_t varies = 0;
+
+  /// The types of the outputs. The node has none yet.
+  Types (*infer)(const Node&) = nullptr;
+  /// Simpler values to use instead, tried whenever such a node is built. It has no outputs yet.
+  /// The result must have the same type, and the same gradient wherever an input is active.
+  Exprs (*fold)(const Node&) = nullptr;
+
+  /// For one output: the cotangent of input `i`, given the output's. Undefined means zero. The
+  /// driver undoes broadcasting, casts and accumulates; it asks only for inputs that need one.
+  Expr (*gradient)(const Node&, size_t i, Expr g) = nullptr;
+  /// Instead, for several outputs or shared work: one cotangent for each of dependencies().
+  /// Entries of `g` may be undefined, but not all of them.
+  Exprs (*pullback)(const Node&, const Exprs& g, const std::vector<bool>& wanted) = nullptr;
+
+  /// The same values from other primitives. It serves wherever a more direct rule is missing.
+  Exprs (*expand)(const Node&) = nullptr;
+  /// The same values in a form that the target has, or runs faster. Applied until nothing changes.
+  Exprs (*legalise)(const Node&, const Target&) = nullptr;
+  /// Emit the node, and return its outputs.
+  std::vector<std::string> (*onnx)(const Node&, OnnxEmitter&) = nullptr;
+  std::vector<AtenValue> (*aten)(const Node&, AtenEmitter&) = nullptr;
+
+  bool differentiable() const { return gradient != nullptr || pullback != nullptr; }
+};
+
+}  // namespace oge

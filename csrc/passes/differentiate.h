@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+
+#include "ir/builder.h"
+
+namespace oge {
+
+/// One reverse-mode pass, built on demand, so that user code can step in where the real engine
+/// would call it. It covers the current block and those around it; a nested block is its node's job.
+class Backward {
+ public:
+  /// `seeds` are the cotangents of `outputs`. Only what leads to one of `targets` is differentiated.
+  Backward(const Exprs& outputs, const Exprs& seeds, const Exprs& targets);
+  ~Backward();
+  Backward(const Backward&) = delete;
+  Backward& operator=(const Backward&) = delete;
+
+  /// Whether a path leads from the outputs to x, and on to a target.
+  bool reaches(Expr x) const;
+  /// The whole cotangent of x. Undefined means zero.
+  Expr gradientOf(Expr x);
+  /// From here on, the cotangent of x is g, as a hook has decided.
+  void replace(Expr x, Expr g);
+  /// Gives the cotangents of the inputs of an `opaque` node, as a user's backward has computed them.
+  void resolve(const Node& opaque, const Exprs& gradients);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// The cotangents of `targets`: undefined where no path leads to one, as PyTorch gives None.
+/// They can be differentiated again.
+Exprs differentiate(const Exprs& outputs, const Exprs& seeds, const Exprs& targets);
+
+/// The taps that `outputs` reach and that pass no gradient on: the leaves, in order of id.
+Exprs leavesOf(const Exprs& outputs);
+
+}  // namespace oge
