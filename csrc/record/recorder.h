@@ -26,7 +26,9 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
-  /// The thread's recorder while it is listening, or else null.
+  /// The thread's recorder, or null.
+  static Recorder* current();
+  /// The same, but only while it is listening.
   static Recorder* listening();
 
   /// Declares an input. Axes with one name are equal. Undeclared tensors become constants.
