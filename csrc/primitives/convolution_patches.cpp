@@ -1,0 +1,64 @@
+// Convolution as a matrix product. Within a group, with a row for each output pixel of the batch:
+// outputs (rows, out) = patches (rows, taps * in) @ kernel (out, taps * in)^T.
+#include "primitives/all.h"
+#include "primitives/convolution.h"
+
+namespace oge {
+namespace {
+
+Expr patchPositions(const Shape& sizes, const Shape& outputs, const Shape& kernel,
+                    const Window& window) {
+  return flatten(
+      flatPositions(windowPositions(window, outputs, kernel), window.paddedSizes(sizes)));
+}
+
+/// (groups, rows, taps * in)
+Expr patchMatrix(Expr x, const Shape& outputs, const Shape& kernel, const Window& window,
+                 Expr groups) {
+  const Expr positions = patchPositions(spatialSizes(x), outputs, kernel, window);
+  const Expr patches = gather(toPixelRows(padImage(x, window)), 1, positions);
+  const Expr rows = x.size(0) * numel(outputs);
+  const Expr in = divideSizes(x.size(1), groups);
+  const Expr split = reshape(patches, {rows, numel(kernel), groups, in});
+  return reshape(moveAxis(split, 2, 0), {groups, rows, numel(kernel) * in});
+}
+
+/// (groups, out, taps * in)
+Expr kernelMatrix(Expr w, Expr groups) {
+  const Expr columns = numel(spatialSizes(w)) * w.size(1);
+  return reshape(toPixelRows(w), {groups, divideSizes(w.size(0), groups), columns});
+}
+
+/// (groups, out, rows)
+Expr outputMatrix(Expr g, Expr groups) {
+  const Expr rows = g.size(0) * numel(spatialSizes(g));
+  return reshape(transpose(g, 0, 1), {groups, divideSizes(g.size(1), groups), rows});
+}
+
+}  // namespace
+
+Expr convByPatches(Expr x, Expr w, const Window& window, Expr groups) {
+  const Shape outputs = window.outputSizes(spatialSizes(x), spatialSizes(w));
+  const Expr patches = patchMatrix(x, outputs, spatialSizes(w), window, groups);
+  const Expr y = matmul(kernelMatrix(w, groups), transpose(patches));
+  return transpose(reshape(y, imageShape(w.size(0), x.size(0), outputs)), 0, 1);
+}
+
+Expr convInputByPatches(Expr g, Expr w, const Shape& sizes, const Window& window, Expr groups) {
+  const Shape kernel = spatialSizes(w);
+  const Shape padded = window.paddedSizes(sizes);
+  const Expr positions = patchPositions(sizes, spatialSizes(g), kernel, window);
+  const Expr patches = matmul(transpose(outputMatrix(g, groups)), kernelMatrix(w, groups));
+  const Expr split = reshape(patches, {groups, g.size(0), positions.size(0), w.size(1)});
+  const Expr pixels = scatterAdd(flatten(moveAxis(split, 0, 2), 2), 1, positions, numel(padded));
+  return cropImage(fromPixelRows(pixels, padded), window.before, sizes);
+}
+
+Expr convWeightByPatches(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups) {
+  const Expr patches = patchMatrix(x, spatialSizes(g), kernel, window, groups);
+  const Expr w = matmul(outputMatrix(g, groups), patches);
+  const Expr in = divideSizes(x.size(1), groups);
+  return fromPixelRows(reshape(w, {g.size(1), numel(kernel), in}), kernel);
+}
+
+}  // namespace oge

@@ -1,0 +1,182 @@
+#include "primitives/pooling.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "onnx/emitter.h"
+#include "primitives/all.h"
+#include "primitives/convolution.h"
+#include "primitives/resizing.h"
+
+namespace oge {
+namespace {
+
+Attributes attributesOf(const Ints& kernel, const Window& window) {
+  Attributes attributes = window.attributes();
+  attributes["kernel"] = kernel;
+  return attributes;
+}
+
+Types inferPooled(const Node& n) {
+  const Shape sizes = Window::of(n).outputSizes(spatialSizes(n[0]), toShape(n.integers("kernel")));
+  return {{n[0].dtype(), imageShape(n[0].size(0), n[0].size(1), sizes)}};
+}
+
+Expr indicesFor(const Node& n, Expr x) {
+  return maxPoolIndices(x, n.integers("kernel"), Window::of(n));
+}
+
+OnnxAttributes onnxAttributesOf(const Node& n) {
+  OnnxAttributes attributes = Window::of(n).onnxAttributes();
+  attributes["kernel_shape"] = n.integers("kernel");
+  return attributes;
+}
+
+/// ONNX Runtime wants less padding than the kernel has taps, even if they are dilated.
+bool hasOnnxForm(const Node& n, const Target& target) {
+  const Window window = Window::of(n);
+  const Ints& kernel = n.integers("kernel");
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    if (std::max(window.before[a], window.after[a]) >= kernel[a]) return false;
+  }
+  return (n[0].dtype() == DType::Float || n[0].dtype() == DType::Half) &&
+         (!window.dilated() || target.opset >= 10);
+}
+
+AtenValues atenPool(const Node& n, AtenEmitter& aten, const std::string& name, double fill) {
+  const Window window = Window::of(n);
+  std::vector<AtenArgument> args{atenPadded(aten, aten.tensor(n[0]), window, fill),
+                                 n.integers("kernel"), window.stride, Ints(window.axes(), 0)};
+  if (window.dilated()) args.emplace_back(window.dilation);
+  return aten.call(name + std::to_string(window.axes()) + "d", args);
+}
+
+/// The sum of each window, one axis at a time.
+Expr windowSums(Expr x, const Ints& kernel, const Window& window) {
+  const Shape outputs = window.outputSizes(spatialSizes(x), toShape(kernel));
+  const Exprs positions = windowPositions(window, outputs, toShape(kernel));
+  x = padImage(x, window);
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    x = sum(gather(x, imageAxis(a), positions[a]), {imageAxis(a) + 1});
+  }
+  return x;
+}
+
+Expr avgPoolGradient(const Node& n, size_t /*i*/, Expr g) {
+  const Window window = Window::of(n);
+  const Ints& kernel = n.integers("kernel");
+  const Shape sizes = spatialSizes(n[0]);
+  g = g / numel(toShape(kernel));
+  if (kernel == window.stride && !window.padded()) {
+    Expr tiles = enlarge(g, kernel);
+    for (const int64_t axis : spatialAxes(g)) {
+      tiles = pad(tiles, axis, 0, n[0].size(axis) - tiles.size(axis));
+    }
+    return tiles;
+  }
+  // A convolution with ones, for each channel alone. Dynamic channels join the batch.
+  const Expr channels = g.size(1).integer() ? g.size(1) : Expr(1);
+  const Expr batch = divideSizes(g.size(0) * g.size(1), channels);
+  const Expr ones = full(imageShape(channels, 1, toShape(kernel)), 1, g.dtype());
+  const Expr planes = reshape(g, imageShape(batch, channels, spatialSizes(g)));
+  return reshape(convInput(planes, ones, sizes, window, channels), n[0].shape());
+}
+
+}  // namespace
+
+const Primitive prim::max_pool = {
+    .name = "max_pool",
+    .infer = inferPooled,
+    .gradient =
+        [](const Node& n, size_t /*i*/, Expr g) {
+          return emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
+        },
+    .expand = [](const Node& n) -> Exprs { return {readPixels(n[0], indicesFor(n, n[0]))}; },
+    .legalise =
+        [](const Node& n, const Target& target) {
+          return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
+        },
+    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
+      return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n))};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& aten) {
+          return atenPool(n, aten, "aten::max_pool", -std::numeric_limits<double>::infinity());
+        },
+};
+
+const Primitive prim::max_pool_spread = {
+    .name = "max_pool_spread",
+    .infer = [](const Node& n) -> Types { return {typeOf(n[1])}; },
+    .gradient = [](const Node& n, size_t i,
+                   Expr g) { return i == 0 ? readPixels(g, indicesFor(n, n[1])) : Expr{}; },
+    .expand = [](const Node& n) -> Exprs {
+      const Expr spread =
+          scatterElements(zerosLike(flatten(n[1], 2)), 2, flatten(indicesFor(n, n[1]), 2),
+                          flatten(n[0], 2), Combine::Add);
+      return {oge::reshape(spread, n[1].shape())};
+    },
+    .legalise = legaliseMaxPoolSpread,
+};
+
+const Primitive prim::avg_pool = {
+    .name = "avg_pool",
+    .infer = inferPooled,
+    .gradient = avgPoolGradient,
+    .expand = [](const Node& n) -> Exprs {
+      const Ints& kernel = n.integers("kernel");
+      return {windowSums(n[0], kernel, Window::of(n)) / numel(toShape(kernel))};
+    },
+    .legalise =
+        [](const Node& n, const Target& target) {
+          return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
+        },
+    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
+      OnnxAttributes attributes = onnxAttributesOf(n);
+      if (Window::of(n).padded()) attributes["count_include_pad"] = int64_t{1};
+      return {onnx.node("AveragePool", {n[0]}, attributes)};
+    },
+    .aten = [](const Node& n, AtenEmitter& aten) { return atenPool(n, aten, "aten::avg_pool", 0); },
+};
+
+Expr maxPool(Expr x, const Ints& kernel, const Window& window) {
+  if (!isFloating(x.dtype())) return readPixels(x, maxPoolIndices(x, kernel, window));
+  return emit(prim::max_pool, {x}, attributesOf(kernel, window));
+}
+
+Expr maxPoolIndices(Expr x, const Ints& kernel, const Window& window) {
+  const Shape sizes = spatialSizes(x);
+  Exprs positions =
+      windowPositions(window, window.outputSizes(sizes, toShape(kernel)), toShape(kernel));
+  // A tap in the padding repeats its window's nearest tap inside, so that it can never win.
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    const int64_t step = window.dilation[a];
+    const auto stepsOver = [&](Expr distance) {
+      return truncDivide(distance + (step - 1), step) * cast(distance > 0, DType::Int64) * step;
+    };
+    Expr& table = positions[a];
+    if (window.before[a] > 0)
+      table = table - window.before[a] + stepsOver(window.before[a] - table);
+    if (window.after[a] > 0) table = table - stepsOver(table - (sizes[a] - 1));
+  }
+  return indicesOfMaxima(x, positions);
+}
+
+Expr avgPool(Expr x, const Ints& kernel, const Window& window) {
+  return emit(prim::avg_pool, {x}, attributesOf(kernel, window));
+}
+
+Expr indicesOfMaxima(Expr x, const Exprs& positions) {
+  const Expr table = flatPositions(positions, spatialSizes(x));
+  const Expr tap = argmax(gather(flatten(stopGradient(x), 2), 2, table), -1);
+  Shape outputs;
+  for (const Expr axis : positions) outputs.push_back(axis.size(0));
+  return unflatten(gather(flatten(table), 0, iota(table.size(0)) * table.size(1) + tap), 2,
+                   outputs);
+}
+
+Expr readPixels(Expr x, Expr indices) {
+  return reshape(gatherElements(flatten(x, 2), 2, flatten(indices, 2)), indices.shape());
+}
+
+}  // namespace oge

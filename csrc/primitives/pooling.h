@@ -1,0 +1,33 @@
+// Pooling over the spatial axes of an image (batch, channels, sizes...).
+#pragma once
+
+#include "primitives/window.h"
+
+namespace oge {
+
+namespace prim {
+// Each has the attributes of a Window, and "kernel".
+/// (x)
+extern const Primitive max_pool;
+/// (g, x): adds each element of g at the position of its window's maximum in x.
+extern const Primitive max_pool_spread;
+/// (x): padding counts as zeros.
+extern const Primitive avg_pool;
+}  // namespace prim
+
+/// Every window must hold an element of x. Of equal maxima, the first gets the gradient.
+Expr maxPool(Expr x, const Ints& kernel, const Window& window);
+/// Where those maxima are, with the spatial axes flattened.
+Expr maxPoolIndices(Expr x, const Ints& kernel, const Window& window);
+Expr avgPool(Expr x, const Ints& kernel, const Window& window);
+
+/// The flat position of the first maximum in each window, given an (outputs, taps) table of
+/// positions for each axis.
+Expr indicesOfMaxima(Expr x, const Exprs& positions);
+/// The elements of each channel at flat positions, in the shape of `indices`.
+Expr readPixels(Expr x, Expr indices);
+
+/// The form of max_pool_spread that the target runs fastest.
+Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);
+
+}  // namespace oge
