@@ -1,0 +1,112 @@
+// Sorting and order statistics. Equal elements keep their order, and NaN is the largest.
+#include "ops/families.h"
+#include "ops/positions.h"
+
+namespace oge {
+namespace {
+
+Expr sortingOrder(Expr x, int64_t axis, bool descending = false) {
+  return topIndices(x, axis, x.size(axis), descending);
+}
+
+/// A rule that gives values and their positions along `dim`, which `choose` finds. With `reduces`
+/// it finds one, and the axis is dropped unless `keepdim` says otherwise.
+Rule choosing(bool reduces, Expr (*choose)(const Call&, Expr x, int64_t axis)) {
+  return [=](const Call& c) {
+    const Expr x = atLeastVector(c["self"]);
+    const int64_t axis = axisOf(c, "dim", x);
+    const Expr positions = choose(c, x, axis);
+    Exprs results = {gatherElements(x, axis, positions), positions};
+    if (c["self"].rank() == 0 || (reduces && !c.flag("keepdim"))) {
+      for (Expr& result : results) result = squeeze(result, axis);
+    }
+    return results;
+  };
+}
+
+Expr countOfNumbers(Expr x, int64_t axis) { return sum(~isNan(x), {axis}, true); }
+
+/// The lower of the middle two; or else the first NaN, unless those are skipped.
+Expr medianPosition(Expr x, int64_t axis, bool skipNan) {
+  const Expr order = sortingOrder(x, axis), size = x.size(axis);
+  if (!isFloating(x.dtype())) return slice(order, axis, divideSizes(size - 1, 2), 1);
+  const Expr count = countOfNumbers(x, axis), middle = truncDivide(count - 1, 2);
+  return gatherElements(order, axis, skipNan ? middle : where(count < size, count, middle));
+}
+
+/// Unlike the form with an axis, it shares the gradient among all that equal the median.
+Expr medianOfAll(Expr x, bool skipNan) {
+  const Expr flat = flatten(x);
+  const Expr middle = squeeze(gather(flat, 0, medianPosition(flat, 0, skipNan)), 0);
+  if (!isFloating(x.dtype())) return middle;
+  return withGradient(middle, {x}, [](const Exprs& in, Expr result, Expr g) {
+    const Expr equal = cast(eq(in[0], result) | (isNan(in[0]) & isNan(result)), g.dtype());
+    return Exprs{equal * (g / sum(equal, allAxes(equal)))};
+  });
+}
+
+/// The last occurrence of the smallest of the most frequent values.
+Expr modePosition(const Call&, Expr x, int64_t axis) {
+  x = moveAxis(stopGradient(x), axis, -1);
+  const Expr order = sortingOrder(x, -1), sorted = gatherElements(x, -1, order);
+  const Expr earlierEquals = iota(x.size(-1)) - searchSorted(sorted, sorted, false);
+  return moveAxis(gatherElements(order, -1, argmax(earlierEquals, -1, true)), -1, axis);
+}
+
+Expr quantile(const Call& c, bool skipNan) {
+  const Expr self = c["self"], q = cast(c["q"], self.dtype());
+  const bool alongAxis = c.has("dim") && self.rank() > 0;
+  const Expr x = alongAxis ? moveAxis(self, c.integer("dim"), -1) : flatten(self);
+  const Expr sorted = gatherElements(x, -1, sortingOrder(x, -1));
+
+  // Ranks have the quantiles along the last axis. A NaN sorts last, and is then every quantile.
+  const Expr count = countOfNumbers(x, -1), last = cast(x.size(-1) - 1, x.dtype());
+  const Expr ranks = skipNan ? flatten(q) * cast(maximum(count - 1, 0), x.dtype())
+                             : where(count < x.size(-1), last, flatten(q) * last);
+  const auto at = [&](Expr rank) { return gatherElements(sorted, -1, cast(rank, DType::Int64)); };
+  const std::string how = c.text("interpolation");
+  Expr result = at(how == "higher" ? ceil(ranks) : how == "nearest" ? round(ranks) : floor(ranks));
+  if (how == "linear" || how == "midpoint") {
+    result = result + (how == "linear" ? ranks - floor(ranks) : 0.5) * (at(ceil(ranks)) - result);
+  }
+
+  Shape shape = sizesOf(x, 0, x.rank() - 1);
+  if (c.flag("keepdim")) {
+    shape = alongAxis ? withSize(self.shape(), c.integer("dim"), 1) : Shape(self.rank(), Expr(1));
+  }
+  shape.insert(shape.begin(), q.shape().begin(), q.shape().end());
+  return reshape(moveAxis(result, -1, 0), shape);
+}
+
+}  // namespace
+
+void addSorting(OpTable& ops) {
+  const Rule sort = choosing(false, [](const Call& c, Expr x, int64_t axis) {
+    return sortingOrder(x, axis, c.flag("descending"));
+  });
+  ops.add("sort", sort);
+  ops.add("argsort", [sort](const Call& c) { return sort(c).values.at(1); });
+  ops.add("msort", [](const Call& c) {
+    const Expr x = c["self"];
+    return x.rank() == 0 ? x : gatherElements(x, 0, sortingOrder(x, 0));
+  });
+  ops.add("topk", choosing(false, [](const Call& c, Expr x, int64_t axis) {
+            return topIndices(x, axis, asSize(c["k"]), c.flag("largest"));
+          }));
+  ops.add("kthvalue", choosing(true, [](const Call& c, Expr x, int64_t axis) {
+            const Expr k = asSize(c["k"]);
+            return slice(topIndices(x, axis, k, false), axis, k - 1, 1);
+          }));
+  ops.add("mode", choosing(true, modePosition));
+
+  const Rule median = choosing(true, [](const Call& c, Expr x, int64_t axis) {
+    return medianPosition(x, axis, c.name == "aten::nanmedian");
+  });
+  ops.add({"median", "nanmedian"}, [median](const Call& c) {
+    return c.has("dim") ? median(c) : medianOfAll(c["self"], c.name == "aten::nanmedian");
+  });
+  ops.add("quantile", [](const Call& c) { return quantile(c, false); });
+  ops.add("nanquantile", [](const Call& c) { return quantile(c, true); });
+}
+
+}  // namespace oge
