@@ -1,0 +1,194 @@
+#include "primitives/recurrent.h"
+
+#include "ir/aten_emitter.h"
+#include "onnx/emitter.h"
+#include "primitives/all.h"
+
+namespace oge {
+namespace {
+
+Cell cellOf(const Node& node) { return static_cast<Cell>(node.integer("cell")); }
+size_t stateCount(Cell cell) { return cell == Cell::Lstm ? 2 : 1; }
+
+/// The layer as one loop for each direction.
+Exprs runAsLoops(const Layer& layer) {
+  const Sequences sequences = layer.sequences();
+  Exprs outputs;
+  std::vector<Exprs> last(layer.states.size());
+  for (int64_t direction = 0; direction < std::ssize(layer.directions); ++direction) {
+    const CellWeights& weights = layer.directions[direction];
+    const bool reversed = direction == 1;
+    const Expr gates = sequences.toSteps(weights.inputGates(layer.tokens), reversed);
+    const Exprs results =
+        loop(sequences.steps(), layer.statesOf(direction), [&](Expr step, const Exprs& states) {
+          const Exprs next = stepCell(layer.cell, weights, select(gates, 0, step), states);
+          return Step{next, next, {}};
+        });
+    outputs.push_back(sequences.toTokens(results[last.size()], reversed));
+    for (size_t i = 0; i < last.size(); ++i) {
+      last[i].push_back(sequences.ragged() ? sequences.atEnd(results[last.size() + i])
+                                           : results[i]);
+    }
+  }
+  Exprs results = {concat(outputs, 1)};
+  for (const Exprs& states : last) results.push_back(stack(states, 0));
+  return results;
+}
+
+Types inferRecurrent(const Node& node) {
+  const Layer layer = Layer::of(node);
+  const Expr h = layer.states[0];
+  Types types = {{h.dtype(), {layer.tokens.size(0), h.size(0) * h.size(2)}}};
+  for (Expr state : layer.states) types.push_back(typeOf(state));
+  return types;
+}
+
+/// One weight of all directions, with the gates in ONNX's order.
+Expr onnxWeights(const Layer& layer, Expr CellWeights::*which) {
+  const Ints order = layer.cell == Cell::Lstm  ? Ints{0, 3, 1, 2}
+                     : layer.cell == Cell::Gru ? Ints{1, 0, 2}
+                                               : Ints{0};
+  const Expr width = layer.states[0].size(2);
+  Exprs directions;
+  for (const CellWeights& weights : layer.directions) {
+    Exprs gates;
+    for (int64_t gate : order) gates.push_back(slice(weights.*which, 0, gate * width, width));
+    directions.push_back(concat(gates, 0));
+  }
+  return stack(directions, 0);
+}
+
+Exprs legaliseRecurrent(const Node& node, const Target& /*target*/) {
+  const Layer layer = Layer::of(node);
+  const DType dtype = layer.tokens.dtype();
+  // Runtimes have the fused operators for these dtypes only.
+  if ((dtype != DType::Float && dtype != DType::Half) || !layer.states[0].size(2).integer()) {
+    return runAsLoops(layer);
+  }
+  const Sequences sequences = layer.sequences();
+  Exprs operands = {sequences.toSteps(layer.tokens), onnxWeights(layer, &CellWeights::input),
+                    onnxWeights(layer, &CellWeights::hidden),
+                    concat({onnxWeights(layer, &CellWeights::inputBias),
+                            onnxWeights(layer, &CellWeights::hiddenBias)},
+                           1)};
+  operands.insert(operands.end(), layer.states.begin(), layer.states.end());
+  if (sequences.ragged()) operands.push_back(cast(sequences.lengths(), DType::Int32));
+  Exprs results = emitAll(prim::fused_recurrent, operands, node.attributes);
+  results[0] = sequences.toTokens(flatten(transpose(results[0], 1, 2), 2, 3));
+  return results;
+}
+
+AtenValues emitAten(const Node& node, AtenEmitter& aten) {
+  static const char* const kNames[] = {"aten::lstm", "aten::gru", "aten::rnn_tanh",
+                                       "aten::rnn_relu"};
+  const Layer layer = Layer::of(node);
+  const Sequences sequences = layer.sequences();
+  const std::string name = kNames[static_cast<size_t>(layer.cell)];
+  const AtenArgument states =
+      layer.cell == Cell::Lstm ? AtenArgument(layer.states) : AtenArgument(layer.states[0]);
+  const Exprs weights = node.inputsFrom(2 + layer.states.size());
+  const bool both = layer.directions.size() == 2;
+  if (sequences.ragged()) {
+    return aten.call(name + ".data", {layer.tokens, layer.timing, states, weights, true, int64_t{1},
+                                      0.0, false, both});
+  }
+  AtenValues results = aten.call(name + ".input", {sequences.toSteps(layer.tokens), states, weights,
+                                                   true, int64_t{1}, 0.0, false, both, false});
+  results[0] = aten.call("aten::flatten.using_ints", {results[0], int64_t{0}, int64_t{1}}).front();
+  return results;
+}
+
+Types inferFused(const Node& node) {
+  const Expr h = node[4];
+  Types types = {{h.dtype(), {node[0].size(0), h.size(0), h.size(1), h.size(2)}}};
+  types.insert(types.end(), stateCount(cellOf(node)), typeOf(h));
+  return types;
+}
+
+Names emitFused(const Node& node, OnnxEmitter& onnx) {
+  const Cell cell = cellOf(node);
+  const size_t states = stateCount(cell);
+  const int64_t directions = fixedSize(node[4].size(0), "the number of directions");
+  OnnxAttributes attributes = {
+      {"hidden_size", fixedSize(node[4].size(2), "the hidden size")},
+      {"direction", std::string(directions == 2 ? "bidirectional" : "forward")}};
+  if (cell == Cell::Gru) attributes["linear_before_reset"] = int64_t{1};
+  if (cell == Cell::Tanh || cell == Cell::Relu) {
+    attributes["activations"] = Names(directions, cell == Cell::Tanh ? "Tanh" : "Relu");
+  }
+  const Expr lengths = node.inputs.size() > 4 + states ? node.inputs.back() : Expr();
+  std::vector<OnnxOperand> inputs = {node[0], node[1], node[2], node[3], lengths};
+  for (size_t i = 0; i < states; ++i) inputs.emplace_back(node[4 + i]);
+  const char* type = cell == Cell::Lstm ? "LSTM" : cell == Cell::Gru ? "GRU" : "RNN";
+  return onnx.nodeWithOutputs(type, inputs, std::move(attributes), 1 + states, "");
+}
+
+}  // namespace
+
+namespace prim {
+
+const Primitive recurrent{.name = "recurrent",
+                          .infer = inferRecurrent,
+                          .pullback = pullBackRecurrent,
+                          .expand = [](const Node& node) { return runAsLoops(Layer::of(node)); },
+                          .legalise = legaliseRecurrent,
+                          .aten = emitAten};
+
+const Primitive fused_recurrent{.name = "fused_recurrent", .infer = inferFused, .onnx = emitFused};
+
+}  // namespace prim
+
+Expr CellWeights::inputGates(Expr x) const { return matmul(x, transpose(input)) + inputBias; }
+Expr CellWeights::hiddenGates(Expr h) const { return matmul(h, transpose(hidden)) + hiddenBias; }
+
+Layer Layer::of(const Node& recurrent) {
+  Layer layer{cellOf(recurrent), recurrent[0], recurrent[1], {}, {}};
+  size_t next = 2;
+  while (layer.states.size() < stateCount(layer.cell)) layer.states.push_back(recurrent[next++]);
+  for (; next < recurrent.inputs.size(); next += 4) {
+    layer.directions.push_back(
+        {recurrent[next], recurrent[next + 1], recurrent[next + 2], recurrent[next + 3], {}});
+  }
+  return layer;
+}
+
+Exprs Layer::statesOf(int64_t direction) const {
+  Exprs selected;
+  for (Expr state : states) selected.push_back(select(state, 0, direction));
+  return selected;
+}
+
+Exprs runLayer(const Layer& layer) {
+  if (layer.directions.at(0).projection) return runAsLoops(layer);
+  Exprs operands = {layer.tokens, layer.timing};
+  operands.insert(operands.end(), layer.states.begin(), layer.states.end());
+  for (const CellWeights& w : layer.directions) {
+    operands.insert(operands.end(), {w.input, w.hidden, w.inputBias, w.hiddenBias});
+  }
+  return emitAll(prim::recurrent, operands, {{"cell", static_cast<int64_t>(layer.cell)}});
+}
+
+Expr gateOf(Expr gates, int64_t which, int64_t count) {
+  const Expr width = divideSizes(gates.size(-1), count);
+  return slice(gates, -1, which * width, width);
+}
+
+Exprs stepCell(Cell cell, const CellWeights& weights, Expr inputGates, const Exprs& states) {
+  const Expr h = states.at(0), hiddenGates = weights.hiddenGates(h);
+  if (cell == Cell::Gru) {
+    const auto both = [&](int64_t i) {
+      return gateOf(inputGates, i, 3) + gateOf(hiddenGates, i, 3);
+    };
+    const Expr fresh =
+        tanh(gateOf(inputGates, 2, 3) + sigmoid(both(0)) * gateOf(hiddenGates, 2, 3));
+    return {fresh + sigmoid(both(1)) * (h - fresh)};
+  }
+  const Expr gates = inputGates + hiddenGates;
+  if (cell != Cell::Lstm) return {cell == Cell::Tanh ? tanh(gates) : relu(gates)};
+  const auto gate = [&](int64_t i) { return gateOf(gates, i, 4); };
+  const Expr c = sigmoid(gate(1)) * states.at(1) + sigmoid(gate(0)) * tanh(gate(2));
+  const Expr output = sigmoid(gate(3)) * tanh(c);
+  return {weights.projection ? matmul(output, transpose(weights.projection)) : output, c};
+}
+
+}  // namespace oge

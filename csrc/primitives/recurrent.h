@@ -1,0 +1,55 @@
+// One layer of an LSTM, a GRU or an Elman network, in one direction or both.
+#pragma once
+
+#include <vector>
+
+#include "primitives/packing.h"
+
+namespace oge {
+
+namespace prim {
+/// (tokens, timing, states..., weights...), "cell": the operands of a Layer, with the four weights
+/// of each direction in turn. The outputs are those of runLayer.
+extern const Primitive recurrent;
+/// (x, W, R, B, states..., [lengths]), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
+extern const Primitive fused_recurrent;
+}  // namespace prim
+
+enum class Cell : uint8_t { Lstm, Gru, Tanh, Relu };
+
+/// The weights of one direction, with the gates in PyTorch's order.
+struct CellWeights {
+  Expr input, hidden, inputBias, hiddenBias;
+  /// Undefined, unless an LSTM projects its output.
+  Expr projection;
+
+  Expr inputGates(Expr x) const;
+  Expr hiddenGates(Expr h) const;
+};
+
+struct Layer {
+  Cell cell = Cell::Lstm;
+  /// [tokens, features], laid out as `timing` says: see Sequences.
+  Expr tokens, timing;
+  /// h, and for an LSTM c: [directions, batch, width].
+  Exprs states;
+  /// The second direction runs backwards.
+  std::vector<CellWeights> directions;
+
+  static Layer of(const Node& recurrent);
+  Sequences sequences() const { return {timing, states.at(0).size(1), tokens.size(0)}; }
+  Exprs statesOf(int64_t direction) const;
+};
+
+/// The outputs, [tokens, directions * width], and then the last states.
+Exprs runLayer(const Layer& layer);
+
+/// The states after one step.
+Exprs stepCell(Cell cell, const CellWeights& weights, Expr inputGates, const Exprs& states);
+/// One of `count` equal parts of the last axis.
+Expr gateOf(Expr gates, int64_t which, int64_t count);
+
+/// The pullback of prim::recurrent.
+Exprs pullBackRecurrent(const Node& node, const Exprs& g, const std::vector<bool>& wanted);
+
+}  // namespace oge
