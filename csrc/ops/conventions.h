@@ -1,0 +1,18 @@
+// Where releases of PyTorch disagree on a gradient.
+#pragma once
+
+namespace oge {
+
+/// The defaults are the newest release's. record/conventions.h asks the one that is running.
+struct Conventions {
+  /// Whether clamp passes the whole gradient at a bound. If not, it passes none at a bound that is
+  /// a number, and shares it with one that is a tensor.
+  bool clampPassesAtBounds = false;
+};
+
+inline Conventions& conventions() {
+  static Conventions current;
+  return current;
+}
+
+}  // namespace oge

@@ -1,0 +1,254 @@
+// Loss functions.
+#include <numbers>
+
+#include "ops/families.h"
+#include "ops/formulas.h"
+
+namespace oge {
+namespace {
+
+using namespace formulas;
+
+enum Reduction : uint8_t { kNone, kMean, kSum };
+
+/// `count` is what a mean divides by, if not the number of losses.
+Expr reduced(Expr losses, const Call& c, Expr count = {}) {
+  const int64_t reduction = c.integer("reduction");
+  if (reduction == kNone) return losses;
+  if (reduction == kMean && !count) return mean(losses, allAxes(losses));
+  // A total in half precision overflows long before the mean does.
+  const Expr total = sum(widened(losses), allAxes(losses));
+  return cast(reduction == kMean ? total / count : total, losses.dtype());
+}
+
+/// A rule for a loss whose elements come from the first two arguments: the input and the target.
+Rule loss(Expr (*elements)(Expr x, Expr target, const Call& c)) {
+  return [elements](const Call& c) { return reduced(elements(c.at(0), c.at(1), c), c); };
+}
+
+Expr weighted(Expr x, Expr weight) { return weight ? cast(x * weight, x.dtype()) : x; }
+Expr hinge(Expr x) { return clampAsTorch(x, 0, {}); }
+
+/// Quadratic within `delta` of 0, and linear beyond.
+Expr huber(Expr difference, Expr delta) {
+  const Expr bound = cast(delta, difference.dtype()), inner = clamp(difference, -bound, bound);
+  return withGradient(inner * (difference - 0.5 * inner), {difference, bound},
+                      [](const Exprs& in, Expr, Expr g) {
+                        const Expr d = in[0], bound = in[1];
+                        return Exprs{g * where(abs(d) < bound, d, sign(d) * bound), Expr()};
+                      });
+}
+
+int64_t classAxis(Expr x) { return x.rank() == 1 ? 0 : 1; }
+
+/// The value of x at each target's class.
+Expr atClass(Expr x, Expr classes) {
+  const int64_t axis = classAxis(x);
+  const Expr index = reshape(classes, withSize(x.shape(), axis, 1));
+  return squeeze(gatherElements(x, axis, index), axis);
+}
+
+Expr weightedByClass(Expr x, Expr weight) {
+  return weight ? x * alongAxis(weight, classAxis(x), x.rank()) : x;
+}
+
+Expr negativeLogLikelihood(Expr logProbabilities, const Call& c) {
+  const Expr x = logProbabilities, weight = c["weight"];
+  const int64_t axis = classAxis(x);
+  const Expr given = cast(c["target"], DType::Int64);
+  const Expr target = x.rank() == 1 ? reshape(given, {}) : given;
+  const Expr counted = ne(target, c["ignore_index"]), classes = masked(target, counted);
+  const Expr weights = weight ? gather(weight, 0, classes) : Expr();
+  Expr likelihood = weighted(atClass(x, classes), weights);
+  if (const Expr smoothing = c["label_smoothing"]; smoothing && smoothing.number() != 0) {
+    likelihood =
+        (1 - smoothing) * likelihood + smoothing * mean(weightedByClass(x, weight), {axis});
+  }
+  const Expr shares = weights ? masked(widened(weights), counted) : counted;
+  return reduced(masked(-likelihood, counted), c, sum(shares, allAxes(shares)));
+}
+
+Expr crossEntropy(const Call& c) {
+  const int64_t axis = classAxis(c["self"]);
+  const Expr x = logSoftmax(c["self"], axis), smoothing = c["label_smoothing"];
+  Expr target = c["target"];
+  if (!isFloating(target.dtype())) return negativeLogLikelihood(x, c);
+  if (smoothing.number() != 0) target = target * (1 - smoothing) + smoothing / x.size(axis);
+  return reduced(-sum(weightedByClass(x * target, c["weight"]), {axis}), c);
+}
+
+Expr binaryCrossEntropy(Expr x, Expr target, const Call& c) {
+  // PyTorch bounds the logarithms, and separately the gradient's denominator.
+  constexpr double kLowestLog = -100;
+  constexpr float kLeastVariance = 1e-12F;
+  const Expr wide = widened(x);
+  const Expr value = (target - 1) * clamp(log1p(-wide), kLowestLog, {}) -
+                     target * clamp(log(wide), kLowestLog, {});
+  const Expr losses = withGradient(value, {wide, target}, [](const Exprs& in, Expr, Expr g) {
+    const Expr p = in[0];
+    return Exprs{g * (p - in[1]) / clamp(p * (1 - p), kLeastVariance, {}), g * log((1 - p) / p)};
+  });
+  return weighted(cast(losses, x.dtype()), c["weight"]);
+}
+
+Expr binaryCrossEntropyOfLogits(Expr x, Expr target, const Call& c) {
+  const Expr positive = c["pos_weight"];
+  const Expr surprise = positive ? (1 + (positive - 1) * target) * softplus(-x) : softplus(-x);
+  // The result has the target's dtype.
+  return weighted(cast((1 - target) * x + surprise, floatingType({target})), c["weight"]);
+}
+
+Expr poisson(Expr x, Expr target, const Call& c) {
+  const Expr losses = c.flag("log_input") ? exp(x) - target * x : x - target * log(x + c["eps"]);
+  if (!c.flag("full")) return losses;
+  const Expr stirling = target * log(target) - target + 0.5 * log(2 * std::numbers::pi * target);
+  return losses + masked(stirling, ~(target <= 1));
+}
+
+Expr cosineEmbedding(Expr a, Expr b, const Call& c) {
+  constexpr float kEpsilon = 1e-12F;
+  const Expr target = c["target"];
+  const Ints axes{target.rank()};
+  const Expr lengths = (sum(square(a), axes) + kEpsilon) * (sum(square(b), axes) + kEpsilon);
+  const Expr cosine = sum(a * b, axes) / sqrt(lengths);
+  return masked(1 - cosine, eq(target, 1)) + masked(hinge(cosine - c["margin"]), eq(target, -1));
+}
+
+Expr triplet(Expr anchor, Expr positive, const Call& c) {
+  const auto distance = [&](Expr a, Expr b) {
+    return vectorNorm(a - b + c["eps"], c.number("p"), a.rank() == 0 ? Ints{} : Ints{-1}, false);
+  };
+  Expr apart = distance(anchor, c["negative"]);
+  if (c.flag("swap")) apart = minimum(apart, distance(positive, c["negative"]));
+  return hinge(c["margin"] + distance(anchor, positive) - apart);
+}
+
+/// One row for each sample: a vector or a scalar is a single one.
+Expr asRows(Expr x) { return x.rank() == 2 ? x : unsqueeze(flatten(x), 0); }
+
+Expr multiMargin(Expr given, Expr target, const Call& c) {
+  const Expr x = asRows(given), classes = flatten(target);
+  const Expr margins = relu(c["margin"] - unsqueeze(atClass(x, classes), 1) + x);
+  const Expr others = ne(iota(x.size(1)), unsqueeze(classes, 1));
+  const Expr losses = mean(masked(c.integer("p") == 1 ? margins : square(margins), others), {1});
+  const Expr weights = c.has("weight") ? gather(flatten(c["weight"]), 0, classes) : Expr();
+  return reshape(weighted(losses, weights), target.shape());
+}
+
+Expr multiLabelMargin(Expr given, Expr target, const Call&) {
+  // A sample's labels end at the first negative one. Axis 1 runs over them, and 2 over the classes.
+  const Expr x = asRows(given), labels = asRows(target);
+  const Expr listed = eq(cumsum(cast(labels < 0, DType::Int64), 1), 0);
+  const Expr classes = masked(labels, listed);
+  const Expr isLabel =
+      any(eq(unsqueeze(classes, 2), iota(x.size(1))) & unsqueeze(listed, 2), {1}, true);
+  const Expr margins = relu(1 - unsqueeze(gatherElements(x, 1, classes), 2) + unsqueeze(x, 1));
+  const Expr losses = sum(masked(margins, unsqueeze(listed, 2) & ~isLabel), {1, 2}) / x.size(1);
+  return given.rank() == 2 ? losses : squeeze(losses, 0);
+}
+
+/// A list of lengths, or a tensor of them, as a vector.
+Expr lengthsOf(const Call& c, const char* key) {
+  return cast(c.argument(key).isList ? stack(c.list(key), 0) : flatten(c[key]), DType::Int64);
+}
+
+/// The labels of each sample, [N, L], with blanks beyond its length.
+Expr paddedLabels(Expr targets, Expr lengths, Expr blank) {
+  if (targets.rank() == 2) {
+    return where(iota(targets.size(1)) < unsqueeze(lengths, 1), targets, blank);
+  }
+  const Expr offsets = iota(amax(lengths, {-1}).asWeak()), starts = cumsum(lengths, 0) - lengths;
+  const Expr inside = offsets < unsqueeze(lengths, 1);
+  return where(inside, gather(targets, 0, masked(unsqueeze(starts, 1) + offsets, inside)), blank);
+}
+
+/// Connectionist temporal classification, by the forward recursion over [blank, label, ..., blank].
+Expr temporalClassification(const Call& c) {
+  // Stands for log(0), whose gradients would be NaN.
+  constexpr double kImpossible = -1e30;
+  const bool batched = c["log_probs"].rank() == 3;
+  const Expr x = batched ? c["log_probs"] : unsqueeze(c["log_probs"], 1);  // [T, N, C]
+  const Expr frames = lengthsOf(c, "input_lengths"), lengths = lengthsOf(c, "target_lengths");
+  const Expr blank = c["blank"], batch = x.size(1);
+  const Expr labels = paddedLabels(cast(c["targets"], DType::Int64), lengths, blank);
+  const Expr paired = flatten(pad(unsqueeze(labels, 2), 2, 1, 0, blank), 1, 2);
+  const Expr states = reshape(pad(paired, 1, 0, 1, blank), {batch, paired.size(1) + 1});
+  const auto earlier = [](Expr y, int64_t by, Expr fill) {
+    return slice(pad(y, 1, by, 0, fill), 1, 0, y.size(1));
+  };
+  const Expr maySkip = ne(states, earlier(states, 2, blank));
+  const Expr index = expand(states, {x.size(0), batch, states.size(1)});
+  const Expr emitted = clamp(gatherElements(x, 2, index), kImpossible, {});
+  const Expr start = where(eq(iota(states.size(1)), 0), scalar(0, x.dtype()), kImpossible);
+  const Expr last =
+      iterate(x.size(0), {expand(start, states.shape())}, [&](Expr t, const Exprs& in) {
+        const Expr skipped = where(maySkip, earlier(in[0], 2, kImpossible), kImpossible);
+        const Expr arriving = stack({in[0], earlier(in[0], 1, kImpossible), skipped}, 0);
+        const Expr next = logSumExp(arriving, Ints(1, 0), false) + select(emitted, 0, t);
+        return Exprs{where(unsqueeze(t < frames, 1), next, in[0])};
+      })[0];
+  const Expr fromEnd = unsqueeze(2 * lengths, 1) - iota(states.size(1));
+  const Expr exact =
+      -logSumExp(where((fromEnd >= 0) & (fromEnd < 2), last, kImpossible), {1}, false);
+  // PyTorch's gradient assumes a log_softmax before it, and has exp(x) added, which that removes.
+  const Expr spoken = unsqueeze(iota(x.size(0)), 1) < frames;
+  const Expr mass = sum(masked(sum(exp(x), {2}), spoken), Ints(1, 0));
+  const Expr biased = withGradient(exact, {exact, mass}, [](const Exprs&, Expr, Expr g) {
+    return Exprs{g, g};
+  });
+  const Expr possible = exact < -kImpossible / 2;
+  const Expr losses = where(possible, biased, c.flag("zero_infinity") ? 0 : kInfinity);
+  if (c.integer("reduction") == kMean) return reduced(losses / maximum(lengths, 1), c);
+  return reduced(batched ? losses : squeeze(losses, 0), c);
+}
+
+void addRegressionLosses(OpTable& ops) {
+  ops.add("mse_loss", loss([](Expr x, Expr target, const Call&) { return square(x - target); }));
+  ops.add("l1_loss", loss([](Expr x, Expr target, const Call&) { return abs(x - target); }));
+  ops.add("huber_loss",
+          loss([](Expr x, Expr target, const Call& c) { return huber(x - target, c["delta"]); }));
+  ops.add("smooth_l1_loss", loss([](Expr x, Expr target, const Call& c) {
+            const double beta = c.number("beta");
+            return beta == 0 ? abs(x - target) : huber(x - target, beta) / beta;
+          }));
+  ops.add("poisson_nll_loss", loss(poisson));
+}
+
+void addLikelihoods(OpTable& ops) {
+  ops.add({"nll_loss", "nll_loss2d", "nll_loss_nd"},
+          [](const Call& c) { return negativeLogLikelihood(c["self"], c); });
+  ops.add("cross_entropy_loss", crossEntropy);
+  ops.add("binary_cross_entropy", loss(binaryCrossEntropy));
+  ops.add("binary_cross_entropy_with_logits", loss(binaryCrossEntropyOfLogits));
+  ops.add("kl_div", loss([](Expr x, Expr target, const Call& c) {
+            return c.flag("log_target") ? exp(target) * (target - x)
+                                        : xLogY(target, target) - target * x;
+          }));
+  ops.add("ctc_loss", temporalClassification);
+}
+
+void addMarginLosses(OpTable& ops) {
+  ops.add("soft_margin_loss", loss([](Expr x, Expr target, const Call&) {
+            return softplus(-cast(target, x.dtype()) * x);
+          }));
+  ops.add("margin_ranking_loss", loss([](Expr a, Expr b, const Call& c) {
+            return hinge(c["margin"] - c["target"] * (a - b));
+          }));
+  ops.add("hinge_embedding_loss", loss([](Expr x, Expr target, const Call& c) {
+            return masked(hinge(c["margin"] - x), ne(target, 1)) + masked(x, ne(target, -1));
+          }));
+  ops.add("cosine_embedding_loss", loss(cosineEmbedding));
+  ops.add("triplet_margin_loss", loss(triplet));
+  ops.add("multi_margin_loss", loss(multiMargin));
+  ops.add("multilabel_margin_loss", loss(multiLabelMargin));
+}
+
+}  // namespace
+
+void addLosses(OpTable& ops) {
+  addRegressionLosses(ops);
+  addLikelihoods(ops);
+  addMarginLosses(ops);
+}
+
+}  // namespace oge

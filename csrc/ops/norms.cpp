@@ -1,0 +1,142 @@
+// Norms and distances.
+#include <cmath>
+
+#include "ops/families.h"
+#include "ops/formulas.h"
+#include "ops/matrices.h"
+
+namespace oge {
+namespace {
+
+using namespace formulas;
+
+/// Beyond this many points, torch.cdist computes Euclidean distances by a matrix product.
+constexpr int64_t kMostPointsWithoutProduct = 25;
+
+Expr operand(const Call& c) { return cast(c["self"], c.dtype("dtype", c["self"].dtype())); }
+
+Expr normOver(const Call& c, double order) {
+  const Expr x = operand(c);
+  return vectorNorm(x, order, reducedAxes(c, x), c.flag("keepdim"));
+}
+
+/// The order is the argument `key`: a number, "fro" or "nuc". The axes stay.
+Expr matrixNorm(Expr x, const Call& c, const char* key, const Ints& axes) {
+  if (c.text(key) == "fro") return vectorNorm(x, 2, axes, true);
+  if (c.text(key) == "nuc" || std::abs(c.number(key, 2)) == 2) {
+    refuse("this norm needs singular values, for which ONNX has no operator",
+           "Use the Frobenius norm, or estimate the largest singular value by power iteration.");
+  }
+  // Order 1 is the largest sum of a column, and infinity that of a row.
+  const double order = c.number(key);
+  const bool rows = std::isinf(order);
+  const Expr sums = sum(abs(x), {axes.at(rows ? 1 : 0)}, true);
+  if (countOver(x, axes).integer() == 0) return sum(sums, axes, true);
+  return (order > 0 ? amax : amin)(sums, {axes.at(rows ? 0 : 1)}, true);
+}
+
+Expr vectorOrMatrixNorm(const Call& c) {
+  const Ints axes = c.has("dim") ? c.integers("dim") : allAxes(c["self"]);
+  if (!c.has("ord") || axes.size() != 2) return normOver(c, c.number("ord", 2));
+  return dropAxes(matrixNorm(operand(c), c, "ord", axes), axes, c.flag("keepdim"));
+}
+
+Ints axesExcept(Expr x, int64_t dim) {
+  Ints axes = allAxes(x);
+  std::erase(axes, wrapAxis(dim, x.rank()));
+  return axes;
+}
+
+/// As weight normalisation has it, -1 stands for no axis.
+Expr normExcept(Expr x, double order, int64_t dim) {
+  return vectorNorm(x, order, dim == -1 ? allAxes(x) : axesExcept(x, dim), dim != -1);
+}
+
+/// The norm along the last axis, as cdist and pdist have it: ties each get the whole gradient.
+Expr distance(Expr difference, double order) {
+  const Expr norm = vectorNorm(difference, order, {-1}, false);
+  if (!std::isinf(order)) return norm;
+  return withGradient(norm, {difference}, [](const Exprs& in, Expr y, Expr g) {
+    return Exprs{masked(sign(in[0]) * unsqueeze(g, -1), eq(abs(in[0]), unsqueeze(y, -1)))};
+  });
+}
+
+Expr distancesBetween(const Call& c) {
+  const Expr a = c["x1"], b = c["x2"];
+  const double order = c.number("p");
+  const int64_t mode = c.integer("compute_mode", 0);
+  const auto many = [](Expr x) {
+    return provablyAtLeast(x.size(-2), kMostPointsWithoutProduct + 1);
+  };
+  if (order != 2 || !(mode == 1 || (mode == 0 && (many(a) || many(b))))) {
+    return distance(unsqueeze(a, -2) - unsqueeze(b, -3), order);
+  }
+  const Expr lengths = sum(square(a), {-1}, true) + transpose(sum(square(b), {-1}, true));
+  return rootOrZero(relu(lengths + matmul(-2 * a, transpose(b))));
+}
+
+Expr distancesWithin(const Call& c) {
+  const Expr points = c["self"], count = points.size(0), positions = iota(count);
+  const Expr pairs = reshape(nonzero(flatten(unsqueeze(positions, 1) < positions)),
+                             {divideSizes(count * (count - 1), 2)});
+  const Expr width = largerSize(count, 1);
+  return distance(
+      gather(points, 0, truncDivide(pairs, width)) - gather(points, 0, fmod(pairs, width)),
+      c.number("p"));
+}
+
+Expr cosineSimilarity(const Call& c) {
+  const Shape shape = broadcastShapes(c["x1"].shape(), c["x2"].shape());
+  const DType dtype = floatingType({c["x1"], c["x2"]});
+  const auto direction = [&](Expr given) {
+    const Expr x = expand(cast(given, dtype), shape);
+    const Expr norm = vectorNorm(x, 2, reducedAxes(c, x), true);
+    // PyTorch raises the norm to eps where autograd does not see it.
+    return x / withGradient(clamp(norm, c["eps"], {}), {norm},
+                            [](const Exprs&, Expr, Expr g) { return Exprs{g}; });
+  };
+  const Expr product = direction(c["x1"]) * direction(c["x2"]);
+  return sum(product, reducedAxes(c, product), c.flag("keepdim"));
+}
+
+}  // namespace
+
+void addNorms(OpTable& ops) {
+  ops.add("linalg_vector_norm", [](const Call& c) { return normOver(c, c.number("ord", 2)); });
+  ops.add({"norm", "frobenius_norm"}, [](const Call& c) { return normOver(c, c.number("p", 2)); });
+  ops.add({"linalg_norm", "linalg_matrix_norm"}, vectorOrMatrixNorm);
+  ops.add("linalg__powsum", [](const Call& c) {
+    const Expr x = operand(c);
+    return sum(pow(abs(x), c["ord"]), reducedAxes(c, x), c.flag("keepdim"));
+  });
+  ops.add("linalg_cond", [](const Call& c) {
+    const Ints axes{-2, -1};
+    const Expr x = c["self"], norm = matrixNorm(x, c, "p", axes);
+    const Expr product = dropAxes(norm * matrixNorm(matrices::inverse(x), c, "p", axes), axes);
+    return where(isNan(product), kInfinity, product);
+  });
+  ops.add("norm_except_dim",
+          [](const Call& c) { return normExcept(c["v"], c.number("pow"), c.integer("dim")); });
+  ops.add("_weight_norm", [](const Call& c) {
+    return c["v"] * (c["g"] / normExcept(c["v"], 2, c.integer("dim")));
+  });
+  ops.add("renorm", realFunction([](Expr x, const Call& c) {
+            const Expr norm = vectorNorm(x, c.number("p"), axesExcept(x, c.integer("dim")), true);
+            return x * where(norm > c["maxnorm"], c["maxnorm"] / (norm + 1e-7), 1);
+          }));
+
+  ops.add("dist", [](const Call& c) {
+    const Expr difference = c["self"] - c["other"];
+    return vectorNorm(difference, c.number("p"), allAxes(difference), false);
+  });
+  ops.add("pairwise_distance", [](const Call& c) {
+    const Expr difference = c["x1"] - c["x2"] + c["eps"];
+    const Ints last = difference.rank() == 0 ? Ints{} : Ints{-1};
+    return vectorNorm(difference, c.number("p"), last, c.flag("keepdim"));
+  });
+  ops.add("cdist", distancesBetween);
+  ops.add("pdist", distancesWithin);
+  ops.add("cosine_similarity", cosineSimilarity);
+}
+
+}  // namespace oge

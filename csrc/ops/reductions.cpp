@@ -1,0 +1,189 @@
+// Sums, extremes and moments over axes, and their running forms.
+#include <algorithm>
+#include <numbers>
+
+#include "ops/families.h"
+#include "ops/formulas.h"
+
+namespace oge {
+namespace {
+
+using namespace formulas;
+
+using Reduction = Expr (*)(Expr x, const Ints& axes, bool keep);
+
+Expr reduce(Reduction reduction, Expr x, const Call& c) {
+  return reduction(x, reducedAxes(c, x), c.flag("keepdim"));
+}
+
+/// `self` in the dtype that a sum or a product of it has.
+Expr accumulated(const Call& c) {
+  const Expr x = c["self"];
+  const DType plain = isFloating(x.dtype()) ? x.dtype() : DType::Int64;
+  return cast(x, c.dtype("dtype", c.has("out") ? c["out"].dtype() : plain));
+}
+
+Rule accumulating(Reduction reduction) {
+  return [reduction](const Call& c) {
+    const Expr x = accumulated(c);
+    return cast(reduce(reduction, x, c), x.dtype());
+  };
+}
+
+Expr nanSum(Expr x, const Ints& axes, bool keep) { return sum(masked(x, ~isNan(x)), axes, keep); }
+
+Expr nanMean(Expr x, const Ints& axes, bool keep) {
+  return nanSum(x, axes, keep) / sum(~isNan(x), axes, keep);
+}
+
+/// any or all. Unlike other reductions, they take an empty list of axes literally.
+Rule logical(Reduction reduction) {
+  return [reduction](const Call& c) {
+    const Expr x = cast(c["self"], DType::Bool);
+    const Expr result = c.has("dim") && c.list("dim").empty() ? x : reduce(reduction, x, c);
+    return cast(result, c["self"].dtype() == DType::UInt8 ? DType::UInt8 : DType::Bool);
+  };
+}
+
+Expr positionOfExtreme(const Call& c, bool largest, bool keep) {
+  const Expr x = c["self"];
+  const auto find = largest ? argmax : argmin;
+  if (c.has("dim") && x.rank() > 0) return find(x, c.integer("dim"), keep);
+  return reshape(find(flatten(x), 0, false), Shape(keep ? x.rank() : 0, 1));
+}
+
+/// torch.max or torch.min. Along an axis, the first of equals gets the whole gradient.
+Rule extreme(bool largest) {
+  return [largest](const Call& c) -> Results {
+    const Expr x = c["self"];
+    if (c.has("other")) return largest ? maximum(x, c["other"]) : minimum(x, c["other"]);
+    if (!c.has("dim")) return reduce(largest ? amax : amin, x, c);
+    const Expr index = positionOfExtreme(c, largest, true);
+    if (x.rank() == 0) return Exprs{x, index};
+    const int64_t axis = c.integer("dim");
+    return Exprs{dropAxes(gatherElements(x, axis, index), {axis}, c.flag("keepdim")),
+                 dropAxes(index, {axis}, c.flag("keepdim"))};
+  };
+}
+
+Expr variance(Expr x, const Ints& axes, Expr correction) {
+  const Expr freedom = cast(maximum(countOver(x, axes) - correction, 0), x.dtype());
+  const Expr value = sum(square(x - mean(x, axes, true)), axes, true) / freedom;
+  // The deviations sum to 0, so nothing needs to flow through the mean.
+  return withGradient(value, {x, freedom}, [axes](const Exprs& in, Expr, Expr g) {
+    const Expr deviation = in[0] - mean(in[0], axes, true);
+    return Exprs{(in[1].number() == 0 ? abs(deviation) : deviation) * (g * (2 / in[1])), Expr()};
+  });
+}
+
+Rule moments(bool root, bool withMean) {
+  return [=](const Call& c) {
+    const Expr x = widened(c["self"]);
+    const Ints axes = reducedAxes(c, x);
+    const Expr correction = c.has("correction") ? c["correction"] : Expr(c.integer("unbiased", 1));
+    const Expr spread = variance(x, axes, correction);
+    Exprs results{root ? rootOrZero(spread) : spread};
+    if (withMean) results.push_back(mean(x, axes, true));
+    for (Expr& result : results) {
+      result = cast(dropAxes(result, axes, c.flag("keepdim")), c["self"].dtype());
+    }
+    return results;
+  };
+}
+
+/// The running reduction by an associative function, in log2(size) steps that double the reach.
+/// Nothing is divided, so the gradients of a product are exact at zeros.
+Expr scan(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr)) {
+  constexpr int64_t kMostSteps = 40;
+  const Expr size = x.size(axis);
+  Ints reaches;
+  for (int64_t step = 0; step < kMostSteps; ++step) reaches.push_back(int64_t{1} << step);
+  if (const auto fixed = size.integer()) {
+    for (size_t step = 0; reaches.at(step) < *fixed; ++step) {
+      x = combine(pad(trimmed(x, axis, 0, reaches[step]), axis, reaches[step], 0, identity), x);
+    }
+    return x;
+  }
+  const Expr steps = sum(integerVector(reaches) < size, Ints(1, 0));
+  return iterate(steps, {x}, [&](Expr step, const Exprs& carried) {
+    const Expr reach = gather(integerVector(reaches), 0, step);
+    const Expr earlier = slice(pad(carried[0], axis, size, 0, identity), axis, size - reach, size);
+    return Exprs{combine(earlier, carried[0])};
+  })[0];
+}
+
+Expr runningProduct(Expr x, int64_t axis) {
+  return cast(scan(widened(x), axis, 1, [](Expr a, Expr b) { return a * b; }), x.dtype());
+}
+
+Expr runningLogSumExp(Expr x, int64_t axis) {
+  return scan(x, axis, -kInfinity, [](Expr a, Expr b) {
+    // Between two masked elements, the gradient would be NaN and spread to others.
+    const Expr empty = eq(a, -kInfinity) & eq(b, -kInfinity);
+    return where(empty, -kInfinity, logAddExp(a, masked(b, ~empty)));
+  });
+}
+
+/// cummax or cummin: the last of equals wins.
+Rule runningExtreme(bool largest) {
+  return [largest](const Call& c) {
+    const Expr x = c["self"];
+    if (x.rank() == 0) return Exprs{x, zeros({}, DType::Int64)};
+    const int64_t axis = wrapAxis(c.integer("dim"), x.rank());
+    const Expr plain = stopGradient(x);
+    using Limits = std::numeric_limits<int64_t>;
+    const Expr best =
+        isFloating(x.dtype())
+            ? scan(plain, axis, largest ? -kInfinity : kInfinity, largest ? maximum : minimum)
+            : scan(cast(plain, DType::Int64), axis, largest ? Limits::min() : Limits::max(),
+                   largest ? maximum : minimum);
+    const Expr positions = alongAxis(iota(x.size(axis)), axis, x.rank());
+    const Expr index = scan(masked(positions, eq(plain, best) | isNan(plain)), axis, 0, maximum);
+    return Exprs{gatherElements(x, axis, index), index};
+  };
+}
+
+}  // namespace
+
+void addReductions(OpTable& ops) {
+  ops.add("sum", accumulating(sum));
+  ops.add("mean", accumulating(mean));
+  ops.add("prod", accumulating(prod));
+  ops.add("nansum", accumulating(nanSum));
+  ops.add("nanmean", accumulating(nanMean));
+  ops.add({"logsumexp", "special_logsumexp"},
+          realFunction([](Expr x, const Call& c) { return reduce(logSumExp, x, c); }));
+  ops.add("count_nonzero",
+          [](const Call& c) { return reduce(sum, cast(ne(c["self"], 0), DType::Int64), c); });
+  ops.add({"any", "_is_any_true"}, logical(any));
+  ops.add({"all", "_is_all_true"}, logical(all));
+
+  ops.add("amax", [](const Call& c) { return reduce(amax, c["self"], c); });
+  ops.add("amin", [](const Call& c) { return reduce(amin, c["self"], c); });
+  ops.add("aminmax", [](const Call& c) {
+    return Exprs{reduce(amin, c["self"], c), reduce(amax, c["self"], c)};
+  });
+  ops.add("max", extreme(true));
+  ops.add("min", extreme(false));
+  ops.add("argmax", [](const Call& c) { return positionOfExtreme(c, true, c.flag("keepdim")); });
+  ops.add("argmin", [](const Call& c) { return positionOfExtreme(c, false, c.flag("keepdim")); });
+
+  ops.add("var", moments(/*root=*/false, /*withMean=*/false));
+  ops.add("std", moments(/*root=*/true, /*withMean=*/false));
+  ops.add("var_mean", moments(/*root=*/false, /*withMean=*/true));
+  ops.add("std_mean", moments(/*root=*/true, /*withMean=*/true));
+
+  ops.add("cumsum", [](const Call& c) {
+    const Expr x = accumulated(c);
+    return x.rank() == 0 ? x : cast(cumsum(x, c.integer("dim")), x.dtype());
+  });
+  ops.add("cumprod",
+          [](const Call& c) { return alongDim(accumulated(c), c.integer("dim"), runningProduct); });
+  ops.add("logcumsumexp", realFunction([](Expr x, const Call& c) {
+            return alongDim(x, c.integer("dim"), runningLogSumExp);
+          }));
+  ops.add("cummax", runningExtreme(true));
+  ops.add("cummin", runningExtreme(false));
+}
+
+}  // namespace oge

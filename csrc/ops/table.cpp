@@ -1,0 +1,133 @@
+#include "ops/table.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "primitives/movement.h"
+
+namespace oge {
+namespace {
+
+constexpr std::string_view kForeach = "aten::_foreach_";
+
+std::string qualified(const std::string& name) {
+  return name.find("::") == std::string::npos ? "aten::" + name : name;
+}
+
+std::string withoutSuffix(const std::string& text, std::string_view suffix) {
+  return text.ends_with(suffix) ? text.substr(0, text.size() - suffix.size()) : text;
+}
+
+/// The names whose rule computes the values of this one, the most specific first.
+std::vector<std::string> formsOf(const std::string& name) {
+  std::vector<std::string> names{name};
+  // Only ATen promises that a name with a suffix computes what the plain one does.
+  if (!name.starts_with("aten::")) return names;
+  constexpr std::string_view kAugmented = "aten::__i";
+  if (name.starts_with(kAugmented) && name.ends_with("__")) {
+    names.push_back("aten::__" + name.substr(kAugmented.size()));
+  } else if (name.ends_with('_') && !name.ends_with("__")) {
+    names.push_back(withoutSuffix(name, "_"));
+  } else if (name.ends_with("_copy") && name != "aten::index_copy") {
+    names.push_back(withoutSuffix(name, "_copy"));
+  }
+  return names;
+}
+
+template <class T>
+const T* lookUp(const std::map<std::string, T>& entries, const std::string& name,
+                const std::string& overload) {
+  const std::string plain = overload == "out" ? "Tensor" : withoutSuffix(overload, "_out");
+  for (const std::string& key : {name + "." + overload, name + "." + plain, name}) {
+    if (const auto found = entries.find(key); found != entries.end()) return &found->second;
+  }
+  return nullptr;
+}
+
+/// The rule of an operator or else why it has none. Both are null for one that is unknown.
+struct Entry {
+  const Rule* rule = nullptr;
+  const std::string* problem = nullptr;
+};
+
+Entry entryOf(const std::string& name, const std::string& overload) {
+  for (const std::string& form : formsOf(name)) {
+    const Entry entry{operators().find(form, overload),
+                      lookUp(operators().refusals(), form, overload)};
+    if (entry.rule != nullptr || entry.problem != nullptr) return entry;
+  }
+  return {};
+}
+
+/// The operator that a _foreach_ one applies to each tensor. Empty for other operators.
+std::string elementOperator(const std::string& name) {
+  if (!name.starts_with(kForeach)) return "";
+  const std::string plain = withoutSuffix(name.substr(kForeach.size()), "_");
+  if (plain == "norm") return "aten::linalg_vector_norm";
+  if (plain == "powsum") return "aten::linalg__powsum";
+  // The in-place name finds the rule under either name.
+  return "aten::" + plain + "_";
+}
+
+/// What the plain operator calls an argument of its _foreach_ form.
+std::string elementKey(const Call& call, const std::string& key) {
+  if (key == "scalar" || key == "scalars") return call.has("tensor2") ? "value" : "other";
+  if (key == "tensors1") return "end";
+  return key == "weights" ? "weight" : key;
+}
+
+Exprs applyToEach(const Call& call, const std::string& name, const Rule& rule) {
+  size_t count = 0;
+  for (const auto& entry : call.arguments) count = std::max(count, entry.second.items.size());
+  Exprs results;
+  results.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    Call element;
+    element.name = name;
+    for (const auto& [key, argument] : call.arguments) {
+      Argument item = argument.isList ? argument.items.at(i) : argument;
+      if (key == "scalars" && !argument.isList) {
+        item.value = select(argument.value, 0, i).asWeak();
+      }
+      element.arguments.emplace_back(elementKey(call, key), std::move(item));
+    }
+    results.push_back(rule(element).values.at(0));
+  }
+  return results;
+}
+
+}  // namespace
+
+void OpTable::add(const std::string& name, Rule rule) { rules_[qualified(name)] = std::move(rule); }
+
+void OpTable::add(std::initializer_list<const char*> names, const Rule& rule) {
+  for (const char* name : names) add(std::string(name), rule);
+}
+
+void OpTable::refuseAll(std::initializer_list<const char*> names, const std::string& problem) {
+  for (const char* name : names) refusals_[qualified(name)] = problem;
+}
+
+const Rule* OpTable::find(const std::string& name, const std::string& overload) const {
+  return lookUp(rules_, name, overload);
+}
+
+bool hasRule(const Call& call) {
+  if (entryOf(call.name, call.overload).rule != nullptr) return true;
+  const std::string element = elementOperator(call.name);
+  return !element.empty() && entryOf(element, "").rule != nullptr;
+}
+
+Exprs applyRule(const Call& call) {
+  const Entry entry = entryOf(call.name, call.overload);
+  if (entry.rule != nullptr) return (*entry.rule)(call).values;
+  if (entry.problem != nullptr) refuse(*entry.problem);
+  if (const std::string element = elementOperator(call.name); !element.empty()) {
+    if (const Rule* rule = entryOf(element, "").rule) return applyToEach(call, element, *rule);
+  }
+  refuse("there is no rule for this operator",
+         "Write it in other operators with onnx_grad_ext.register_decomposition, or compute it "
+         "outside the exported model.");
+}
+
+}  // namespace oge
