@@ -1,0 +1,7 @@
+#include "onnx/portable.h"
+
+namespace oge {
+
+void requirePortable(const OnnxNode&) {}
+
+}  // namespace oge

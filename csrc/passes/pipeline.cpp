@@ -1,0 +1,66 @@
+#include "passes/pipeline.h"
+
+#include <cstdlib>
+#include <iostream>
+#include <string_view>
+
+#include "ir/leaves.h"
+#include "ir/rewriter.h"
+#include "onnx/emit.h"
+#include "passes/batch.h"
+#include "passes/legalise.h"
+#include "passes/simplify.h"
+#include "passes/walk.h"
+#include "primitives/autograd.h"
+#include "primitives/control_nodes.h"
+
+namespace oge {
+namespace {
+
+constexpr int64_t kOldestOpset = 9;
+
+Program logged(const char* pass, Program program) {
+  const char* setting = std::getenv("ONNX_GRAD_EXT_LOG");  // NOLINT(concurrency-mt-unsafe)
+  if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
+    std::cerr << "onnx_grad_ext: after " << pass << '\n' << toString(program) << '\n';
+  }
+  return program;
+}
+
+Program stripAutograd(const Program& program) {
+  return Rewriter([](const Node& old, const Exprs& inputs) -> Exprs {
+    const Primitive* op = old.op;
+    if (op != &prim::tap && op != &prim::stop && op != &prim::custom && op != &prim::opaque)
+      return {};
+    return {inputs.begin(), inputs.begin() + static_cast<ptrdiff_t>(old.outputs.size())};
+  })(program);
+}
+
+void raiseLivePoison(const Program& program) {
+  for (const Node* node : reachableNodes(program.outputs)) {
+    if (node->op == &prim::poison) raisePoison(*node);
+  }
+}
+
+}  // namespace
+
+Program optimise(const Program& recorded) {
+  Program program = logged("strip", stripAutograd(logged("record", recorded)));
+  program = logged("prune", pruneControl(program));
+  raiseLivePoison(program);
+  // Batching builds with functions that attach gradient rules.
+  program = logged("batch", stripAutograd(batchMaps(program)));
+  return logged("simplify", simplify(program));
+}
+
+OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
+  if (target.opset < kOldestOpset) {
+    refuse("opset " + std::to_string(target.opset) + " is too old",
+           "Pass opset_version=" + std::to_string(kOldestOpset) + " or later.");
+  }
+  Program program = logged("legalise", legalise(optimised, target));
+  program = logged("simplify", legalise(simplify(program), target));
+  return emitOnnx(program, target);
+}
+
+}  // namespace oge

@@ -1,0 +1,99 @@
+#include "primitives/all.h"
+#include "primitives/map.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+Types inferDraw(const Node& n) { return {{dtypeAttribute(n), n.inputs}}; }
+
+template <Spelling Type>
+Names drawInOnnx(const Node& n, OnnxEmitter& out) {
+  const OnnxAttributes attributes{{"dtype", onnxTypeCode(dtypeAttribute(n))}};
+  return {out.node(Type.text, {out.node("ConstantOfShape", {out.vector(n.inputs)})}, attributes)};
+}
+
+template <Spelling Overload>
+AtenValues drawInAten(const Node& n, AtenEmitter& out) {
+  return out.call(Overload.text, {n.inputs, dtypeAttribute(n)});
+}
+
+/// Runtimes draw in float32 and float64 only.
+Expr draw(const Primitive& op, const Shape& shape, DType dtype) {
+  const DType drawn = dtype == DType::Double ? dtype : DType::Float;
+  const auto ofShape = [&](const Shape& sizes) {
+    return emit(op, sizes, {{"dtype", static_cast<int64_t>(drawn)}});
+  };
+  return cast(SeparateDraws::forSample(shape, ofShape), dtype);
+}
+
+/// ONNX has no assertion. Every runtime fails to reshape one element into two, and names the node.
+Names checkInOnnx(const Node& n, OnnxEmitter& out) {
+  const std::string failed = castNode(out, out.node("Not", {n[1]}), DType::Int64);
+  const std::string one = out.vector({Expr(1)});
+  const std::string passed =
+      out.node("Reshape", {one, out.node("Add", {one, failed})}, {{kNodeLabel, n.text("message")}});
+  const std::string factor = castNode(out, nodeWithAxes(out, "Squeeze", passed, {0}), n[0].dtype());
+  return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
+}
+
+}  // namespace
+
+const Primitive prim::random_uniform = {
+    .name = "random_uniform",
+    .unique = true,
+    .varies = kAtRandom,
+    .infer = inferDraw,
+    .gradient = noGradient,
+    .onnx = drawInOnnx<"RandomUniformLike">,
+    .aten = drawInAten<"aten::rand">,
+};
+
+const Primitive prim::random_normal = {
+    .name = "random_normal",
+    .unique = true,
+    .varies = kAtRandom,
+    .infer = inferDraw,
+    .gradient = noGradient,
+    .onnx = drawInOnnx<"RandomNormalLike">,
+    .aten = drawInAten<"aten::randn">,
+};
+
+const Primitive prim::check = {
+    .name = "check",
+    .infer = inferSame,
+    .fold = [](const Node& n) { return isAll(n[1], 1) ? Exprs{n[0]} : Exprs{}; },
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          return emitLike(n, {g, n[1]}).front();
+        },
+    .legalise =
+        [](const Node& n, const Target& t) {
+          return isInteger(n[0].dtype()) ? widenIntegers(n, t) : Exprs{};
+        },
+    .onnx = checkInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          out.call("aten::_assert_async.msg", {n[1], n.text("message")});
+          return AtenValues{out.tensor(n[0])};
+        },
+};
+
+Expr randomUniform(const Shape& shape, DType dtype) {
+  const Expr x = draw(prim::random_uniform, shape, dtype);
+  // Rounding must not reach 1.
+  return isReducedFloat(dtype) ? minimum(x, 1 - epsilonOf(dtype) / 2) : x;
+}
+
+Expr randomNormal(const Shape& shape, DType dtype) {
+  return draw(prim::random_normal, shape, dtype);
+}
+
+Expr checked(Expr x, Expr holds, const std::string& message) {
+  if (isAll(holds, 0)) refuse(message);
+  return emit(prim::check, {x, reshape(cast(holds, DType::Bool), {})}, {{"message", message}})
+      .asWeak(x.weak());
+}
+
+}  // namespace oge

@@ -1,0 +1,294 @@
+// Functions of one number.
+#include <cmath>
+#include <numbers>
+
+#include "primitives/all.h"
+#include "primitives/float64.h"
+#include "primitives/nodes.h"
+#include "primitives/promotion.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+template <double (*Function)(double)>
+Exprs foldReal(const Node& n) {
+  return foldUnary(n, Function);
+}
+
+// The standard library's functions are overloaded, and their addresses may not be taken.
+double floorOf(double x) { return std::floor(x); }
+double roundOf(double x) { return std::nearbyint(x); }
+double sqrtOf(double x) { return std::sqrt(x); }
+double expOf(double x) { return std::exp(x); }
+double logOf(double x) { return std::log(x); }
+double expm1Of(double x) { return std::expm1(x); }
+double log1pOf(double x) { return std::log1p(x); }
+double sinOf(double x) { return std::sin(x); }
+double cosOf(double x) { return std::cos(x); }
+double atanOf(double x) { return std::atan(x); }
+double tanhOf(double x) { return std::tanh(x); }
+double erfOf(double x) { return std::erf(x); }
+double sigmoidOf(double x) { return 1 / (1 + std::exp(-x)); }
+double reluOf(double x) { return x < 0 ? 0 : x; }
+double softplusOf(double x) { return reluOf(x) + std::log1p(std::exp(-std::abs(x))); }
+
+template <Expr (*Function)(Expr)>
+Exprs inFloat64(const Node& n, const Target&) {
+  return n[0].dtype() == DType::Double ? Exprs{Function(n[0])} : Exprs{};
+}
+
+Expr logistic(Expr x) { return 1 / (1 + exp(-x)); }
+
+/// What 1 + x loses to rounding.
+Expr lostBesideOne(Expr x) { return x - ((1 + x) - 1); }
+
+Exprs expandLog1p(const Node& n) {
+  // Outside these bounds nothing that matters is lost, and at them nothing at all.
+  const Expr near = clamp(n[0], -0.5, 1);
+  return {log(1 + n[0]) + lostBesideOne(near) / (1 + near)};
+}
+
+Exprs expandSoftplus(const Node& n) {
+  const Expr small = exp(-abs(n[0]));
+  return {relu(n[0]) + (log(1 + small) + lostBesideOne(small))};
+}
+
+/// Round came with opset 11.
+Exprs legaliseRound(const Node& n, const Target& target) {
+  if (target.opset >= 11) return {};
+  const Expr below = floor(n[0]), fraction = n[0] - below;
+  const Expr odd = floor(below / 2) * 2 < below;
+  return {below + cast((fraction > 0.5) | (eq(fraction, 0.5) & odd), below.dtype())};
+}
+
+Expr real(const Primitive& op, Expr x) { return applyPromoted(op, {toFloating(x)}); }
+
+Expr normalCdf(Expr x) { return (erf(x * (std::numbers::sqrt2 / 2)) + 1) * 0.5; }
+
+}  // namespace
+
+const Primitive prim::abs = {
+    .name = "abs",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = [](const Node& n) -> Exprs {
+      if (isSizeLike(n[0])) return {largerSize(n[0], -n[0])};
+      return foldUnary(
+          n, [](double x) { return std::abs(x); }, [](int64_t x) { return std::abs(x); });
+    },
+    .gradient = [](const Node& n, size_t, Expr g) { return g * oge::sign(n[0]); },
+    .legalise = widenIntegers,
+    .onnx = onnxAs<"Abs">,
+    .aten = atenAs<"aten::abs">,
+};
+
+const Primitive prim::sign = {
+    .name = "sign",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = [](const Node& n) { return n[0].number() ? n.op->expand(n) : Exprs{}; },
+    .gradient = noGradient,
+    // Sign is slower, and PyTorch's sign of NaN is 0.
+    .expand = [](const Node& n) -> Exprs {
+      return {oge::cast(n[0] > 0, n[0].dtype()) - oge::cast(n[0] < 0, n[0].dtype())};
+    },
+    .aten = atenAs<"aten::sign">,
+};
+
+const Primitive prim::floor = {
+    .name = "floor",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<floorOf>,
+    .gradient = noGradient,
+    .onnx = onnxAs<"Floor">,
+    .aten = atenAs<"aten::floor">,
+};
+
+const Primitive prim::round = {
+    .name = "round",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<roundOf>,
+    .gradient = noGradient,
+    .legalise = legaliseRound,
+    .onnx = onnxAs<"Round">,
+    .aten = atenAs<"aten::round">,
+};
+
+const Primitive prim::sqrt = {
+    .name = "sqrt",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<sqrtOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g / (2 * n.result()); },
+    .onnx = onnxAs<"Sqrt">,
+    .aten = atenAs<"aten::sqrt">,
+};
+
+const Primitive prim::exp = {
+    .name = "exp",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<expOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * n.result(); },
+    .onnx = onnxAs<"Exp">,
+    .aten = atenAs<"aten::exp">,
+};
+
+const Primitive prim::log = {
+    .name = "log",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<logOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g / n[0]; },
+    .onnx = onnxAs<"Log">,
+    .aten = atenAs<"aten::log">,
+};
+
+const Primitive prim::expm1 = {
+    .name = "expm1",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<expm1Of>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * (n.result() + 1); },
+    // This form has no cancellation, and needs no choice between two.
+    .expand = [](const Node& n) -> Exprs { return {oge::tanh(n[0] * 0.5) * (oge::exp(n[0]) + 1)}; },
+    .aten = atenAs<"aten::expm1">,
+};
+
+const Primitive prim::log1p = {
+    .name = "log1p",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<log1pOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g / (n[0] + 1); },
+    .expand = expandLog1p,
+    .aten = atenAs<"aten::log1p">,
+};
+
+const Primitive prim::sin = {
+    .name = "sin",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<sinOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * oge::cos(n[0]); },
+    .onnx = onnxAs<"Sin">,
+    .aten = atenAs<"aten::sin">,
+};
+
+const Primitive prim::cos = {
+    .name = "cos",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<cosOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * -oge::sin(n[0]); },
+    .legalise = inFloat64<cosineFromSine>,
+    .onnx = onnxAs<"Cos">,
+    .aten = atenAs<"aten::cos">,
+};
+
+const Primitive prim::atan = {
+    .name = "atan",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<atanOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g / (square(n[0]) + 1); },
+    .legalise = inFloat64<refinedArctangent>,
+    .onnx = onnxAs<"Atan">,
+    .aten = atenAs<"aten::atan">,
+};
+
+const Primitive prim::tanh = {
+    .name = "tanh",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<tanhOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * (1 - square(n.result())); },
+    .onnx = onnxAs<"Tanh">,
+    .aten = atenAs<"aten::tanh">,
+};
+
+const Primitive prim::erf = {
+    .name = "erf",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<erfOf>,
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          return g * (oge::exp(-square(n[0])) * (2 * std::numbers::inv_sqrtpi));
+        },
+    .legalise = inFloat64<integratedErf>,
+    .onnx = onnxAs<"Erf">,
+    .aten = atenAs<"aten::erf">,
+};
+
+const Primitive prim::sigmoid = {
+    .name = "sigmoid",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<sigmoidOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * ((1 - n.result()) * n.result()); },
+    // ONNX Runtime fuses x * Sigmoid(x) into an operator that it has only for float32.
+    .legalise = inFloat64<logistic>,
+    .onnx = onnxAs<"Sigmoid">,
+    .aten = atenAs<"aten::sigmoid">,
+};
+
+const Primitive prim::relu = {
+    .name = "relu",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<reluOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return oge::where(n.result() <= 0, 0, g); },
+    .onnx = onnxAs<"Relu">,
+    .aten = atenAs<"aten::relu">,
+};
+
+const Primitive prim::softplus = {
+    .name = "softplus",
+    .elementwise = true,
+    .infer = inferSame,
+    .fold = foldReal<softplusOf>,
+    .gradient = [](const Node& n, size_t, Expr g) { return g * oge::sigmoid(n[0]); },
+    // Softplus takes four times as long as this in ONNX Runtime.
+    .expand = expandSoftplus,
+    // Above this threshold, x is the result to the last bit of a float64.
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::softplus", {n[0], 1.0, 40.0});
+        },
+};
+
+Expr abs(Expr x) { return x.dtype() == DType::Bool ? x : applyPromoted(prim::abs, {x}); }
+Expr sign(Expr x) { return x.dtype() == DType::Bool ? x : applyPromoted(prim::sign, {x}); }
+Expr floor(Expr x) { return isFloating(x.dtype()) ? real(prim::floor, x) : x; }
+Expr ceil(Expr x) { return isFloating(x.dtype()) ? -floor(-x) : x; }
+Expr trunc(Expr x) { return isFloating(x.dtype()) ? where(x < 0, ceil(x), floor(x)) : x; }
+Expr round(Expr x) { return isFloating(x.dtype()) ? real(prim::round, x) : x; }
+Expr sqrt(Expr x) { return real(prim::sqrt, x); }
+Expr exp(Expr x) { return real(prim::exp, x); }
+Expr log(Expr x) { return real(prim::log, x); }
+Expr expm1(Expr x) { return real(prim::expm1, x); }
+Expr log1p(Expr x) { return real(prim::log1p, x); }
+Expr sin(Expr x) { return real(prim::sin, x); }
+Expr cos(Expr x) { return real(prim::cos, x); }
+Expr atan(Expr x) { return real(prim::atan, x); }
+Expr tanh(Expr x) { return real(prim::tanh, x); }
+Expr erf(Expr x) { return real(prim::erf, x); }
+Expr sigmoid(Expr x) { return real(prim::sigmoid, x); }
+Expr relu(Expr x) { return isFloating(x.dtype()) ? real(prim::relu, x) : maximum(x, false); }
+Expr softplus(Expr x) { return real(prim::softplus, x); }
+
+Expr gelu(Expr x) {
+  x = toFloating(x);
+  if (isReducedFloat(x.dtype())) return cast(gelu(cast(x, DType::Float)), x.dtype());
+  // The gradient shares the distribution function with the value.
+  return withGradient(x * normalCdf(x), {x}, [](const Exprs& in, Expr, Expr g) -> Exprs {
+    const Expr scaled = in[0] * (std::numbers::sqrt2 / 2);
+    return {g * (normalCdf(in[0]) + scaled * exp(-square(scaled)) * std::numbers::inv_sqrtpi)};
+  });
+}
+
+}  // namespace oge

@@ -1,0 +1,291 @@
+#include <array>
+
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+#include "primitives/scatter_forms.h"
+
+namespace oge {
+namespace {
+
+Combine combineOf(const Node& n) { return static_cast<Combine>(n.integer("combine")); }
+
+/// ATen takes no negative index here.
+AtenValue wrappedInAten(AtenEmitter& out, Expr index, Expr size) {
+  const AtenValue negative = out.call("aten::lt.Scalar", {index, int64_t{0}})[0];
+  const AtenValue shifted = out.call("aten::add.Scalar", {index, size})[0];
+  return out.call("aten::where.self", {negative, shifted, index})[0];
+}
+
+Shape gatheredShape(Expr x, int64_t axis, Expr index) {
+  Shape shape = x.shape();
+  shape.insert(shape.erase(shape.begin() + axis), index.shape().begin(), index.shape().end());
+  return shape;
+}
+
+/// The updates with one axis in the place of those of the index.
+Expr alongFlatIndex(Expr updates, int64_t axis, Expr index) {
+  if (index.rank() == 0) return unsqueeze(updates, axis);
+  return flatten(updates, axis, axis + index.rank() - 1);
+}
+
+AtenValues gatherInAten(const Node& n, AtenEmitter& out) {
+  const int64_t axis = n.integer("axis");
+  const AtenValue index = wrappedInAten(out, n[1], n[0].size(axis));
+  const AtenValue flat = out.call("aten::flatten.using_ints", {index})[0];
+  const AtenValue rows = out.call("aten::index_select", {n[0], axis, flat})[0];
+  return out.call("aten::reshape", {rows, n.result().shape()});
+}
+
+Exprs legaliseScatterAdd(const Node& n, const Target& target) {
+  const int64_t axis = n.integer("axis");
+  const Expr updates = n[0], index = n[1];
+  if (updates.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
+  if (updates.dtype() < DType::Int32) return widenIntegers(n, target);
+  if (target.opset < 16) {
+    const Expr rows = moveAxis(updates, axis, 0);
+    return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
+  }
+  // ScatterND would need no expanded index, but it loses updates on several threads.
+  const Expr spread = expand(alongAxis(index, axis, updates.rank()), updates.shape());
+  return {scatterElements(zerosLike(n.result()), axis, spread, updates, Combine::Add)};
+}
+
+Expr scatterElementsGradient(const Node& n, size_t i, Expr g) {
+  const int64_t axis = n.integer("axis");
+  expect(combineOf(n) <= Combine::Add, "this kind of scatter needs a gradient of its own");
+  if (i == 2) return reshape(gatherElements(g, axis, n[1]), n[2].shape());
+  if (combineOf(n) == Combine::Add) return g;
+  return scatterElements(g, axis, n[1], zerosLike(n[2]), Combine::Replace);
+}
+
+Exprs legaliseScatterElements(const Node& n, const Target& target) {
+  const Combine combine = combineOf(n);
+  const Expr x = n[0];
+  if (combine == Combine::Replace) return {};
+  if (x.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
+  if (x.dtype() < DType::Int32) return widenIntegers(n, target);
+  if (target.opset >= (combine <= Combine::Multiply ? 16 : 18)) return {};
+  const Expr positions = flatten(flatPositions(x, n.integer("axis"), n[1]));
+  const Expr totals = combineRowsBySorting(flatten(n[2]), positions, numel(x.shape()), combine);
+  return {combined(x, reshape(totals, x.shape()), combine)};
+}
+
+Names scatterElementsInOnnx(const Node& n, OnnxEmitter& out) {
+  const Combine combine = combineOf(n);
+  const int64_t axis = n.integer("axis");
+  if (combine == Combine::Replace) {
+    return {out.node(out.opset() < 11 ? "Scatter" : "ScatterElements", {n[0], n[1], n[2]},
+                     {{"axis", axis}})};
+  }
+  const auto reduce = [&](const OnnxOperand& x, const OnnxOperand& updates, Combine how) {
+    constexpr std::array kNames{"none", "add", "mul", "max", "min"};
+    const std::string reduction = kNames.at(static_cast<size_t>(how));
+    return out.node("ScatterElements", {x, n[1], updates},
+                    {{"axis", axis}, {"reduction", reduction}});
+  };
+  const std::string result = reduce(n[0], n[2], combine);
+  if (combine <= Combine::Multiply || !isFloating(n[0].dtype())) return {result};
+  // A comparison skips NaN, and a sum does not.
+  const Expr zero = scalar(0, n[0].dtype());
+  return {reduce(result, out.node("Where", {out.node("Equal", {n[2], n[2]}), zero, n[2]}),
+                 Combine::Add)};
+}
+
+AtenValues scatterElementsInAten(const Node& n, AtenEmitter& out) {
+  const int64_t axis = n.integer("axis");
+  const AtenValue index = wrappedInAten(out, n[1], n[0].size(axis));
+  if (combineOf(n) == Combine::Replace)
+    return out.call("aten::scatter.src", {n[0], axis, index, n[2]});
+  constexpr std::array kNames{"", "sum", "prod", "amax", "amin"};
+  const std::string reduction = kNames.at(static_cast<size_t>(combineOf(n)));
+  return out.call("aten::scatter_reduce.two", {n[0], axis, index, n[2], reduction});
+}
+
+Exprs legaliseTopIndices(const Node& n, const Target& target) {
+  if (target.opset < 11 && !isFloating(n[0].dtype())) {
+    return emitLike(n, {cast(n[0], DType::Double), n[1]});
+  }
+  if (n[0].dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
+  return widenIntegers(n, target);
+}
+
+Names topIndicesInOnnx(const Node& n, OnnxEmitter& out) {
+  const DType dtype = n[0].dtype();
+  std::string keys = out.name(n[0]);
+  if (isFloating(dtype)) {
+    // TopK does not order NaN. It becomes infinity, and infinity the largest finite number.
+    const std::string finite = out.node("Min", {keys, scalar(largestOf(dtype), dtype)});
+    keys = out.node("Where", {isNanNode(out, keys), scalar(kPlusInfinity, dtype), finite});
+  }
+  OnnxAttributes attributes{{"axis", n.integer("axis")}};
+  if (out.opset() >= 11) {
+    attributes["largest"] = n.integer("largest");
+  } else if (n.integer("largest") == 0) {
+    keys = out.node("Neg", {keys});
+  }
+  std::vector<OnnxOperand> inputs{keys};
+  if (const auto count = n[1].integer(); count && out.opset() < 10) {
+    attributes["k"] = *count;
+  } else {
+    out.needOpset(10);
+    inputs.emplace_back(out.vector({n[1]}));
+  }
+  return {out.nodeWithOutputs("TopK", inputs, attributes, 2, "")[1]};
+}
+
+}  // namespace
+
+const Primitive prim::gather = {
+    .name = "gather",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), gatheredShape(n[0], n.integer("axis"), n[1])}};
+    },
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          return scatterAdd(g, n.integer("axis"), n[1], n[0].size(n.integer("axis")));
+        },
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("Gather", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
+    },
+    .aten = gatherInAten,
+};
+
+const Primitive prim::scatter_add = {
+    .name = "scatter_add",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), withSize(n[0].shape(), n.integer("axis"), n[2])}};
+    },
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          return oge::reshape(oge::gather(g, n.integer("axis"), n[1]), n[0].shape());
+        },
+    .legalise = legaliseScatterAdd,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          const AtenValue none = out.call("aten::new_zeros", {n[0], n.result().shape()})[0];
+          return out.call("aten::index_add",
+                          {none, n.integer("axis"), wrappedInAten(out, n[1], n[2]), n[0]});
+        },
+};
+
+const Primitive prim::gather_elements = {
+    .name = "gather_elements",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), n[1].shape()}};
+    },
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          return scatterElements(zerosLike(n[0]), n.integer("axis"), n[1], g, Combine::Add);
+        },
+    .legalise = [](const Node& n, const Target& target) -> Exprs {
+      if (target.opset >= 11) return {};
+      return {oge::gather(flatten(n[0]), 0, flatPositions(n[0], n.integer("axis"), n[1]))};
+    },
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("GatherElements", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          const int64_t axis = n.integer("axis");
+          return out.call("aten::gather", {n[0], axis, wrappedInAten(out, n[1], n[0].size(axis))});
+        },
+};
+
+const Primitive prim::scatter_elements = {
+    .name = "scatter_elements",
+    .infer = inferSame,
+    .gradient = scatterElementsGradient,
+    .legalise = legaliseScatterElements,
+    .onnx = scatterElementsInOnnx,
+    .aten = scatterElementsInAten,
+};
+
+const Primitive prim::nonzero = {
+    .name = "nonzero",
+    .infer = [](const Node&) -> Types {
+      return {{DType::Int64, {Expr{}}}};
+    },
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {nodeWithAxes(out, "Squeeze", out.node("NonZero", {n[0]}), {0})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::flatten.using_ints", {out.call("aten::nonzero", {n[0]})[0]});
+        },
+};
+
+const Primitive prim::top_indices = {
+    .name = "top_indices",
+    .infer = [](const Node& n) -> Types {
+      return {{DType::Int64, withSize(n[0].shape(), n.integer("axis"), n[1])}};
+    },
+    .legalise = legaliseTopIndices,
+    .onnx = topIndicesInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          const int64_t axis = n.integer("axis");
+          const AtenValue order =
+              out.call("aten::sort.stable", {n[0], true, axis, n.integer("largest") != 0})[1];
+          return out.call("aten::narrow", {order, axis, int64_t{0}, n[1]});
+        },
+};
+
+Expr gather(Expr x, int64_t axis, Expr index) {
+  if (x.rank() == 0) x = unsqueeze(x, 0);
+  return emit(prim::gather, {x, cast(index, DType::Int64)}, {{"axis", wrapAxis(axis, x.rank())}});
+}
+
+Expr scatterAdd(Expr updates, int64_t axis, Expr index, Expr size) {
+  axis = wrapAxis(axis, updates.rank() - index.rank() + 1);
+  updates = alongFlatIndex(updates, axis, index);
+  index = flatten(cast(index, DType::Int64));
+  return emit(prim::scatter_add,
+              {reshape(updates, withSize(updates.shape(), axis, index.size(0))), index, size},
+              {{"axis", axis}});
+}
+
+Expr scatter(Expr x, int64_t axis, Expr index, Expr updates) {
+  if (x.rank() == 0) return squeeze(scatter(unsqueeze(x, 0), 0, index, updates), 0);
+  axis = wrapAxis(axis, x.rank());
+  updates = expand(cast(updates, x.dtype()), gatheredShape(x, axis, index));
+  updates = alongFlatIndex(updates, axis, index);
+  index = flatten(cast(index, DType::Int64));
+  // Only the numbers of the rows are scattered: Gather copies whole rows, and cannot race.
+  const Expr size = x.size(axis);
+  const Expr source =
+      scatterElements(iota(size), 0, index, size + iota(index.size(0)), Combine::Replace);
+  const Expr result = gather(concat({x, updates}, axis), axis, source);
+  return withGradient(result, {x, index, updates}, [axis](const Exprs& in, Expr, Expr g) -> Exprs {
+    return {scatter(g, axis, in[1], 0), {}, gather(g, axis, in[1])};
+  });
+}
+
+Expr gatherElements(Expr x, int64_t axis, Expr index) {
+  if (x.rank() == 0 || index.rank() == 0) {
+    return reshape(gatherElements(flatten(x), 0, flatten(index)), index.shape());
+  }
+  return emit(prim::gather_elements, {x, cast(index, DType::Int64)},
+              {{"axis", wrapAxis(axis, x.rank())}});
+}
+
+Expr scatterElements(Expr x, int64_t axis, Expr index, Expr updates, Combine combine) {
+  if (x.rank() == 0 || index.rank() == 0) {
+    return reshape(scatterElements(flatten(x), 0, flatten(index), flatten(updates), combine),
+                   x.shape());
+  }
+  updates = cast(updates, x.dtype());
+  if (updates.rank() == 0) updates = expand(updates, index.shape());
+  return emit(prim::scatter_elements, {x, cast(index, DType::Int64), updates},
+              {{"axis", wrapAxis(axis, x.rank())}, {"combine", static_cast<int64_t>(combine)}});
+}
+
+Expr nonzero(Expr vector) { return emit(prim::nonzero, {flatten(cast(vector, DType::Bool))}); }
+
+Expr topIndices(Expr x, int64_t axis, Expr count, bool largest) {
+  if (x.rank() == 0) return integerScalar(0);
+  return emit(prim::top_indices, {x, cast(count, DType::Int64)},
+              {{"axis", wrapAxis(axis, x.rank())}, {"largest", static_cast<int64_t>(largest)}});
+}
+
+}  // namespace oge

@@ -1,0 +1,49 @@
+#include "primitives/all.h"
+#include "primitives/float64.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+Shape batchOf(Expr x) { return {x.shape().begin(), x.shape().end() - 2}; }
+
+Types inferMatmul(const Node& n) {
+  Shape shape = broadcastShapes(batchOf(n[0]), batchOf(n[1]));
+  shape.insert(shape.end(), {n[0].size(-2), n[1].size(-1)});
+  return {{n[0].dtype(), shape}};
+}
+
+Expr matmulGradient(const Node& n, size_t i, Expr g) {
+  const Expr a = n[0], b = n[1];
+  // For a matrix that the whole batch shares, the product itself sums over the batch.
+  const auto rows = [](Expr x) { return flatten(x, 0, -2); };
+  if (i == 1 && b.rank() == 2) return reshape(matmul(transpose(rows(a)), rows(g)), b.shape());
+  const Expr full = i == 0 ? matmul(g, transpose(b)) : matmul(transpose(a), g);
+  // The inner sizes are equal, whether or not that can be proved.
+  const int64_t inner = i == 0 ? -1 : -2;
+  return sumTo(reshape(full, withSize(full.shape(), inner, n[i].size(inner))), n[i].shape());
+}
+
+}  // namespace
+
+const Primitive prim::matmul = {
+    .name = "matmul",
+    .infer = inferMatmul,
+    .gradient = matmulGradient,
+    .legalise = widenIntegers,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("MatMul", {matmulOperand(out, n[0]), matmulOperand(out, n[1])})};
+    },
+    .aten = atenAs<"aten::matmul">,
+};
+
+Expr matmul(Expr a, Expr b) {
+  expect(a.rank() > 0 && b.rank() > 0, "the operands of a matrix product must have an axis");
+  if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, 1)), -1);
+  if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, 0), b), -2);
+  const DType dtype = resultType({a, b});
+  return emit(prim::matmul, {cast(a, dtype), cast(b, dtype)});
+}
+
+}  // namespace oge

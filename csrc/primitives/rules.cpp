@@ -1,0 +1,97 @@
+#include "primitives/rules.h"
+
+#include "primitives/all.h"
+
+namespace oge {
+
+Types inferSame(const Node& node) { return {typeOf(node[0])}; }
+
+Shape broadcastOperands(const Exprs& operands) {
+  Shape shape = operands.front().shape();
+  for (size_t i = 1; i < operands.size(); ++i) shape = broadcastShapes(shape, operands[i].shape());
+  return shape;
+}
+
+Types inferBroadcast(const Node& node) {
+  return {{node.inputs.back().dtype(), broadcastOperands(node.inputs)}};
+}
+
+Types inferPredicate(const Node& node) { return {{DType::Bool, broadcastOperands(node.inputs)}}; }
+
+Expr noGradient(const Node&, size_t, Expr) { return {}; }
+
+Expr repeatedScalar(Expr x) {
+  if (!x.number()) return {};
+  while (x.is(prim::expand)) x = x.node()[0];
+  return x;
+}
+
+Exprs foldUnary(const Node& node, double (*real)(double), int64_t (*whole)(int64_t)) {
+  const Expr x = node[0];
+  if (isFloating(x.dtype())) {
+    const auto value = x.number();
+    if (value && real != nullptr) return {expand(scalar(real(*value), x.dtype()), x.shape())};
+  } else if (const auto value = x.integer(); value && whole != nullptr) {
+    return {expand(integerScalar(whole(*value), x.dtype()), x.shape())};
+  }
+  return {};
+}
+
+Exprs foldBinary(const Node& node, double (*real)(double, double),
+                 int64_t (*whole)(int64_t, int64_t)) {
+  const DType dtype = node[0].dtype();
+  Expr value;
+  if (isFloating(dtype)) {
+    const auto a = node[0].number(), b = node[1].number();
+    if (a && b && real != nullptr) value = scalar(real(*a, *b), dtype);
+  } else {
+    const auto a = node[0].integer(), b = node[1].integer();
+    if (a && b && whole != nullptr) value = integerScalar(whole(*a, *b), dtype);
+  }
+  if (!value) return {};
+  return {expand(value, broadcastOperands(node.inputs))};
+}
+
+Exprs computedIn(const Node& node, DType narrow, DType wide) {
+  Exprs inputs = node.inputs;
+  for (Expr& x : inputs) {
+    if (x && x.dtype() == narrow) x = cast(x, wide);
+  }
+  Exprs outputs = emitLike(node, std::move(inputs));
+  for (size_t i = 0; i < outputs.size(); ++i)
+    outputs[i] = cast(outputs[i], node.outputs[i].dtype());
+  return outputs;
+}
+
+Exprs widenIntegers(const Node& node, const Target&) {
+  const DType dtype = node[0].dtype();
+  return dtype < DType::Int32 ? computedIn(node, dtype, DType::Int32) : Exprs{};
+}
+
+DType dtypeAttribute(const Node& node) { return static_cast<DType>(node.integer("dtype")); }
+
+std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOperand& x,
+                         const Ints& axes, int64_t inputSince) {
+  if (out.opset() < inputSince) return out.node(type, {x}, {{"axes", axes}});
+  return out.node(type, {x, out.vector(toShape(axes))});
+}
+
+std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype) {
+  return out.node("Cast", {x}, {{"to", onnxTypeCode(dtype)}});
+}
+
+std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x) {
+  if (!out.target().portable || out.opset() < 11) return out.node("IsNaN", {x});
+  return out.node("Not", {out.node("Equal", {x, x})});
+}
+
+Names onnxOnOperands(const Node& node, OnnxEmitter& out, const char* type, int64_t since) {
+  out.needOpset(since);
+  return {out.node(type, {node.inputs.begin(), node.inputs.end()})};
+}
+
+AtenValues atenOnOperands(const Node& node, AtenEmitter& out, const char* overload) {
+  return out.call(overload, {node.inputs.begin(), node.inputs.end()});
+}
+
+}  // namespace oge

@@ -1,0 +1,76 @@
+// What the rules of several primitives share.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+#include <string>
+
+#include "ir/aten_emitter.h"
+#include "ir/builder.h"
+#include "onnx/emitter.h"
+
+namespace oge {
+
+inline constexpr double kPlusInfinity = std::numeric_limits<double>::infinity();
+
+/// A string under this key is no attribute: it goes into the ONNX node's name.
+inline constexpr const char* kNodeLabel = "#label";
+
+/// The first operand's type.
+Types inferSame(const Node& node);
+Shape broadcastOperands(const Exprs& operands);
+/// The operands' broadcast shape, and the last one's dtype.
+Types inferBroadcast(const Node& node);
+/// The same shape, and bool.
+Types inferPredicate(const Node& node);
+
+/// A gradient that is zero.
+Expr noGradient(const Node& node, size_t i, Expr g);
+
+/// Whether every element of x is known to be this number.
+inline bool isAll(Expr x, double value) { return x.number() == value; }
+/// The scalar that a constant with equal elements repeats, or nothing.
+Expr repeatedScalar(Expr x);
+/// Folds an element-wise node whose operands are such constants. A null function folds nothing.
+Exprs foldUnary(const Node& node, double (*real)(double), int64_t (*whole)(int64_t) = nullptr);
+Exprs foldBinary(const Node& node, double (*real)(double, double),
+                 int64_t (*whole)(int64_t, int64_t) = nullptr);
+
+/// The node, computed in `wide` wherever it has the dtype `narrow`.
+Exprs computedIn(const Node& node, DType narrow, DType wide);
+/// Runtimes have few kernels for bool and for integers below 32 bits: computes those in int32.
+Exprs widenIntegers(const Node& node, const Target& target);
+
+/// The "dtype" attribute.
+DType dtypeAttribute(const Node& node);
+
+/// An ONNX operator whose axes are an attribute before opset `inputSince`, and then an input.
+std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOperand& x,
+                         const Ints& axes, int64_t inputSince = 13);
+std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype);
+std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x);
+
+/// A string as a template argument.
+template <size_t N>
+struct Spelling {
+  constexpr Spelling(const char (&letters)[N]) {  // NOLINT(google-explicit-constructor)
+    std::copy_n(letters, N, text);
+  }
+  char text[N] = {};
+};
+
+Names onnxOnOperands(const Node& node, OnnxEmitter& out, const char* type, int64_t since);
+AtenValues atenOnOperands(const Node& node, AtenEmitter& out, const char* overload);
+
+/// The rules of a primitive that is one operator, applied to its operands.
+template <Spelling Type, int64_t Since = 1>
+Names onnxAs(const Node& node, OnnxEmitter& out) {
+  return onnxOnOperands(node, out, Type.text, Since);
+}
+template <Spelling Overload>
+AtenValues atenAs(const Node& node, AtenEmitter& out) {
+  return atenOnOperands(node, out, Overload.text);
+}
+
+}  // namespace oge

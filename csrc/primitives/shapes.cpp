@@ -1,0 +1,254 @@
+// The primitives that change a tensor's shape, and keep or repeat all of its elements.
+#include <numeric>
+
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+bool isOne(Expr size) { return size.integer() == 1; }
+
+Exprs withSizes(Expr x, const Shape& shape) {
+  Exprs inputs{x};
+  for (const Expr size : shape) inputs.push_back(cast(size, DType::Int64));
+  return inputs;
+}
+
+Types inferGivenShape(const Node& n) { return {{n[0].dtype(), n.inputsFrom(1)}}; }
+
+Exprs foldGivenShape(const Node& n) {
+  const Shape shape = n.inputsFrom(1);
+  if (shape == n[0].shape()) return {n[0]};
+  const Expr value = repeatedScalar(n[0]);
+  return value && value != n[0] ? Exprs{expand(value, shape)} : Exprs{};
+}
+
+Exprs foldReshape(const Node& n) {
+  if (n[0].rank() == 0 && n[0].number()) return {expand(n[0], n.inputsFrom(1))};
+  // A size that went into a vector of one element, and comes out again, is still that size.
+  if (n.inputs.size() == 1 && n[0].is(prim::reshape) && isSizeLike(n[0].node()[0])) {
+    return {n[0].node()[0]};
+  }
+  return foldGivenShape(n);
+}
+
+/// The axes of size 1 to drop from `longer` to get `shorter`, if that is all that differs.
+std::optional<Ints> extraUnitAxes(const Shape& longer, const Shape& shorter) {
+  Ints axes;
+  size_t matched = 0;
+  for (size_t i = 0; i < longer.size(); ++i) {
+    if (matched < shorter.size() && longer[i] == shorter[matched]) {
+      ++matched;
+    } else if (isOne(longer[i])) {
+      axes.push_back(static_cast<int64_t>(i));
+    } else {
+      return std::nullopt;
+    }
+  }
+  return matched == shorter.size() ? std::optional(axes) : std::nullopt;
+}
+
+/// The shape as constants, with Reshape's 0 for "as before" or its -1 for "what is left". The two
+/// do not mix: beside a size of 0, what is left is undefined.
+std::optional<Ints> constantRequest(const Shape& from, const Shape& to) {
+  Ints copying, inferring;
+  bool canCopy = true;
+  for (size_t i = 0; i < to.size(); ++i) {
+    const int64_t size = to[i].integer().value_or(0);
+    canCopy = canCopy && (size > 0 || (i < from.size() && from[i] == to[i]));
+    copying.push_back(size);
+    inferring.push_back(size > 0 ? size : -1);
+  }
+  if (canCopy) return copying;
+  if (std::count(inferring.begin(), inferring.end(), -1) == 1) return inferring;
+  return std::nullopt;
+}
+
+/// Before opset 14 a 0 cannot be asked for. So the first becomes -1, and the others are 1 until
+/// Expand shrinks them.
+std::string reshapeWithoutAllowZero(OnnxEmitter& out, Expr x, const Shape& shape) {
+  Ints axes(shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  const std::string sizes = out.vector(shape);
+  const std::string empty = out.node("Equal", {sizes, Expr(0)});
+  const std::string first = out.node("ArgMax", {castNode(out, empty, DType::Float)}, {{"axis", 0}});
+  const std::string isFirst = out.node("Equal", {out.vector(toShape(axes)), first});
+  const std::string standIn = out.node("Where", {isFirst, Expr(-1), Expr(1)});
+  const std::string request = out.node("Where", {empty, standIn, sizes});
+  return out.node("Expand", {out.node("Reshape", {x, request}), sizes});
+}
+
+Names reshapeInOnnx(const Node& n, OnnxEmitter& out) {
+  const Expr x = n[0];
+  const Shape shape = n.inputsFrom(1);
+  if (const auto axes = extraUnitAxes(shape, x.shape())) {
+    return {nodeWithAxes(out, "Unsqueeze", x, *axes)};
+  }
+  if (const auto axes = extraUnitAxes(x.shape(), shape)) {
+    return {nodeWithAxes(out, "Squeeze", x, *axes)};
+  }
+  if (const auto request = constantRequest(x.shape(), shape)) {
+    return {out.node("Reshape", {x, out.vector(toShape(*request))})};
+  }
+  if (out.opset() < 14) return {reshapeWithoutAllowZero(out, x, shape)};
+  return {out.node("Reshape", {x, out.vector(shape)}, {{"allowzero", 1}})};
+}
+
+Names expandInOnnx(const Node& n, OnnxEmitter& out) {
+  const Expr x = n[0];
+  Shape shape = n.inputsFrom(1);
+  if (x.is(prim::constant) && x.rank() == 0) {
+    const bool viaFloat = x.dtype() == DType::BFloat16;
+    const Expr value = viaFloat ? cast(x, DType::Float) : x;
+    const OnnxTensor element{"", value.dtype(), {1}, bytesOf(value.node())};
+    const std::string filled =
+        out.node("ConstantOfShape", {out.vector(shape)}, {{"value", element}});
+    return {viaFloat ? castNode(out, filled, x.dtype()) : filled};
+  }
+  // A size that stays need not be computed.
+  const size_t added = shape.size() - x.shape().size();
+  for (size_t i = added; i < shape.size(); ++i) {
+    if (shape[i] == x.shape()[i - added]) shape[i] = 1;
+  }
+  return {out.node("Expand", {x, out.vector(shape)})};
+}
+
+Shape permuted(const Node& n) {
+  Shape shape;
+  for (const int64_t axis : n.integers("order")) shape.push_back(n[0].size(axis));
+  return shape;
+}
+
+Exprs foldPermute(const Node& n) {
+  const Ints& order = n.integers("order");
+  if (std::is_sorted(order.begin(), order.end())) return {n[0]};
+  const Expr value = repeatedScalar(n[0]);
+  return value ? Exprs{expand(value, permuted(n))} : Exprs{};
+}
+
+Expr permuteGradient(const Node& n, size_t, Expr g) {
+  const Ints& order = n.integers("order");
+  Ints inverse(order.size());
+  for (size_t i = 0; i < order.size(); ++i) inverse[order[i]] = static_cast<int64_t>(i);
+  return permute(g, inverse);
+}
+
+}  // namespace
+
+const Primitive prim::reshape = {
+    .name = "reshape",
+    .infer = inferGivenShape,
+    .fold = foldReshape,
+    .gradient = [](const Node& n, size_t, Expr g) { return oge::reshape(g, n[0].shape()); },
+    .onnx = reshapeInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::reshape", {n[0], n.inputsFrom(1)});
+        },
+};
+
+const Primitive prim::expand = {
+    .name = "expand",
+    .infer = inferGivenShape,
+    .fold = foldGivenShape,
+    .gradient = [](const Node& n, size_t, Expr g) { return sumTo(g, n[0].shape()); },
+    .onnx = expandInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::expand", {n[0], n.inputsFrom(1)});
+        },
+};
+
+const Primitive prim::permute = {
+    .name = "permute",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), permuted(n)}};
+    },
+    .fold = foldPermute,
+    .gradient = permuteGradient,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("Transpose", {n[0]}, {{"perm", n.integers("order")}})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::permute", {n[0], n.integers("order")});
+        },
+};
+
+Expr reshape(Expr x, const Shape& shape) {
+  if (shape == x.shape()) return x.asWeak(false);
+  return emit(prim::reshape, withSizes(x, shape)).asWeak(false);
+}
+
+Expr expand(Expr x, const Shape& shape) {
+  if (shape == x.shape()) return x.asWeak(false);
+  expect(x.shape().size() <= shape.size(), "a tensor cannot be expanded to a lower rank");
+  return emit(prim::expand, withSizes(x, shape)).asWeak(false);
+}
+
+Expr permute(Expr x, const Ints& order) {
+  expect(order.size() == x.shape().size(), "a permutation must name every axis");
+  Ints axes = order;
+  for (int64_t& axis : axes) axis = wrapAxis(axis, x.rank());
+  return emit(prim::permute, {x}, {{"order", axes}});
+}
+
+Expr transpose(Expr x, int64_t a, int64_t b) {
+  if (x.rank() == 0) return x;
+  Ints order = allAxes(x);
+  std::swap(order[wrapAxis(a, x.rank())], order[wrapAxis(b, x.rank())]);
+  return permute(x, order);
+}
+
+Expr moveAxis(Expr x, int64_t from, int64_t to) {
+  if (x.rank() == 0) return x;
+  Ints order = allAxes(x);
+  from = wrapAxis(from, x.rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + wrapAxis(to, x.rank()), from);
+  return permute(x, order);
+}
+
+Expr unsqueeze(Expr x, int64_t axis) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + wrapAxis(axis, x.rank() + 1), Expr(1));
+  return reshape(x, shape);
+}
+
+Expr squeeze(Expr x, int64_t axis) { return x.rank() == 0 ? x : unflatten(x, axis, {}); }
+
+Expr flatten(Expr x, int64_t first, int64_t last) {
+  if (x.rank() == 0) return unsqueeze(x, 0);
+  const Shape& old = x.shape();
+  const auto begin = old.begin() + wrapAxis(first, x.rank());
+  const auto end = old.begin() + wrapAxis(last, x.rank()) + 1;
+  expect(begin < end, "the axes to flatten are out of order");
+  Shape shape(old.begin(), begin);
+  shape.push_back(numel(Shape(begin, end)));
+  shape.insert(shape.end(), end, old.end());
+  return reshape(x, shape);
+}
+
+Expr unflatten(Expr x, int64_t axis, const Shape& sizes) {
+  if (x.rank() == 0) return reshape(x, sizes);
+  Shape shape = x.shape();
+  const auto place = shape.erase(shape.begin() + wrapAxis(axis, x.rank()));
+  shape.insert(place, sizes.begin(), sizes.end());
+  return reshape(x, shape);
+}
+
+Expr alongAxis(Expr vector, int64_t axis, int64_t rank) {
+  if (rank == 0) return reshape(vector, {});
+  return reshape(vector, withSize(Shape(rank, Expr(1)), axis, vector.size(0)));
+}
+
+Expr full(const Shape& shape, Expr value, DType dtype) { return expand(cast(value, dtype), shape); }
+
+Shape withSize(Shape shape, int64_t axis, Expr size) {
+  shape.at(wrapAxis(axis, static_cast<int64_t>(shape.size()))) = size;
+  return shape;
+}
+
+}  // namespace oge

@@ -1,0 +1,304 @@
+// The primitives that cut, join and reverse along one axis.
+#include <numeric>
+
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
+
+Shape sliced(const Node& n) { return withSize(n[0].shape(), n.integer("axis"), n[2]); }
+
+Exprs foldSlice(const Node& n) {
+  if (sliced(n) == n[0].shape() && isAll(n[1], 0)) return {n[0]};
+  if (const Expr value = repeatedScalar(n[0])) return {expand(value, sliced(n))};
+  return {};
+}
+
+/// Where a slice ends, as ONNX and ATen take it: both cut an end that lies beyond the axis.
+Expr endOf(const Node& slice) {
+  const Expr end = slice[1] + slice[2] * slice.integer("step");
+  return end == slice[0].size(slice.integer("axis")) ? Expr(kToTheEnd) : end;
+}
+
+/// Before opset 10, Slice takes constants only, and no step.
+Exprs legaliseSlice(const Node& n, const Target& target) {
+  const int64_t step = n.integer("step");
+  if (target.opset >= 10 || (step == 1 && n[1].integer() && endOf(n).integer())) return {};
+  return {gather(n[0], n.integer("axis"), n[1] + iota(n[2]) * step)};
+}
+
+Names sliceInOnnx(const Node& n, OnnxEmitter& out) {
+  if (out.opset() < 10) {
+    return {out.node("Slice", {n[0]},
+                     {{"starts", Ints{n[1].integer().value_or(0)}},
+                      {"ends", Ints{endOf(n).integer().value_or(0)}},
+                      {"axes", Ints{n.integer("axis")}}})};
+  }
+  // One Slice cuts several axes.
+  Exprs starts, ends, axes, steps;
+  Expr x = n.result();
+  for (; x.is(prim::slice); x = x.node()[0]) {
+    const Node& cut = x.node();
+    if (std::find(axes.begin(), axes.end(), Expr(cut.integer("axis"))) != axes.end()) break;
+    starts.push_back(cut[1]);
+    ends.push_back(endOf(cut));
+    axes.emplace_back(cut.integer("axis"));
+    steps.emplace_back(cut.integer("step"));
+  }
+  return {out.node("Slice",
+                   {x, out.vector(starts), out.vector(ends), out.vector(axes), out.vector(steps)})};
+}
+
+Types inferConcat(const Node& n) {
+  const int64_t axis = n.integer("axis");
+  Shape shape = n[0].shape();
+  Expr total = 0;
+  for (const Expr part : n.inputs) {
+    expect(part.shape().size() == shape.size(), "the tensors to join must have one rank");
+    total = total + part.size(axis);
+    for (size_t i = 0; i < shape.size(); ++i) {
+      if (part.shape()[i].integer()) shape[i] = part.shape()[i];
+    }
+  }
+  return {{n[0].dtype(), withSize(shape, axis, total)}};
+}
+
+Exprs foldConcat(const Node& n) {
+  if (n.inputs.size() == 1) return {n[0]};
+  const int64_t axis = n.integer("axis");
+  const Shape shape = inferConcat(n).front().shape;
+  Exprs kept;
+  for (const Expr part : n.inputs) {
+    if (part.active() || !isAll(part.size(axis), 0)) kept.push_back(part);
+  }
+  if (kept.empty()) return {zeros(shape, n[0].dtype())};
+  if (kept.size() < n.inputs.size()) return {reshape(concat(kept, axis), shape)};
+  const Expr value = repeatedScalar(n[0]);
+  const auto repeatsIt = [&](Expr part) { return repeatedScalar(part) == value; };
+  if (value && std::all_of(kept.begin(), kept.end(), repeatsIt)) return {expand(value, shape)};
+  return {};
+}
+
+Exprs concatPullback(const Node& n, const Exprs& g, const std::vector<bool>& wanted) {
+  const int64_t axis = n.integer("axis");
+  Exprs parts(n.inputs.size());
+  Expr start = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (wanted[i]) parts[i] = reshape(slice(g[0], axis, start, n[i].size(axis)), n[i].shape());
+    start = start + n[i].size(axis);
+  }
+  return parts;
+}
+
+Shape padded(const Node& n) {
+  const int64_t axis = n.integer("axis");
+  return withSize(n[0].shape(), axis, n[1] + n[0].size(axis) + n[2]);
+}
+
+Exprs foldPad(const Node& n) {
+  if (isAll(n[1], 0) && isAll(n[2], 0) && !n[3].active()) return {n[0]};
+  if (repeatedScalar(n[0]) == n[3]) return {expand(n[3], padded(n))};
+  return {};
+}
+
+Expr padGradient(const Node& n, size_t i, Expr g) {
+  const int64_t axis = n.integer("axis");
+  const Expr length = n[0].size(axis);
+  if (i == 0) return slice(g, axis, n[1], length);
+  return sum(slice(g, axis, 0, n[1]), allAxes(g)) +
+         sum(slice(g, axis, n[1] + length, n[2]), allAxes(g));
+}
+
+Exprs padByJoining(const Node& n) {
+  const int64_t axis = n.integer("axis");
+  const auto margin = [&](Expr size) { return expand(n[3], withSize(n[0].shape(), axis, size)); };
+  return {concat({margin(n[1]), n[0], margin(n[2])}, axis)};
+}
+
+Exprs legalisePad(const Node& n, const Target& target) {
+  const DType dtype = n[0].dtype();
+  const bool hasKernel = dtype >= DType::Int32 && !isReducedFloat(dtype);
+  return target.opset >= 11 && hasKernel ? Exprs{} : padByJoining(n);
+}
+
+Names padInOnnx(const Node& n, OnnxEmitter& out) {
+  // One Pad serves several axes.
+  const int64_t rank = n[0].rank();
+  Exprs amounts(2 * rank, Expr(0));
+  Expr x = n.result();
+  for (; x.is(prim::pad) && x.node()[3] == n[3]; x = x.node()[0]) {
+    const int64_t axis = x.node().integer("axis");
+    if (!isAll(amounts[axis], 0) || !isAll(amounts[rank + axis], 0)) break;
+    amounts[axis] = x.node()[1];
+    amounts[rank + axis] = x.node()[2];
+  }
+  return {out.node("Pad", {x, out.vector(amounts), n[3]})};
+}
+
+/// Range came with opset 11.
+Exprs legaliseIota(const Node& n, const Target& target) {
+  if (target.opset >= 11) return {};
+  const auto count = n[0].integer();
+  if (!count) return {reshape(nonzero(full({n[0]}, true, DType::Bool)), {n[0]})};
+  Ints values(*count);
+  std::iota(values.begin(), values.end(), 0);
+  return {integerVector(values)};
+}
+
+}  // namespace
+
+const Primitive prim::slice = {
+    .name = "slice",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), sliced(n)}};
+    },
+    .fold = foldSlice,
+    .gradient =
+        [](const Node& n, size_t, Expr g) {
+          const int64_t axis = n.integer("axis");
+          return embedSlice(g, axis, n[0].size(axis), n[1], n.integer("step"));
+        },
+    .legalise = legaliseSlice,
+    .onnx = sliceInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::slice.Tensor",
+                          {n[0], n.integer("axis"), n[1], endOf(n), n.integer("step")});
+        },
+};
+
+const Primitive prim::flip = {
+    .name = "flip",
+    .infer = inferSame,
+    .fold = [](const Node& n) -> Exprs {
+      const bool same = n[0].number() || provablyAtLeast(1, n[0].size(n.integer("axis")));
+      return same ? Exprs{n[0]} : Exprs{};
+    },
+    .gradient = [](const Node& n, size_t, Expr g) { return oge::flip(g, n.integer("axis")); },
+    .legalise = [](const Node& n, const Target& target) -> Exprs {
+      if (target.opset >= 10) return {};
+      const Expr size = n[0].size(n.integer("axis"));
+      return {oge::gather(n[0], n.integer("axis"), size - 1 - oge::iota(size))};
+    },
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      const std::string last = out.vector({Expr(-1)});
+      return {out.node("Slice", {n[0], last, out.vector({Expr(-kToTheEnd)}),
+                                 out.vector({Expr(n.integer("axis"))}), last})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::flip", {n[0], Ints{n.integer("axis")}});
+        },
+};
+
+const Primitive prim::concat = {
+    .name = "concat",
+    .infer = inferConcat,
+    .fold = foldConcat,
+    .pullback = concatPullback,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {
+          out.node("Concat", {n.inputs.begin(), n.inputs.end()}, {{"axis", n.integer("axis")}})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::cat", {n.inputs, n.integer("axis")});
+        },
+};
+
+const Primitive prim::pad = {
+    .name = "pad",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), padded(n)}};
+    },
+    .fold = foldPad,
+    .gradient = padGradient,
+    .expand = padByJoining,
+    .legalise = legalisePad,
+    .onnx = padInOnnx,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          // ATen counts the axes from the last.
+          Exprs amounts(2 * (n[0].rank() - 1 - n.integer("axis")), Expr(0));
+          amounts.insert(amounts.end(), {n[1], n[2]});
+          return out.call("aten::constant_pad_nd", {n[0], amounts, n[3]});
+        },
+};
+
+const Primitive prim::iota = {
+    .name = "iota",
+    .infer = [](const Node& n) -> Types {
+      return {{DType::Int64, {n[0]}}};
+    },
+    .legalise = legaliseIota,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("Range", {Expr(0), n[0], Expr(1)})};
+    },
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::arange", {n[0], DType::Int64});
+        },
+};
+
+Expr slice(Expr x, int64_t axis, Expr start, Expr length, int64_t step) {
+  expect(step > 0, "the step of a slice must be positive");
+  return emit(prim::slice, {x, cast(start, DType::Int64), cast(length, DType::Int64)},
+              {{"axis", wrapAxis(axis, x.rank())}, {"step", isAll(length, 1) ? 1 : step}});
+}
+
+Expr flip(Expr x, int64_t axis) {
+  return x.rank() == 0 ? x : emit(prim::flip, {x}, {{"axis", wrapAxis(axis, x.rank())}});
+}
+
+Expr concat(const Exprs& parts, int64_t axis) {
+  expect(!parts.empty(), "there must be a tensor to join");
+  const DType dtype = resultType(parts);
+  Exprs inputs = parts;
+  for (Expr& part : inputs) part = cast(part, dtype);
+  return emit(prim::concat, std::move(inputs), {{"axis", wrapAxis(axis, parts[0].rank())}});
+}
+
+Expr pad(Expr x, int64_t axis, Expr before, Expr after, Expr fill) {
+  return emit(prim::pad,
+              {x, cast(before, DType::Int64), cast(after, DType::Int64), cast(fill, x.dtype())},
+              {{"axis", wrapAxis(axis, x.rank())}});
+}
+
+Expr iota(Expr count) { return emit(prim::iota, {cast(count, DType::Int64)}); }
+
+Expr select(Expr x, int64_t axis, Expr position) {
+  return squeeze(slice(x, axis, position, 1), axis);
+}
+
+Expr stack(const Exprs& parts, int64_t axis) {
+  Exprs raised = parts;
+  for (Expr& part : raised) part = unsqueeze(part, axis);
+  return concat(raised, axis);
+}
+
+Expr replaceSlice(Expr x, Expr part, int64_t axis, Expr start, int64_t step) {
+  const Expr length = part.size(axis);
+  part = expand(cast(part, x.dtype()), withSize(x.shape(), axis, length));
+  // Under vmap, the pieces around a part would have another length in each sample.
+  const bool mapped = !start.value()->levels.empty();
+  if (mapped || (step > 1 && !isAll(length, 1)))
+    return scatter(x, axis, start + iota(length) * step, part);
+  const Expr end = start + length;
+  return concat({slice(x, axis, 0, start), part, slice(x, axis, end, x.size(axis) - end)}, axis);
+}
+
+Expr embedSlice(Expr part, int64_t axis, Expr size, Expr start, int64_t step) {
+  axis = wrapAxis(axis, part.rank());
+  if (step == 1) return pad(part, axis, start, size - start - part.size(axis));
+  // Zeros follow each element. Those after the last may reach beyond the end.
+  const Expr spaced =
+      flatten(pad(unsqueeze(part, axis + 1), axis + 1, 0, step - 1), axis, axis + 1);
+  return slice(pad(spaced, axis, start, maximum(size - start - spaced.size(axis), 0)), axis, 0,
+               size);
+}
+
+}  // namespace oge
