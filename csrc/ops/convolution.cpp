@@ -79,7 +79,7 @@ Results convolution(const Call& c, bool transposed) {
 Expr columnPositions(const Call& c, const Window& window, const Shape& sizes) {
   const Shape kernel = sizesPerAxis(c, "kernel_size", 2);
   const Exprs positions = windowPositions(window, window.outputSizes(sizes, kernel), kernel);
-  return transpose(flatPositions(positions, window.paddedSizes(sizes)));
+  return transpose(joinPositions(positions, window.paddedSizes(sizes)));
 }
 
 Results im2col(const Call& c) {

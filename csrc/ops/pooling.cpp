@@ -133,7 +133,7 @@ Exprs fractionalMaxPooling(const Call& c, Expr x) {
     corners = flatten(unsqueeze(corners, 3) * sizes[a] + unsqueeze(starts, 2), 2);
   }
   const Exprs taps = windowPositions(Window::plain(sizes.size()), Shape(sizes.size(), 1), kernel);
-  const Expr offsets = flatten(flatPositions(taps, sizes));
+  const Expr offsets = flatten(joinPositions(taps, sizes));
   const Expr best = argmax(readPixels(x, unsqueeze(corners, 3) + offsets), 3);
   const Expr indices = unflatten(corners + gather(offsets, 0, best), 2, outputs);
   return {readPixels(x, indices), indices};

@@ -1,9 +1,17 @@
 // Which of the equal forms of a convolution goes to ONNX.
 #include "primitives/all.h"
 #include "primitives/convolution.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
+
+/// ONNX Runtime convolves blocks of 8 or 16 channels, and gathers short rows slowly.
+constexpr int64_t kFewChannels = 8;
+/// Bounds the nodes of a form that has some for each tap.
+constexpr int64_t kMostSlicedTaps = 49;
+
+bool areFew(Expr channels) { return channels.integer().value_or(kFewChannels) < kFewChannels; }
 
 /// For a dtype that runtimes have no convolution in. Otherwise nothing.
 Exprs withoutKernel(const Node& node) {
@@ -18,25 +26,80 @@ Exprs withoutKernel(const Node& node) {
 /// The kernel with its input and output channels exchanged in each group, and its taps reversed.
 Expr adjointKernel(Expr w, int64_t groups) {
   const Expr out = divideSizes(w.size(0), groups);
-  Expr result = flatten(transpose(unflatten(w, 0, {groups, out}), 1, 2), 0, 1);
-  for (const int64_t axis : spatialAxes(w)) result = flip(result, axis);
-  return result;
+  const Expr exchanged = flatten(transpose(unflatten(w, 0, {groups, out}), 1, 2), 0, 1);
+  return reshape(flip(flatten(exchanged, 2), 2), exchanged.shape());
+}
+
+bool isKnownAtLoad(Expr x) { return (x.value()->varies & ~unsigned{kWithWeights}) == 0; }
+
+/// A fixed scale for each channel of g, as batch normalisation leaves, goes into a fixed kernel.
+Exprs inputWithScaledKernel(const Node& node) {
+  const Expr g = node[0];
+  const Expr w = node[1];
+  if (!g.is(prim::multiply) || g.dtype() != DType::Float || !isKnownAtLoad(w)) return {};
+  for (size_t i = 0; i < 2; ++i) {
+    const Expr scale = g.node()[i];
+    if (!isKnownAtLoad(scale) || g.node()[1 - i].shape() != g.shape()) continue;
+    const Shape channels = withSize(Shape(g.shape().size(), 1), 1, w.size(0));
+    if (broadcastShapes(scale.shape(), channels) != channels) continue;
+    Exprs inputs = node.inputs;
+    inputs[0] = g.node()[1 - i];
+    inputs[1] = w * alongAxis(flatten(expand(scale, channels)), 0, w.rank());
+    return emitLike(node, inputs);
+  }
+  return {};
 }
 
 /// With stride 1, the gradient for the input is itself a convolution.
 Exprs inputAsConv(const Node& node) {
   Window window = Window::of(node);
   const std::optional<Ints> kernel = staticSizes(spatialSizes(node[1]));
-  if (window.strided() || !kernel) return {};
+  const int64_t groups = node.integer("groups");
+  if (window.strided() || !kernel || (groups == 1 && areFew(node[1].size(1)))) return {};
   for (size_t a = 0; a < window.axes(); ++a) {
     const int64_t reach = ((*kernel)[a] - 1) * window.dilation[a];
     window.before[a] = reach - window.before[a];
     window.after[a] = reach - window.after[a];
     if (window.before[a] < 0 || window.after[a] < 0) return {};
   }
-  const int64_t groups = node.integer("groups");
   const Expr x = conv(node[0], adjointKernel(node[1], groups), {}, window, groups);
   return {reshape(x, node.result().shape())};
+}
+
+/// For each tap, in order, the pixels that it reads for all outputs: (batch, channels, outputs).
+Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window) {
+  Exprs slices{padImage(x, window)};
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    Exprs finer;
+    for (const Expr part : slices) {
+      for (int64_t tap = 0; tap < kernel[a]; ++tap) {
+        finer.push_back(
+            slice(part, imageAxis(a), tap * window.dilation[a], outputs[a], window.stride[a]));
+      }
+    }
+    slices = std::move(finer);
+  }
+  for (Expr& part : slices) part = flatten(part, 2);
+  return slices;
+}
+
+/// With few channels in a group, rows of the image are the longest blocks to copy patches in.
+Exprs weightBySlices(const Node& node) {
+  const Shape& shape = node.result().shape();
+  const std::optional<Ints> kernel = staticSizes(node.inputsFrom(2));
+  if (!kernel || !areFew(shape[1]) || numel(toShape(*kernel)).integer() > kMostSlicedTaps)
+    return {};
+  Exprs slices = tapSlices(node[0], *kernel, spatialSizes(node[1]), Window::of(node));
+  const Expr g = flatten(node[1], 2);
+  const Expr groups = node.integer("groups");
+  if (shape[0] == groups && shape[1] == 1) {
+    for (Expr& part : slices) part = sum(part * g, {2});
+    return {reshape(sum(stack(slices, 2), Ints{0}), shape)};
+  }
+  const Expr patches =
+      reshape(stack(slices, 2), {g.size(0), groups, shape[1] * slices.size(), g.size(2)});
+  const Expr perGroup = unflatten(g, 1, {groups, divideSizes(shape[0], groups)});
+  return {reshape(sum(matmul(perGroup, transpose(patches)), Ints{0}), shape)};
 }
 
 }  // namespace
@@ -44,11 +107,13 @@ Exprs inputAsConv(const Node& node) {
 Exprs legaliseConv(const Node& node, const Target& /*target*/) { return withoutKernel(node); }
 
 Exprs legaliseConvInput(const Node& node, const Target& /*target*/) {
+  if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
   if (Exprs form = inputAsConv(node); !form.empty()) return form;
   return withoutKernel(node);
 }
 
 Exprs legaliseConvWeight(const Node& node, const Target& /*target*/) {
+  if (Exprs form = weightBySlices(node); !form.empty()) return form;
   return node.op->expand(node);
 }
 

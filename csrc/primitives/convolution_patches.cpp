@@ -6,17 +6,21 @@
 namespace oge {
 namespace {
 
+/// The pixel that each tap of each output reads. Padding is one more pixel, after the last.
 Expr patchPositions(const Shape& sizes, const Shape& outputs, const Shape& kernel,
                     const Window& window) {
-  return flatten(
-      flatPositions(windowPositions(window, outputs, kernel), window.paddedSizes(sizes)));
+  const Expr positions =
+      flatten(joinPositions(windowPositions(window, outputs, kernel), window.paddedSizes(sizes)));
+  if (!window.padded()) return positions;
+  const Expr pixels = reshape(iota(numel(sizes)), imageShape(1, 1, sizes));
+  return gather(flatten(padImage(pixels, window, numel(sizes))), 0, positions);
 }
 
 /// (groups, rows, taps * in)
 Expr patchMatrix(Expr x, const Shape& outputs, const Shape& kernel, const Window& window,
                  Expr groups) {
   const Expr positions = patchPositions(spatialSizes(x), outputs, kernel, window);
-  const Expr patches = gather(toPixelRows(padImage(x, window)), 1, positions);
+  const Expr patches = gather(pad(toPixelRows(x), 1, 0, window.padded() ? 1 : 0), 1, positions);
   const Expr rows = x.size(0) * numel(outputs);
   const Expr in = divideSizes(x.size(1), groups);
   const Expr split = reshape(patches, {rows, numel(kernel), groups, in});
@@ -46,12 +50,11 @@ Expr convByPatches(Expr x, Expr w, const Window& window, Expr groups) {
 
 Expr convInputByPatches(Expr g, Expr w, const Shape& sizes, const Window& window, Expr groups) {
   const Shape kernel = spatialSizes(w);
-  const Shape padded = window.paddedSizes(sizes);
   const Expr positions = patchPositions(sizes, spatialSizes(g), kernel, window);
   const Expr patches = matmul(transpose(outputMatrix(g, groups)), kernelMatrix(w, groups));
   const Expr split = reshape(patches, {groups, g.size(0), positions.size(0), w.size(1)});
-  const Expr pixels = scatterAdd(flatten(moveAxis(split, 0, 2), 2), 1, positions, numel(padded));
-  return cropImage(fromPixelRows(pixels, padded), window.before, sizes);
+  const Expr pixels = scatterAdd(flatten(moveAxis(split, 0, 2), 2), 1, positions, numel(sizes) + 1);
+  return fromPixelRows(slice(pixels, 1, 0, numel(sizes)), sizes);
 }
 
 Expr convWeightByPatches(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups) {

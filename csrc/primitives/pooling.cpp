@@ -111,10 +111,7 @@ const Primitive prim::max_pool_spread = {
     .gradient = [](const Node& n, size_t i,
                    Expr g) { return i == 0 ? readPixels(g, indicesFor(n, n[1])) : Expr{}; },
     .expand = [](const Node& n) -> Exprs {
-      const Expr spread =
-          scatterElements(zerosLike(flatten(n[1], 2)), 2, flatten(indicesFor(n, n[1]), 2),
-                          flatten(n[0], 2), Combine::Add);
-      return {oge::reshape(spread, n[1].shape())};
+      return {addToPixels(n[0], indicesFor(n, n[1]), spatialSizes(n[1]))};
     },
     .legalise = legaliseMaxPoolSpread,
 };
@@ -167,7 +164,7 @@ Expr avgPool(Expr x, const Ints& kernel, const Window& window) {
 }
 
 Expr indicesOfMaxima(Expr x, const Exprs& positions) {
-  const Expr table = flatPositions(positions, spatialSizes(x));
+  const Expr table = joinPositions(positions, spatialSizes(x));
   const Expr tap = argmax(gather(flatten(stopGradient(x), 2), 2, table), -1);
   Shape outputs;
   for (const Expr axis : positions) outputs.push_back(axis.size(0));
@@ -177,6 +174,12 @@ Expr indicesOfMaxima(Expr x, const Exprs& positions) {
 
 Expr readPixels(Expr x, Expr indices) {
   return reshape(gatherElements(flatten(x, 2), 2, flatten(indices, 2)), indices.shape());
+}
+
+Expr addToPixels(Expr values, Expr indices, const Shape& sizes) {
+  const Expr blank = zeros({values.size(0), values.size(1), numel(sizes)}, values.dtype());
+  return unflatten(scatterElements(blank, 2, flatten(indices, 2), flatten(values, 2), Combine::Add),
+                   2, sizes);
 }
 
 }  // namespace oge

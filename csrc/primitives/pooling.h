@@ -26,6 +26,8 @@ Expr avgPool(Expr x, const Ints& kernel, const Window& window);
 Expr indicesOfMaxima(Expr x, const Exprs& positions);
 /// The elements of each channel at flat positions, in the shape of `indices`.
 Expr readPixels(Expr x, Expr indices);
+/// Its adjoint: adds `values` into an image of zeros that has these sizes.
+Expr addToPixels(Expr values, Expr indices, const Shape& sizes);
 
 /// The form of max_pool_spread that the target runs fastest.
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);

@@ -95,7 +95,7 @@ Exprs windowPositions(const Window& window, const Shape& outputs, const Shape& k
   return tables;
 }
 
-Expr flatPositions(const Exprs& positions, const Shape& sizes) {
+Expr joinPositions(const Exprs& positions, const Shape& sizes) {
   Expr flat = positions.front();
   for (size_t a = 1; a < positions.size(); ++a) {
     const Expr next = positions[a];

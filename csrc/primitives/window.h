@@ -49,7 +49,7 @@ Expr cropImage(Expr image, const Ints& start, const Shape& sizes);
 /// image.
 Exprs windowPositions(const Window& window, const Shape& outputs, const Shape& kernel);
 /// Joins such tables into one (all outputs, all taps) of positions in a flattened image.
-Expr flatPositions(const Exprs& positions, const Shape& sizes);
+Expr joinPositions(const Exprs& positions, const Shape& sizes);
 
 /// (batch, channels, sizes...) to (batch, pixels, channels), where a pixel is read as one block.
 Expr toPixelRows(Expr image);
