@@ -159,12 +159,7 @@ void Backward::replace(Expr x, Expr g) {
   state_->accumulate(x, g);
 }
 
-void Backward::resolve(const Node& opaque, const Exprs& gradients) {
-  for (const Expr x : opaque.outputs) state_->settle(x);
-  state_->waiting.erase(&opaque);
-  const Exprs inputs = opaque.inputsFrom(opaque.outputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) state_->accumulate(inputs[i], gradients.at(i));
-}
+void Backward::add(Expr x, Expr g) { state_->accumulate(x, g); }
 
 Exprs differentiate(const Exprs& outputs, const Exprs& seeds, const Exprs& targets) {
   Backward backward(outputs, seeds, targets);

@@ -7,10 +7,12 @@
 namespace oge {
 
 /// One reverse-mode pass, built on demand, so that user code can step in where the real engine
-/// would call it. It covers the current block and those around it; a nested block is its node's job.
+/// would call it. It covers the current block and those around it; a nested block is its node's
+/// job.
 class Backward {
  public:
-  /// `seeds` are the cotangents of `outputs`. Only what leads to one of `targets` is differentiated.
+  /// `seeds` are the cotangents of `outputs`. Only what leads to one of `targets` is
+  /// differentiated.
   Backward(const Exprs& outputs, const Exprs& seeds, const Exprs& targets);
   ~Backward();
   Backward(const Backward&) = delete;
@@ -22,8 +24,8 @@ class Backward {
   Expr gradientOf(Expr x);
   /// From here on, the cotangent of x is g, as a hook has decided.
   void replace(Expr x, Expr g);
-  /// Gives the cotangents of the inputs of an `opaque` node, as a user's backward has computed them.
-  void resolve(const Node& opaque, const Exprs& gradients);
+  /// Adds to the cotangent of x what a user's backward has computed.
+  void add(Expr x, Expr g);
 
  private:
   struct State;

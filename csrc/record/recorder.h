@@ -15,6 +15,8 @@
 namespace oge {
 
 class Bindings;
+class Journal;
+class Stash;
 
 /// One recording, on one thread. Its builder is the current one for as long as it lives.
 ///
@@ -75,10 +77,14 @@ class Recorder {
 
   /// Gives the location and the scope of the user's present line. Python sets it.
   std::function<Origin()> locate;
+  /// Identifies the instruction that the user's program is at. Python sets it.
+  std::function<uint64_t()> instruction;
   Origin originOf(const std::string& op) const;
 
   Functionaliser& functionaliser();
   Bindings& bindings();
+  Journal& journal();
+  Stash& stash();
 
  private:
   struct State;

@@ -1,0 +1,19 @@
+#include <torch/csrc/Exceptions.h>
+
+#include "onnx_grad_ext/error.h"
+#include "python/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  namespace py = pybind11;
+  const auto& error =
+      py::register_exception<onnx_grad_ext::ExportError>(module, "ExportError", PyExc_RuntimeError);
+  error.attr("__module__") = "onnx_grad_ext";
+  error.attr("__doc__") =
+      "The model cannot be exported. The message names the operator, the line and a way out.";
+
+  oge::python::bindRecorder(module);
+  oge::python::bindOnnx(module);
+  oge::python::bindTorchScript(module);
+  oge::python::bindMaps(module);
+  oge::python::bindOperators(module);
+}

@@ -1,0 +1,204 @@
+#include "record/recorder.h"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include "passes/pipeline.h"
+#include "primitives/all.h"
+#include "python/bindings.h"
+#include "record/bindings.h"
+#include "record/calls.h"
+#include "record/engine.h"
+#include "record/self_check.h"
+#include "record/stash.h"
+
+namespace oge::python {
+namespace {
+
+namespace py = pybind11;
+using Tensors = std::vector<at::Tensor>;
+using OptionalTensors = std::vector<std::optional<at::Tensor>>;
+
+/// Python's garbage collector must not decide when thread-local state ends, so it is closed by
+/// hand.
+template <class T>
+struct Closable {
+  std::unique_ptr<T> object = std::make_unique<T>();
+};
+
+Recorder& recorder() {
+  if (Recorder::current() == nullptr) throw std::logic_error("no recording is open on this thread");
+  return *Recorder::current();
+}
+
+Tensors toTensors(const OptionalTensors& optional) {
+  Tensors tensors;
+  for (const auto& tensor : optional) tensors.push_back(tensor.value_or(at::Tensor()));
+  return tensors;
+}
+
+uint64_t presentInstruction() {
+  const py::gil_scoped_acquire gil;
+  const py::handle frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+  if (!frame) return 0;
+  const py::object code = frame.attr("f_code");
+  return (reinterpret_cast<uintptr_t>(code.ptr()) << 16U) + frame.attr("f_lasti").cast<uint64_t>();
+}
+
+/// A Python int, or a scalar tensor that stands for a size.
+py::object sizeObject(Expr size, int64_t example) {
+  if (size.integer()) return py::int_(example);
+  const Recorder::Pause pause(recorder());
+  const at::Tensor number = at::scalar_tensor(example, at::kLong);
+  recorder().bind(number, size);
+  return py::cast(number);
+}
+
+void bindProgram(py::module_& module) {
+  py::class_<Program>(module, "Program")
+      .def("__str__", [](const Program& program) { return toString(program); })
+      .def("drop_unused_input",
+           [](Program& program, const std::string& name) {
+             const auto used = schedule(program.outputs, Builder::current().root());
+             std::erase_if(program.inputs, [&](Expr x) {
+               return x.node().text("name") == name &&
+                      std::find(used.begin(), used.end(), &x.node()) == used.end();
+             });
+           })
+      .def_property_readonly("weight_names", [](const Program& program) {
+        std::vector<std::string> names;
+        for (const Node* node : schedule(program.outputs, Builder::current().root())) {
+          if (node->op == &prim::weight) names.push_back(node->text("name"));
+        }
+        return names;
+      });
+  module.def("finish", [](const Tensors& outputs, const std::vector<std::string>& names) {
+    return recorder().finish(outputs, names);
+  });
+  module.def("optimise", &optimise);
+  module.def("check_against_eager", [](const Program& program, const Tensors& expected) {
+    checkAgainstEager(program, recorder().exampleInputs(), expected);
+  });
+}
+
+void bindSession(py::module_& module) {
+  py::class_<Closable<Recorder>>(module, "Recorder")
+      .def(py::init([](std::function<std::pair<std::string, std::string>()> locate) {
+        Closable<Recorder> made;
+        made.object->instruction = presentInstruction;
+        made.object->locate = [locate = std::move(locate)] {
+          auto [location, scope] = locate();
+          return Origin{"", std::move(location), std::move(scope), false};
+        };
+        return made;
+      }))
+      .def("close", [](Closable<Recorder>& self) { self.object.reset(); });
+  py::class_<Closable<Journal>>(module, "Journal")
+      .def(py::init<>())
+      .def("watch", [](Closable<Journal>& self, const at::Tensor& x) { self.object->watch(x); })
+      .def("roll_back", [](Closable<Journal>& self) { self.object->rollBack(); })
+      .def("close", [](Closable<Journal>& self) { self.object.reset(); });
+
+  module.def("listening", [] { return Recorder::listening() != nullptr; });
+  module.def("start", [] { recorder().start(); });
+  module.def("stop", [] { recorder().stop(); });
+  module.def("roll_back", [] { recorder().rollBack(); });
+  module.def("watch", [](const at::Tensor& x) { recorder().journal().watch(x); });
+  module.def("add_input", [](const at::Tensor& x, const std::string& name,
+                             const std::map<int64_t, std::string>& dynamic) {
+    std::vector<Axis> axes;
+    for (const int64_t size : x.sizes()) axes.push_back({size, "", {}});
+    for (const auto& [axis, axisName] : dynamic) axes.at(axis).name = axisName;
+    recorder().addInput(x, name, std::move(axes));
+  });
+  module.def("add_weight", [](const at::Tensor& x, const std::string& name, bool asInput) {
+    recorder().addWeight(x, name, asInput);
+  });
+}
+
+void bindValues(py::module_& module) {
+  module.attr("WITH_DATA") = static_cast<int>(kWithData);
+  module.attr("WITH_SIZES") = static_cast<int>(kWithSizes);
+  module.attr("WITH_WEIGHTS") = static_cast<int>(kWithWeights);
+  module.attr("AT_RANDOM") = static_cast<int>(kAtRandom);
+  module.def("varies", [](const at::Tensor& x) -> int {
+    if (recorder().bindings().find(x) == nullptr && storageOf(x) == nullptr) return 0;
+    return recorder().valueOf(x).value()->varies;
+  });
+  module.def("is_written", [](const at::Tensor& x) {
+    const Variable* variable = recorder().bindings().find(x);
+    return variable != nullptr && variable->root->state.version != 0;
+  });
+  module.def("sizes", [](const at::Tensor& x) {
+    py::list sizes;
+    const bool known = recorder().bindings().find(x) != nullptr || storageOf(x) != nullptr;
+    const Shape shape = known ? recorder().valueOf(x).shape() : toShape(x.sizes().vec());
+    for (size_t i = 0; i < shape.size(); ++i) sizes.append(sizeObject(shape[i], x.sizes()[i]));
+    return sizes;
+  });
+  module.def("has_fixed_sizes", [](const at::Tensor& x) {
+    Variable* variable = recorder().bindings().find(x);
+    if (variable == nullptr && storageOf(x) == nullptr) return true;
+    if (variable == nullptr) variable = recorder().variableOf(x);
+    return staticSizes(variable->state.value.shape()).has_value();
+  });
+  module.def("mark_as_number",
+             [](const at::Tensor& x) { x.unsafeGetTensorImpl()->set_wrapped_number(true); });
+  module.def("follow", [](const at::Tensor& x) { recorder().variableOf(x); });
+  module.def("bind_detached", [](const at::Tensor& alias, const at::Tensor& x) {
+    recorder().bind(alias, recorder().functionaliser().detach(recorder().variableOf(x)));
+  });
+  module.def("set_data", [](const at::Tensor& x, const at::Tensor& data) {
+    // The tensor keeps its place in autograd, and shares the memory of `data` from here on.
+    const Variable::State old = recorder().variableOf(x)->state;
+    Variable* variable = recorder().functionaliser().detach(recorder().variableOf(data));
+    if (old.edge && old.edge.shape() == variable->state.value.shape() &&
+        old.edge.dtype() == variable->state.value.dtype()) {
+      variable->state.value = tap(variable->state.value, old.edge);
+      variable->state.edge = old.edge;
+      variable->state.isLeaf = old.isLeaf;
+    }
+    const Recorder::Pause pause(recorder());
+    x.set_data(data);
+    recorder().bind(x, variable);
+  });
+  module.def("assume", [](const at::Tensor& holds, bool expected, const std::string& message) {
+    const OriginScope origin(recorder().originOf(""));
+    const Expr value = cast(reshape(stopGradient(recorder().valueOf(holds)), {}), DType::Bool);
+    recorder().assume(expected ? value : ~value, message);
+  });
+  module.def("refusal",
+             [](const std::string& op, const std::string& problem, const std::string& advice) {
+               const Refusal refusal(recorder().originOf(op), problem, advice);
+               recorder().fail(refusal);
+               return std::string(refusal.what());
+             });
+  module.def("poison", [](const at::Tensor& x, const std::string& op, const std::string& problem,
+                          const std::string& advice) {
+    const Refusal refusal(recorder().originOf(op), problem, advice);
+    recorder().bind(
+        x, recorder().functionaliser().create(poison(refusal, {unknownTypeOf(x)}).front()));
+  });
+}
+
+void bindAutograd(py::module_& module) {
+  module.def("record_engine", [](const Tensors& outputs, const OptionalTensors& seeds,
+                                 const Tensors& inputs, bool createGraph, bool accumulate,
+                                 const std::function<OptionalTensors()>& run) {
+    return recordEngine(recorder(), {outputs, toTensors(seeds), inputs, createGraph, accumulate},
+                        [&] { return toTensors(run()); });
+  });
+  module.def("introduce_to_tracer", [](const at::Tensor& x) { recorder().stash().introduce(x); });
+  module.def("hide_from_tracer", [](const at::Tensor& x) { recorder().stash().forget(x); });
+}
+
+}  // namespace
+
+void bindRecorder(py::module_& module) {
+  bindProgram(module);
+  bindSession(module);
+  bindValues(module);
+  bindAutograd(module);
+}
+
+}  // namespace oge::python

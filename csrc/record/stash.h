@@ -1,0 +1,39 @@
+// PyTorch's Python argument parser accepts a scalar tensor for a number. While a trace is on, it
+// also notes which tensor that was. That note is all that the recorder uses the tracer for.
+#pragma once
+
+#include <torch/csrc/jit/frontend/tracer.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace oge {
+
+class Stash {
+ public:
+  Stash();
+  ~Stash();
+  Stash(const Stash&) = delete;
+  Stash& operator=(const Stash&) = delete;
+
+  /// Whether PyTorch believes that it is tracing. Its kernels that would build a graph stay off.
+  void setTracing(bool on);
+  /// Takes the tensor that was given for a number, or an undefined one.
+  at::Tensor takeNumber(const std::string& argument);
+  /// The same for each place of a list of integers.
+  std::vector<at::Tensor> takeList(const std::string& argument, size_t length);
+  /// Drops notes that no call took, which would otherwise be taken for a later call's.
+  void clear();
+
+  /// An autograd Function shows its tensors to the tracer, which rejects any that require a
+  /// gradient unless it knows them. They must be forgotten afterwards.
+  void introduce(const at::Tensor& tensor);
+  void forget(const at::Tensor& tensor);
+
+ private:
+  std::shared_ptr<torch::jit::tracer::TracingState> state_;
+  std::shared_ptr<torch::jit::tracer::TracingState> outer_;
+};
+
+}  // namespace oge
