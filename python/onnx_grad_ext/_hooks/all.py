@@ -1,0 +1,35 @@
+"""The list of hook modules."""
+
+from __future__ import annotations
+
+from . import autograd, branches, functorch, layers, numbers, numpy, sequences, sizes, tensors, ties
+from .patches import Patches
+
+
+def install(patches: Patches) -> None:
+    """The hooks of a recording."""
+    autograd.install(patches)
+    branches.install(patches)
+    layers.install(patches)
+    numbers.install(patches)
+    sequences.install(patches)
+    sizes.install(patches)
+    tensors.install(patches)
+    ties.install(patches)
+    # These wrap some of the hooks above.
+    functorch.install(patches)
+    numpy.install(patches)
+
+
+def trip(patches: Patches) -> None:
+    """The tripwires that end PyTorch's own attempt when a model turns out to need this package."""
+    autograd.trip(patches)
+    functorch.trip(patches)
+    layers.trip(patches)
+    numpy.trip(patches)
+    sequences.trip(patches)
+
+
+def needs_us(model: object) -> bool:
+    """Whether a script is known to need this package before it has run."""
+    return False

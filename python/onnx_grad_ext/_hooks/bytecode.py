@@ -1,0 +1,105 @@
+"""Tells a check, which can only raise or warn, from a branch that changes the result."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+
+_MESSAGES = {"warn", "warning", "warning_once", "_warn_once", "info", "debug", "print"}
+_RAISES = ("RAISE_VARARGS", "RERAISE")
+_ENDS = ("RETURN_", "YIELD_", "FOR_ITER")
+_EFFECTS = ("STORE_", "DELETE_", "LIST_APPEND", "SET_ADD", "MAP_ADD")
+_PASSES_VALUE_ON = ("TO_BOOL", "UNARY_NOT", "NOT_TAKEN", "EXTENDED_ARG", "CACHE", "NOP")
+_LONGEST_SEARCH = 2000
+
+
+class _Flow:
+    def __init__(self, code: types.CodeType) -> None:
+        self.steps = list(dis.get_instructions(code))
+        self.index = {step.offset: i for i, step in enumerate(self.steps)}
+
+    def successors(self, i: int) -> list[int]:
+        step = self.steps[i]
+        if step.opcode not in dis.hasjrel and step.opcode not in dis.hasjabs:
+            return [i + 1]
+        target = self.index[step.argval]
+        return [i + 1, target] if "IF" in step.opname or "FOR" in step.opname else [target]
+
+    def landing(self, i: int) -> int:
+        """The first instruction from here on that does something."""
+        for _ in self.steps:
+            name = self.steps[i].opname
+            if name not in ("NOP", "NOT_TAKEN") and not (
+                name.startswith("JUMP") and "IF" not in name
+            ):
+                break
+            (i,) = self.successors(i)
+        return i
+
+    def raises_or_joins(self, start: int, other: int) -> bool:
+        """Whether each path from `start` raises, or comes to `other` having only tested or warned."""
+        other = self.landing(other)
+        # A path is where it is, whether it has had an effect, and whether it is writing a message.
+        paths, seen = [(start, False, False)], set()
+        while paths and len(seen) < _LONGEST_SEARCH:
+            i, effect, message = paths.pop()
+            i = self.landing(i)
+            if (i, effect, message) in seen:
+                continue
+            seen.add((i, effect, message))
+            step = self.steps[i]
+            if i == other or step.opname.startswith(_ENDS):
+                if effect or not (i == other or self._both_return_none(i, other)):
+                    return False
+            elif step.opname not in _RAISES:
+                if step.opname == "POP_TOP":
+                    effect, message = effect or not message, False
+                effect = effect or step.opname.startswith(_EFFECTS)
+                message = message or (isinstance(step.argval, str) and step.argval in _MESSAGES)
+                paths += [(following, effect, message) for following in self.successors(i)]
+        return not paths
+
+    def _both_return_none(self, end: int, other: int) -> bool:
+        """The compiler gives each branch at the end of a function a `return None` of its own."""
+
+        def returns_none(i: int) -> bool:
+            step, before = self.steps[i], self.steps[i - 1]
+            if step.opname == "RETURN_CONST":
+                return step.argval is None
+            loads_none = before.opname == "LOAD_CONST" and before.argval is None
+            return step.opname == "RETURN_VALUE" and loads_none
+
+        last = other + 1 if self.steps[other].opname == "LOAD_CONST" else other
+        return returns_none(end) and returns_none(last)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_only_a_check(code: types.CodeType, offset: int, truth: bool) -> bool:
+    """Whether the result would be the same, or an error, had the test at `offset` gone otherwise."""
+    flow = _Flow(code)
+    i = max(k for k, step in enumerate(flow.steps) if step.offset <= offset)
+    # A comparison of tuples, or all() and any(), asks for the truth of parts of the tested value.
+    direct = flow.steps[i].opname.startswith(("POP_JUMP", "TO_BOOL", "UNARY_NOT"))
+    if not direct:
+        i += 1
+        while flow.steps[i].opname in ("CALL", "PRECALL"):
+            i += 1
+    while flow.steps[i].opname in _PASSES_VALUE_ON:
+        truth ^= flow.steps[i].opname == "UNARY_NOT"
+        i += 1
+    name = flow.steps[i].opname
+    if not name.startswith("POP_JUMP") or not name.endswith(("TRUE", "FALSE")):
+        return False
+    following, target = flow.successors(i)
+    if not direct:
+        return flow.raises_or_joins(following, target) or flow.raises_or_joins(target, following)
+    taken, other = (target, following) if truth == name.endswith("TRUE") else (following, target)
+    return flow.raises_or_joins(other, taken) or _only_warns(flow, taken, other)
+
+
+def _only_warns(flow: _Flow, taken: int, other: int) -> bool:
+    """The example itself took the way that warns."""
+    first = flow.steps[flow.landing(taken) : flow.landing(taken) + 3]
+    warns = any(isinstance(step.argval, str) and step.argval in _MESSAGES for step in first)
+    return warns and flow.raises_or_joins(taken, other)

@@ -1,0 +1,62 @@
+"""Settings that hold for the exports inside a `with` block, on the thread that entered it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    enabled: bool = True
+    check: bool = True
+    state: str = "drop"
+    portable: bool = False
+
+
+_DEFAULTS = Settings()
+_current = contextvars.ContextVar("onnx_grad_ext.settings", default=_DEFAULTS)
+
+
+def settings() -> Settings:
+    return _current.get()
+
+
+@contextlib.contextmanager
+def _changed(**changes: Any) -> Iterator[None]:
+    token = _current.set(dataclasses.replace(settings(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def disabled() -> contextlib.AbstractContextManager[None]:
+    """Inside the block, `torch.onnx.export` is PyTorch's own for every model."""
+    return _changed(enabled=False)
+
+
+def options(
+    *,
+    check: bool | None = None,
+    state: Literal["drop", "io"] | None = None,
+    portable: bool | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Changes how the exports inside the block are made. What is left out stays as it is.
+
+    Args:
+        check: Compare the graph with eager PyTorch on the example. On by default.
+        state: With "io", each parameter, buffer and optimizer tensor that `forward` writes becomes
+            an input NAME with an output NAME.next. With "drop", the default, a warning names them.
+        portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
+    """
+    if state not in (None, "drop", "io"):
+        raise ValueError(f"state must be 'drop' or 'io', not {state!r}")
+    for name, value in (("check", check), ("portable", portable)):
+        if not isinstance(value, bool | None):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
+    given = {"check": check, "state": state, "portable": portable}
+    return _changed(**{name: value for name, value in given.items() if value is not None})

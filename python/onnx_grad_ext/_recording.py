@@ -1,0 +1,178 @@
+"""Runs a model once under the recorder, and leaves it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _C
+from ._hooks import all as hooks
+from ._hooks import branches, numbers, origin, tensors
+from ._hooks.entry import pytree
+from ._hooks.patches import Patches
+from ._options import settings
+from ._signature import Input, complete_names, reject_hidden_tensors
+from ._snapshot import Snapshot
+from ._state import Plan, State
+
+#: Hooks are seen by all threads, so exports take turns.
+lock = threading.RLock()
+
+
+@dataclasses.dataclass
+class Recording:
+    #: Optimised and checked. It is only valid inside the `record` block.
+    program: _C.Program
+    output_names: list[str]
+    #: What the model returned for the example. Its tensors and numbers are the outputs, in order.
+    result: Any
+    #: The state whose update no output holds.
+    dropped: list[str]
+    #: Library lines whose branch on a size is checked at run time.
+    guards: list[str]
+    plan: Plan
+
+
+@contextlib.contextmanager
+def named_modules(modules: Mapping[str, torch.nn.Module]) -> Iterator[None]:
+    outer = origin.scopes.names
+    origin.scopes.names = {
+        id(module): name
+        for prefix, root in modules.items()
+        for name, module in root.named_modules(prefix=prefix)
+    }
+    try:
+        yield
+    finally:
+        origin.scopes.names = outer
+
+
+def modules_of(model: Any) -> dict[str, torch.nn.Module]:
+    model = getattr(model, "__self__", model) if not isinstance(model, torch.nn.Module) else model
+    return {"": model} if isinstance(model, torch.nn.Module) else {}
+
+
+def _declare_inputs(leaves: list[Any], inputs: Sequence[Input]) -> None:
+    """Replaces the inputs among `leaves` with copies, which the model is free to change."""
+    for each in inputs:
+        given = leaves[each.position]
+        if each.is_number:
+            dtype = torch.int64 if isinstance(given, int) else torch.float64
+            copy = numbers.make_number(torch.tensor(given, dtype=dtype, device="cpu"))
+        else:
+            copy = given.detach().clone().requires_grad_(given.requires_grad)
+        _C.add_input(copy, each.name, each.dynamic)
+        leaves[each.position] = copy
+
+
+def _output_tensors(result: Any, inputs: Mapping[int, str]) -> list[torch.Tensor]:
+    leaves = [getattr(leaf, "source_tensor", leaf) for leaf in pytree.tree_leaves(result)]
+    reject_hidden_tensors(leaves, "a result")
+    unset = [inputs[id(x)] for x in tensors.needless_grad_reads.tensors if id(x) in inputs]
+    if unset and any(leaf is None for leaf in leaves):
+        raise _C.ExportError(
+            f"cannot export this model: it returns the .grad of input '{unset[0]}', which is None "
+            "because the example has requires_grad=False.\n"
+            "Call requires_grad_() on the example, or on the input inside forward."
+        )
+    outputs = [torch.as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
+    if not outputs and settings().state != "io":
+        raise _C.ExportError(
+            "cannot export this model: it returns no tensor.\nReturn what the file should compute, "
+            "or export a training step under onnx_grad_ext.options(state='io')."
+        )
+    return outputs
+
+
+def _is_returned(tensor: torch.Tensor, outputs: Sequence[torch.Tensor]) -> bool:
+    return any(y.shape == tensor.shape and y.data_ptr() == tensor.data_ptr() for y in outputs)
+
+
+@contextlib.contextmanager
+def record(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    inputs: Sequence[Input],
+    *,
+    output_names: Sequence[str] | None = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
+    plan: Plan | None = None,
+) -> Iterator[Recording]:
+    """Records `model(*args, **kwargs)`.
+
+    Args:
+        inputs: From `_signature.describe_inputs`. All other arguments are constants.
+        modules: Whose parameters and buffers are named, by prefix. By default the model's.
+        plan: The state to make inputs and outputs, from an earlier recording.
+    """
+    modules = modules_of(model) if modules is None else modules
+    leaves, structure = pytree.tree_flatten((args, dict(kwargs)))
+    with lock, contextlib.closing(_C.Recorder(origin.locate)):
+        snapshot = Snapshot(model, leaves[:], list(modules.values()))
+        try:
+            with Patches() as patches, named_modules(modules):
+                for tensor in snapshot.tensors:
+                    _C.watch(tensor)
+                _declare_inputs(leaves, inputs)
+                if plan is not None:
+                    plan.create_optimizer_state()
+                state = State(modules, snapshot.optimizers)
+                state.declare(plan.names if plan else (), patches)
+                args, kwargs = pytree.tree_unflatten(leaves, structure)
+                hooks.install(patches)
+                patches.callback(_C.stop)
+                _C.start()
+                result = model(*args, **kwargs)
+                _C.stop()
+                outputs = _output_tensors(result, {id(leaves[x.position]): x.name for x in inputs})
+
+            names = complete_names(
+                output_names, [f"output_{i}" for i in range(len(outputs))], "output"
+            )
+            carried = plan.names if plan else []
+            now = state.tensors()
+            outputs += [now[name] for name in carried]
+            names += [f"{name}.next" for name in carried]
+            recorded = _C.finish(outputs, names)
+            expected = [output.detach().clone() for output in outputs]
+            dropped = [n for n, t in state.changed().items() if not _is_returned(t, outputs)]
+            next_plan = state.plan()
+        finally:
+            _C.roll_back()
+            snapshot.restore()
+
+        program = _C.optimise(recorded)
+        if settings().check:
+            _C.check_against_eager(program, expected)
+        yield Recording(
+            program, names, result, dropped, sorted(set(branches.guards.lines)), next_plan
+        )
+
+
+def warn_about(recording: Recording) -> None:
+    """Says what the graph leaves out or assumes."""
+    messages = []
+    if recording.dropped:
+        messages.append(
+            f"forward changes {', '.join(recording.dropped)}, and the file drops that update. To "
+            "make them inputs and outputs, export under onnx_grad_ext.options(state='io')."
+        )
+    if stale := [name for name in recording.program.weight_names if name.endswith(".grad")]:
+        messages.append(
+            f"{', '.join(stale)} held a gradient before the export, and the file adds to it as "
+            "forward would. Call zero_grad() first if that is not meant."
+        )
+    if recording.guards:
+        messages.append(
+            f"library code branches on a dynamic size at {', '.join(recording.guards)}. The file "
+            "fails at run time for sizes that would take the other branch."
+        )
+    for message in messages:
+        warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)

@@ -1,0 +1,187 @@
+"""Exports a model, runs the file in ONNX Runtime, and compares it with eager PyTorch."""
+
+import contextlib
+import copy
+import io
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import torch
+from torch.jit._script import script
+from torch.jit._serialization import load as jit_load
+from torch.jit._serialization import save as jit_save
+from torch.jit._trace import trace as jit_trace
+from torch.utils import _pytree as pytree
+
+import onnx_grad_ext
+from onnx_grad_ext import _export
+
+__all__ = ["jit_load", "jit_save", "jit_trace", "script"]
+
+#: The two calls. A third route, "direct", skips PyTorch's own attempt, so it serves any model.
+ROUTES = ("legacy", "default")
+
+
+class Fn(torch.nn.Module):
+    """A module from a function. With members, the function gets the module first."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        self.takes_self = bool(members)
+        for name, member in members.items():
+            setattr(self, name, member)
+        self.eval()
+
+    def forward(self, *args):
+        return self.function(self, *args) if self.takes_self else self.function(*args)
+
+
+def leaf(x):
+    return x.detach().requires_grad_()
+
+
+def tensors(tree):
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def copies(tree):
+    return pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), tree
+    )
+
+
+def as_module(model):
+    is_exportable = isinstance(model, torch.nn.Module | torch._C.ScriptFunction)
+    return model if is_exportable else Fn(model)
+
+
+@contextlib.contextmanager
+def always_ours():
+    before = _export._is_ours_from_the_start
+    _export._is_ours_from_the_start = lambda model: True
+    try:
+        yield
+    finally:
+        _export._is_ours_from_the_start = before
+
+
+def export(model, args, dynamic=None, route="direct", **options):
+    """The model as a checked ModelProto. `dynamic` is {tensor's position: {axis: name}}."""
+    model, dynamic = as_module(model), dynamic or {}
+    names = [f"in{i}" for i in range(len(tensors(args)))]
+    axes = {f"in{i}": each for i, each in dynamic.items()} or None
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        if route != "default":
+            file = io.BytesIO()
+            with always_ours() if route == "direct" else contextlib.nullcontext():
+                torch.onnx.export(
+                    model, args, file, dynamo=False, input_names=names, dynamic_axes=axes, **options
+                )
+            proto = onnx.load_from_string(file.getvalue())
+        else:
+            if isinstance(model, torch.jit.ScriptModule | torch._C.ScriptFunction):
+                options["dynamic_axes"] = axes
+            elif dynamic:
+                shapes = torch.export.ShapesCollection()
+                for i, each in dynamic.items():
+                    shapes[tensors(args)[i]] = dict.fromkeys(each, torch.export.Dim.DYNAMIC)
+                options["dynamic_shapes"] = shapes.dynamic_shapes(model, args)
+            proto = torch.onnx.export(model, args, input_names=names, **options).model_proto
+    onnx.checker.check_model(proto, full_check=True)
+    return proto
+
+
+def session(proto, threads=1):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run(runtime, args):
+    given = {f"in{i}": x.detach().cpu().numpy().copy() for i, x in enumerate(tensors(args))}
+    return runtime.run(None, {each.name: given[each.name] for each in runtime.get_inputs()})
+
+
+def assert_close(got, want, tolerance=1e-4, label=""):
+    """Same dtype, sizes, NaNs and infinities, and errors small against the largest magnitude."""
+    want = want.detach().cpu().numpy() if isinstance(want, torch.Tensor) else want
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), label
+    if want.dtype.kind != "f":
+        np.testing.assert_array_equal(got, want, err_msg=label)
+        return
+    scale = max(float(np.abs(want[np.isfinite(want)]).max(initial=0)), 1e-2)
+    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale, err_msg=label)
+
+
+def eager(model, args):
+    """The model's outputs, from a copy of it: a call may change its weights or their .grad."""
+    model = as_module(model)
+    if isinstance(model, torch.nn.Module):
+        with contextlib.suppress(RuntimeError):  # It holds a tensor that is no leaf.
+            model = copy.deepcopy(model)
+    return [y.detach().clone() for y in tensors(model(*copies(args)))]
+
+
+def check(model, inputs, dynamic=None, route="direct", tolerance=1e-4, **options):
+    """Exports on the first of `inputs`, compares on all of them, and returns the ModelProto."""
+    proto = export(model, inputs[0], dynamic, route, **options)
+    runtime = session(proto)
+    for k, args in enumerate(inputs):
+        got, want = run(runtime, args), eager(model, args)
+        assert len(got) == len(want)
+        for j, (g, w) in enumerate(zip(got, want, strict=True)):
+            assert_close(g, w, tolerance, f"inputs {k}, output {j}")
+    return proto
+
+
+def with_derivatives(function, order):
+    """The function's values, then its derivatives of each order for all floating arguments."""
+
+    def run_all(*args):
+        args = pytree.tree_map_only(
+            torch.Tensor, lambda x: leaf(x) if x.is_floating_point() else x, args
+        )
+        free = [x for x in tensors(args) if x.requires_grad]
+        level = tensors(function(*args))
+        results = list(level)
+        for _ in range(order):
+            level = [y for y in level if y.requires_grad]
+            if not level:
+                break
+            # Cotangents that differ from element to element, and are themselves differentiable.
+            weights = [_weights(y, k) for k, y in enumerate(level)]
+            found = torch.autograd.grad(level, free, weights, create_graph=True, allow_unused=True)
+            level = [g for g in found if g is not None]
+            results += level
+        return results
+
+    return run_all
+
+
+def _weights(y, offset):
+    steps = torch.arange(y.numel(), dtype=y.dtype, device=y.device).reshape(y.shape)
+    return (steps % 7 - 2.5 + offset) / 4 + y.nan_to_num(0, 0, 0).clamp(-30, 30).sigmoid()
+
+
+def check_gradients(function, inputs, dynamic=None, order=2, **options):
+    return check(with_derivatives(function, order), inputs, dynamic, **options)
+
+
+def operator_types(graph):
+    """The operators of a model or a graph, those of its subgraphs too."""
+    graph = getattr(graph, "graph", graph)
+    found = [node.op_type for node in graph.node]
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                found += operator_types(attribute.g)
+    return found
+
+
+ExportError = onnx_grad_ext.ExportError
