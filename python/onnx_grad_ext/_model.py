@@ -11,7 +11,7 @@ import numpy.typing as npt
 import onnx
 import torch
 
-from . import _C
+from . import _C, _symbolics
 from ._files import staged
 
 # Name, element type, sizes, and the bytes, which may be those of a live parameter.
@@ -70,12 +70,11 @@ def save_legacy(
     *,
     export_params: bool = True,
     keep_initializers_as_inputs: bool | None = None,
-    external_data: bool = False,
     custom_opsets: Mapping[str, int] | None = None,
 ) -> None:
     """Writes the model as `torch.onnx.export(..., dynamo=False)` does.
 
-    That is one file, whatever `external_data` says, unless the model is past protobuf's 2 GB.
+    That is one file, unless the model is past protobuf's 2 GB.
     """
     opset, graph = lowered["opset"], lowered["graph"]
     if keep_initializers_as_inputs or not export_params:
@@ -246,6 +245,8 @@ def _build(
     for domain in sorted(domains - {"", "ai.onnx"}):
         model.opset_import.add(domain=domain, version=(custom_opsets or {}).get(domain, 1))
     _fill_graph(model.graph, graph, store)
+    if _symbolics.DOMAIN in domains:
+        _symbolics.splice(model, custom_opsets or {})
     return model
 
 

@@ -1,0 +1,44 @@
+# How every target of the project is compiled.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER AND NOT MSVC)
+  # Without these settings ccache passes over whatever uses a precompiled header.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_DEPEND=1
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+    ${CCACHE_PROGRAM})
+endif()
+
+if(ONNX_GRAD_EXT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -fno-omit-frame-pointer -g1)
+  add_link_options(${sanitizers})
+endif()
+
+# oge_configure(TARGET OPTIMISE 0|1|2 [PRECOMPILE HEADER])
+# The level applies unless a CMAKE_BUILD_TYPE is chosen.
+function(oge_configure target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "OPTIMISE;PRECOMPILE" "")
+  target_include_directories(${target} PRIVATE
+    ${PROJECT_SOURCE_DIR}/csrc ${PROJECT_SOURCE_DIR}/csrc/include)
+  # In a debug build too: libtorch is built so, and the layout of RecordFunction depends on it.
+  target_compile_definitions(${target} PRIVATE NDEBUG)
+  if(arg_PRECOMPILE)
+    target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/${arg_PRECOMPILE})
+  endif()
+  if(MSVC)
+    target_compile_options(${target} PRIVATE /bigobj /utf-8 /permissive-)
+    target_compile_definitions(${target} PRIVATE NOMINMAX)
+    return()
+  endif()
+  target_compile_options(${target} PRIVATE -Wall -Wno-unknown-pragmas -fvisibility-inlines-hidden)
+  if(NOT CMAKE_BUILD_TYPE AND NOT ONNX_GRAD_EXT_SANITIZE)
+    target_compile_options(${target} PRIVATE -O${arg_OPTIMISE})
+  endif()
+endfunction()

@@ -1,0 +1,127 @@
+"""onnx-grad-export, as a user runs it."""
+
+import shutil
+import subprocess
+import sysconfig
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import onnx_grad_ext
+from helpers import Fn, leaf, script
+from onnx_grad_ext import verify
+
+NAME = "onnx-grad-export"
+COMMAND = shutil.which(NAME, path=sysconfig.get_path("scripts")) or shutil.which(NAME)
+pytestmark = pytest.mark.skipif(COMMAND is None, reason="built without onnx and protobuf")
+
+INPUTS = ("--input", "x:float32:batch=2,3,8,8", "--input", "label:int64:batch=2")
+
+
+class Saliency(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Dropout(), nn.Flatten(), nn.Linear(288, 4)
+        )
+
+    def forward(self, x, label):
+        loss = nn.functional.cross_entropy(self.net(x), label)
+        loss.backward()
+        return loss, x.grad
+
+    @torch.jit.export
+    def scaled(self, t: torch.Tensor, power: int):
+        return t**power
+
+
+def example(batch):
+    return leaf(torch.randn(batch, 3, 8, 8)), torch.randint(4, (batch,))
+
+
+def command(*arguments):
+    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def succeeds(*arguments):
+    done = command(*arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    model = Saliency()
+    script(model).save("m.pt")
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("options", "opset"),
+    [((), 17), (("--opset", "13"), 13), (("--opset=20", "--external-data"), 20)],
+)
+def test_exports_a_scripted_backward(model, tmp_path, options, opset):
+    succeeds("m.pt", "m.onnx", *INPUTS, "--output", "loss", *options)
+    onnx.checker.check_model("m.onnx", full_check=True)
+    assert onnx.load("m.onnx").opset_import[0].version == opset
+    assert (tmp_path / "m.onnx.data").exists() == ("--external-data" in options)
+    report = verify(model, "m.onnx", example(1), example(5))
+    assert [row.output for row in report.rows[:2]] == ["loss", "output_1"]
+
+
+def test_other_method_with_scalars(model):
+    succeeds("m.pt", "m.onnx", "--method", "scaled", "--input", "t:float32:", "--input", "p:int64")
+    assert verify(model.scaled, "m.onnx", (torch.tensor(1.5), 3)).rows
+
+
+def test_exports_what_trace_made(model):
+    def curvature(self, x):
+        x = leaf(x)
+        (first,) = torch.autograd.grad(self.net(x).tanh().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    model = Fn(curvature, net=nn.Linear(3, 5))
+    onnx_grad_ext.trace(model, (torch.randn(2, 3),)).save("traced.pt")
+    succeeds("traced.pt", "m.onnx", "--input", "x:float32:n=2,3")
+    assert verify(model, "m.onnx", (torch.randn(7, 3),)).rows
+
+
+def test_help_and_version():
+    assert "--input NAME:DTYPE:SIZES" in succeeds("--help")
+    assert torch.__version__.partition("+")[0] in succeeds("--version")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("missing.pt", *INPUTS), "no such file"),
+        (("empty.pt", *INPUTS), "is empty"),
+        (("truncated.pt", *INPUTS), "truncated"),
+        (("state.pt", *INPUTS), "state_dict"),
+        (("m.pt", *INPUTS[:2]), "takes (x: Tensor, label: Tensor)"),
+        (("m.pt", "--input", "x:float32:2,5,8,8", *INPUTS[2:]), "to have 3 channels"),
+        (("m.pt", "--input", "x:float32:batch=3,3,8,8", *INPUTS[2:]), "both 3 and 2"),
+        (("m.pt", "--input", "x:real:2"), "not a known dtype"),
+        (("m.pt", "--input", "x:float32:batch"), "not a whole number"),
+        (("m.pt", *INPUTS, "--method", "other"), "no method 'other'"),
+        (("m.pt", *INPUTS, "--opset", "99"), "opset 99"),
+        (("m.pt", *INPUTS, "--fast"), "unknown option --fast"),
+    ],
+)
+def test_one_line_for_a_failure(model, tmp_path, arguments, message):
+    (tmp_path / "empty.pt").touch()
+    (tmp_path / "truncated.pt").write_bytes((tmp_path / "m.pt").read_bytes()[:5000])
+    torch.save(model.state_dict(), "state.pt")
+    (tmp_path / "m.onnx").write_text("old")
+    before = sorted(tmp_path.iterdir())
+
+    done = command(arguments[0], "m.onnx", *arguments[1:])
+    assert done.returncode in (1, 2)
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert (tmp_path / "m.onnx").read_text() == "old"
+    assert sorted(tmp_path.iterdir()) == before
