@@ -1,0 +1,91 @@
+#include "api/common.h"
+
+#include <set>
+
+#include "passes/pipeline.h"
+#include "torchscript/emit.h"
+
+namespace oge {
+
+using onnx_grad_ext::ExportError;
+using onnx_grad_ext::Input;
+using onnx_grad_ext::Inputs;
+
+std::vector<Axis> axesOf(const Input& input) {
+  std::vector<Axis> axes;
+  for (const int64_t size : input.example.sizes()) axes.push_back({size, "", {}});
+  const int64_t rank = input.example.dim();
+  for (const auto& [axis, name] : input.dynamicAxes) {
+    const std::string which = "axis " + std::to_string(axis) + " of input '" + input.name + "'";
+    if (axis < -rank || axis >= rank) throw ExportError("there is no " + which + ".");
+    if (name.empty()) throw ExportError("the dynamic " + which + " needs a name.");
+    axes[axis < 0 ? axis + rank : axis].name = name;
+  }
+  return axes;
+}
+
+void checkInputs(const Inputs& inputs) {
+  std::set<std::string> names;
+  std::map<std::string, int64_t> sizes;
+  for (const Input& input : inputs) {
+    if (input.name.empty()) throw ExportError("every input needs a name.");
+    if (!names.insert(input.name).second) {
+      throw ExportError("two inputs are named '" + input.name + "'.");
+    }
+    if (!input.example.defined()) throw ExportError("input '" + input.name + "' has no example.");
+    for (const Axis& axis : axesOf(input)) {
+      const int64_t first = sizes.emplace(axis.name, axis.size).first->second;
+      if (axis.name.empty() || first == axis.size) continue;
+      throw ExportError("the dynamic size '" + axis.name + "' is given as both " +
+                        std::to_string(first) + " and " + std::to_string(axis.size) +
+                        ". Sizes that may differ need different names.");
+    }
+  }
+}
+
+onnx_grad_ext::Tensors examplesOf(const Inputs& inputs) {
+  onnx_grad_ext::Tensors examples;
+  for (const Input& input : inputs) examples.push_back(input.example);
+  return examples;
+}
+
+at::Tensor privateCopy(const at::Tensor& example, bool requiresGrad) {
+  return example.detach().clone().set_requires_grad(requiresGrad);
+}
+
+std::vector<std::string> outputNames(const Inputs& inputs, const onnx_grad_ext::Options& options,
+                                     size_t outputs) {
+  std::vector<std::string> names = options.outputNames;
+  if (outputs == 0) throw ExportError("the model returns no tensor.");
+  if (names.size() > outputs) {
+    throw ExportError(std::to_string(names.size()) + " outputs are named, but the model returns " +
+                      std::to_string(outputs) + ".");
+  }
+  while (names.size() < outputs) names.push_back("output_" + std::to_string(names.size()));
+  std::set<std::string> taken;
+  for (const Input& input : inputs) taken.insert(input.name);
+  for (const std::string& name : names) {
+    if (name.empty()) throw ExportError("the name of an output is empty.");
+    if (!taken.insert(name).second) throw ExportError("the name '" + name + "' is used twice.");
+  }
+  return names;
+}
+
+onnx_grad_ext::Model toModel(const Program& optimised, const onnx_grad_ext::Options& options) {
+  return onnx_grad_ext::Model(
+      std::make_shared<OnnxModel>(lowerToOnnx(optimised, {options.opset, options.portable})));
+}
+
+at::Device deviceOf(const Inputs& inputs) {
+  for (const Input& input : inputs) {
+    if (!input.example.is_cpu()) return input.example.device();
+  }
+  return at::kCPU;
+}
+
+torch::jit::Module toFlatModule(const Program& optimised, const Inputs& inputs,
+                                const onnx_grad_ext::Options& options) {
+  return toModule(optimised, flatInterface(optimised), deviceOf(inputs), options.method);
+}
+
+}  // namespace oge

@@ -1,0 +1,163 @@
+// The API for C++ code, which is recorded as it runs.
+#include <ATen/ATen.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "api/common.h"
+#include "api/engine_hook.h"
+#include "passes/pipeline.h"
+#include "record/self_check.h"
+
+namespace oge {
+namespace {
+
+namespace api = onnx_grad_ext;
+
+/// One run of a function. The recorder's builder is the current one while this lives.
+struct Run {
+  Run(const api::Function& function, const api::Inputs& inputs, const api::Options& options) {
+    api::Tensors arguments;
+    for (const api::Input& input : inputs) {
+      arguments.push_back(privateCopy(input.example, input.example.requires_grad()));
+      recorder.addInput(arguments.back(), input.name, axesOf(input));
+    }
+    for (const auto& [name, tensor] : function.weights()) recorder.addWeight(tensor, name);
+
+    const auto restore = c10::make_scope_exit([&] { recorder.rollBack(); });
+    const EngineHook hook(log);
+    recorder.start();
+    api::Tensors results = function(arguments);
+    recorder.stop();
+    std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+    program = recorder.finish(results, outputNames(inputs, options, results.size()));
+    for (const at::Tensor& result : results) outputs.push_back(result.detach().clone());
+  }
+
+  CallLog log;
+  Recorder recorder;
+  Program program;
+  api::Tensors outputs;
+};
+
+/// The example, repeated a different number of times for each name. Unlike new values at new sizes,
+/// that keeps indices in range and sizes divisible.
+api::Tensors repeatedExample(const api::Inputs& inputs) {
+  std::map<std::string, int64_t> factors;
+  api::Tensors examples;
+  for (const api::Input& input : inputs) {
+    Ints repeats;
+    for (const Axis& axis : axesOf(input)) {
+      const auto next = static_cast<int64_t>(factors.size()) + 2;
+      repeats.push_back(axis.name.empty() ? 1 : factors.emplace(axis.name, next).first->second);
+    }
+    examples.push_back(input.example.detach().repeat(repeats));
+  }
+  return examples;
+}
+
+api::Inputs secondInputs(const api::Inputs& inputs, const api::Options& options) {
+  const api::Tensors examples =
+      options.secondExample.empty() ? repeatedExample(inputs) : options.secondExample;
+  api::Inputs second = inputs;
+  bool fits = examples.size() == inputs.size();
+  for (size_t i = 0; fits && i < inputs.size(); ++i) {
+    const at::Tensor& first = inputs[i].example;
+    fits = examples[i].defined() && examples[i].dim() == first.dim() &&
+           examples[i].scalar_type() == first.scalar_type();
+    if (!fits) break;
+    second[i].example = privateCopy(examples[i], first.requires_grad());
+    int64_t place = 0;
+    for (const Axis& axis : axesOf(inputs[i])) {
+      fits &= (examples[i].size(place++) == axis.size) == axis.name.empty();
+    }
+  }
+  if (!fits) {
+    throw api::ExportError(
+        "Options::secondExample must be like the example, but differ in every dynamic size.");
+  }
+  checkInputs(second);
+  return second;
+}
+
+[[noreturn]] void refuseBakedSize(const std::string& evidence) {
+  throw Refusal(
+      {}, "the function reads a dynamic size as a plain number: " + evidence,
+      "Use -1, flatten(), mean(), zeros_like() and their like, or onnx_grad_ext::sizeOf() "
+      "in arithmetic. Or do not declare that axis dynamic.");
+}
+
+/// In C++ a size is a plain integer, which cannot be followed. So the function runs again at other
+/// sizes, where it must make the very same calls, and give what the first run's program gives.
+void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
+                       const api::Options& options, const Run& first, const Program& optimised) {
+  const api::Inputs second = secondInputs(inputs, options);
+  const std::vector<std::string> calls = first.log.calls();
+  std::vector<std::string> otherCalls;
+  api::Tensors expected;
+  try {
+    const Run run(function, second, options);
+    otherCalls = run.log.calls();
+    expected = run.outputs;
+  } catch (const c10::Error& error) {
+    throw Refusal({},
+                  std::string("the function fails at other sizes of its dynamic axes: ") +
+                      error.what_without_backtrace(),
+                  "Give inputs that it accepts in Options::secondExample.");
+  }
+  const auto [a, b] =
+      std::mismatch(calls.begin(), calls.end(), otherCalls.begin(), otherCalls.end());
+  if (a != calls.end() || b != otherCalls.end()) {
+    refuseBakedSize("where it calls " + (a == calls.end() ? "nothing" : *a) +
+                    ", at other sizes it calls " + (b == otherCalls.end() ? "nothing" : *b));
+  }
+  // A size can also arrive in the elements of a tensor, which no call shows.
+  try {
+    checkAgainstEager(optimised, examplesOf(second), expected);
+  } catch (const std::exception&) {
+    refuseBakedSize("at other sizes, the graph does not give what the function gives");
+  }
+}
+
+template <class Emit>
+auto record(const api::Function& function, const api::Inputs& inputs, const api::Options& options,
+            const Emit& emit) {
+  checkInputs(inputs);
+  const c10::InferenceMode withAutograd(false);
+  const Run run(function, inputs, options);
+  const Program optimised = optimise(run.program);
+  if (options.check) checkAgainstEager(optimised, run.recorder.exampleInputs(), run.outputs);
+  const auto isDynamic = [](const api::Input& input) { return !input.dynamicAxes.empty(); };
+  if (std::any_of(inputs.begin(), inputs.end(), isDynamic)) {
+    checkAtOtherSizes(function, inputs, options, run, optimised);
+  }
+  return emit(optimised);
+}
+
+}  // namespace
+}  // namespace oge
+
+namespace onnx_grad_ext {
+
+torch::jit::Module trace(const Function& function, const Inputs& inputs, const Options& options) {
+  return oge::record(function, inputs, options, [&](const oge::Program& program) {
+    return oge::toFlatModule(program, inputs, options);
+  });
+}
+
+Model lower(const Function& function, const Inputs& inputs, const Options& options) {
+  return oge::record(function, inputs, options,
+                     [&](const oge::Program& program) { return oge::toModel(program, options); });
+}
+
+at::Tensor sizeOf(const at::Tensor& tensor, int64_t axis) {
+  oge::Recorder* recorder = oge::Recorder::listening();
+  if (recorder == nullptr) return at::scalar_tensor(tensor.size(axis), at::kLong);
+  const oge::Recorder::Pause pause(*recorder);
+  at::Tensor size = sizeOf(tensor, axis);
+  recorder->bind(size, recorder->valueOf(tensor).size(axis));
+  return size;
+}
+
+}  // namespace onnx_grad_ext

@@ -1,0 +1,106 @@
+// The API for TorchScript, which is read rather than recorded.
+#include <c10/core/InferenceMode.h>
+
+#include "api/common.h"
+#include "api/eager.h"
+#include "passes/pipeline.h"
+#include "record/self_check.h"
+#include "record/tensors.h"
+#include "torchscript/emit.h"
+#include "torchscript/import.h"
+
+namespace oge {
+namespace {
+
+namespace api = onnx_grad_ext;
+
+/// The same script, as the importer and as libtorch run it.
+struct Script {
+  std::function<Program(const Exprs&)> import;
+  std::function<api::Tensors(const api::Tensors&)> run;
+};
+
+torch::jit::Method methodOf(const torch::jit::Module& module, const std::string& name) {
+  if (auto found = module.find_method(name)) return *found;
+  std::string others;
+  for (const torch::jit::Method& method : module.get_methods()) {
+    others += (others.empty() ? ", only " : ", ") + method.name();
+  }
+  throw api::ExportError("the module has no method '" + name + "'" + others + ".");
+}
+
+Script scriptOf(const torch::jit::Module& module, const std::string& method) {
+  methodOf(module, method);
+  return {[&](const Exprs& inputs) { return importMethod(module, method, inputs); },
+          [&](const api::Tensors& inputs) { return runEagerly(module, method, inputs); }};
+}
+
+Script scriptOf(const std::shared_ptr<torch::jit::Graph>& graph) {
+  return {[&](const Exprs& inputs) { return importGraph(graph, inputs); },
+          [&](const api::Tensors& inputs) { return runEagerly(graph, inputs); }};
+}
+
+Exprs declareInputs(const api::Inputs& inputs) {
+  std::map<std::string, Expr> sizes;
+  Exprs declared;
+  for (const api::Input& each : inputs) {
+    std::vector<Axis> axes = axesOf(each);
+    for (Axis& axis : axes) {
+      if (sizes.contains(axis.name)) axis.sameAs = sizes.at(axis.name);
+    }
+    declared.push_back(input(each.name, toDType(each.example.scalar_type()), axes));
+    for (size_t i = 0; i < axes.size(); ++i) {
+      if (!axes[i].name.empty()) sizes.emplace(axes[i].name, declared.back().shape()[i]);
+    }
+  }
+  return declared;
+}
+
+template <class Emit>
+auto convert(const Script& script, const api::Inputs& inputs, const api::Options& options,
+             const Emit& emit) {
+  checkInputs(inputs);
+  const c10::InferenceMode withAutograd(false);
+  // libtorch goes first: of inputs that do not fit, it has the clearest account.
+  const api::Tensors expected = options.check ? script.run(examplesOf(inputs)) : api::Tensors();
+  Builder builder;
+  const Builder::Use use(builder);
+  Program program = script.import(declareInputs(inputs));
+  program.outputNames = outputNames(inputs, options, program.outputs.size());
+  const Program optimised = optimise(program);
+  if (options.check) {
+    expect(expected.size() == program.outputs.size(), "the graph has the outputs of the script");
+    checkAgainstEager(optimised, examplesOf(inputs), expected);
+  }
+  return emit(optimised);
+}
+
+}  // namespace
+}  // namespace oge
+
+namespace onnx_grad_ext {
+
+bool needsRewriting(const torch::jit::Graph& graph) { return oge::needsRewriting(graph); }
+
+std::shared_ptr<torch::jit::Graph> rewrite(const std::shared_ptr<torch::jit::Graph>& graph,
+                                           const Inputs& inputs, const Options& options) {
+  if (!needsRewriting(*graph)) return graph;
+  return oge::convert(oge::scriptOf(graph), inputs, options, [&](const oge::Program& program) {
+    return oge::toGraph(program, oge::deviceOf(inputs));
+  });
+}
+
+torch::jit::Module rewrite(const torch::jit::Module& module, const Inputs& inputs,
+                           const Options& options) {
+  if (!needsRewriting(*oge::methodOf(module, options.method).graph())) return module;
+  return oge::convert(
+      oge::scriptOf(module, options.method), inputs, options,
+      [&](const oge::Program& program) { return oge::toFlatModule(program, inputs, options); });
+}
+
+Model lower(const torch::jit::Module& module, const Inputs& inputs, const Options& options) {
+  return oge::convert(oge::scriptOf(module, options.method), inputs, options,
+                      [&](const oge::Program& program) { return oge::toModel(program, options); });
+}
+
+}  // namespace onnx_grad_ext

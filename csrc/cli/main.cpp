@@ -1,0 +1,132 @@
+// onnx-grad-export: a TorchScript file to ONNX, with no Python in the process.
+#include <ATen/ATen.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/version.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+
+#include "cli/arguments.h"
+#include "onnx_grad_ext/onnx_grad_ext.h"
+#include "onnx_grad_ext/writer.h"
+
+namespace oge::cli {
+namespace {
+
+namespace api = onnx_grad_ext;
+namespace fs = std::filesystem;
+
+/// The module runs on made-up inputs, so what it warns of is of no use to the user.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+std::string oneLine(const std::string& message) {
+  std::istringstream words(message);
+  std::string line;
+  for (std::string word; words >> word;) line += (line.empty() ? "" : " ") + word;
+  return line;
+}
+
+std::string reasonFor(const std::exception& error) {
+  const auto* own = dynamic_cast<const c10::Error*>(&error);
+  return oneLine(own != nullptr ? own->what_without_backtrace() : error.what());
+}
+
+torch::jit::Module load(const std::string& path) {
+  const auto unreadable = [&](const std::string& reason) {
+    return api::ExportError("cannot read " + path + ": " + reason);
+  };
+  if (!fs::exists(path)) throw unreadable("there is no such file.");
+  if (!fs::is_regular_file(path)) throw unreadable("it is not a file.");
+  if (fs::is_empty(path)) throw unreadable("it is empty.");
+  if (!std::ifstream(path)) throw unreadable("it cannot be opened.");
+  try {
+    return torch::jit::load(path, at::kCPU);  // Also one that was saved from a GPU.
+  } catch (const std::exception& error) {
+    const std::string reason = reasonFor(error);
+    if (reason.find("constants.pkl") != std::string::npos) {
+      throw unreadable(
+          "it is not TorchScript. It may be a state_dict or other data from torch.save; save a "
+          "scripted or traced module with module.save() instead.");
+    }
+    if (dynamic_cast<const c10::Error*>(&error) != nullptr) {
+      throw unreadable("it is not TorchScript, or is truncated or damaged (" +
+                       reason.substr(0, reason.find(". ")) + ").");
+    }
+    throw unreadable(reason.substr(0, 200));  // An unknown operator, then a listing of the code.
+  }
+}
+
+/// Values that most models accept: 0 to 1 suits logarithms and probabilities, and an integer of 1
+/// is both an index and a length.
+api::Inputs makeUpInputs(const std::vector<InputArgument>& arguments, int64_t integer) {
+  at::manual_seed(0);
+  api::Inputs inputs;
+  for (const InputArgument& input : arguments) {
+    at::Tensor values = at::rand(input.sizes) * 0.9 + 0.05;
+    if (input.dtype == at::kBool) values = values > 0.25;
+    if (at::isIntegralType(input.dtype, /*includeBool=*/false)) values.fill_(integer);
+    inputs.push_back({input.name, values.to(input.dtype), input.dynamicAxes});
+  }
+  return inputs;
+}
+
+api::Model lowerModule(const torch::jit::Module& module, const Arguments& arguments) {
+  api::Options options;
+  options.opset = arguments.opset.value_or(options.opset);
+  options.outputNames = arguments.outputs;
+  options.method = arguments.method;
+  options.check = arguments.check;
+  options.portable = arguments.portable;
+  try {
+    return api::lower(module, makeUpInputs(arguments.inputs, 1), options);
+  } catch (const api::ExampleError& error) {
+    try {
+      return api::lower(module, makeUpInputs(arguments.inputs, 0), options);
+    } catch (const api::ExampleError&) {
+      throw api::ExportError(std::string(error.what()) +
+                             " If only the made-up values are at fault, pass --no-check.");
+    }
+  }
+}
+
+void run(const Arguments& arguments) {
+  if (arguments.help) {
+    std::cout << kUsage;
+    return;
+  }
+  if (arguments.version) {
+    std::cout << "onnx-grad-export " ONNX_GRAD_EXT_VERSION " (libtorch " TORCH_VERSION ")\n";
+    return;
+  }
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  torch::jit::Module module = load(arguments.model);
+  std::error_code missing;
+  if (fs::equivalent(arguments.model, arguments.destination, missing)) {
+    throw UsageError("the output would overwrite the model");
+  }
+  // Freezing removes the attribute, having fixed the mode.
+  if (!arguments.training && module.hasattr("training")) module.eval();
+  api::save(lowerModule(module, arguments), arguments.destination,
+            arguments.externalData ? api::ExternalData::Always : api::ExternalData::Past2GB);
+}
+
+}  // namespace
+}  // namespace oge::cli
+
+int main(int argc, char** argv) {
+  try {
+    oge::cli::run(oge::cli::parseArguments({argv + 1, argv + argc}));
+    return 0;
+  } catch (const oge::cli::UsageError& error) {
+    std::cerr << "onnx-grad-export: " << error.what() << ". See --help.\n";
+    return 2;
+  } catch (const std::exception& error) {
+    std::cerr << "onnx-grad-export: " << oge::cli::reasonFor(error) << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+namespace oge {
+struct OnnxModel;
+}
+
+namespace onnx_grad_ext {
+
+/// An ONNX model in memory, as lower() makes it and save() takes it. It may share the memory of the
+/// weights, so save it before they change.
+class Model {
+ public:
+  explicit Model(std::shared_ptr<const oge::OnnxModel> data) : data_(std::move(data)) {}
+  /// For the writer. The type is not part of the API.
+  const oge::OnnxModel& data() const { return *data_; }
+
+ private:
+  std::shared_ptr<const oge::OnnxModel> data_;
+};
+
+}  // namespace onnx_grad_ext

@@ -1,0 +1,125 @@
+#include "onnx_grad_ext/writer.h"
+
+#include <onnx/checker.h>
+#include <onnx/defs/schema.h>
+#include <onnx/shape_inference/implementation.h>
+
+#include <limits>
+#include <optional>
+#include <unordered_set>
+
+#include "api/bundled_checker.h"
+#include "writer/proto.h"
+#include "writer/staged_file.h"
+
+namespace oge {
+namespace {
+
+using onnx_grad_ext::ExportError;
+using ValueInfos = google::protobuf::RepeatedPtrField<onnx::ValueInfoProto>;
+
+constexpr size_t kProtobufLimit = std::numeric_limits<int32_t>::max();
+/// Shape inference reads small constants, and cannot do so from a data file.
+constexpr size_t kSmallestExternal = 1024;
+/// A runtime can map a tensor from the data file only if it starts on a page, on any system.
+constexpr size_t kAlignment = 65536;
+
+/// The model with its large initializers as inputs: as good for checking, and never past 2 GB.
+OnnxModel withoutWeights(OnnxModel model) {
+  OnnxGraph& graph = model.graph;
+  std::unordered_set<std::string> declared;
+  for (const OnnxValueInfo& input : graph.inputs) declared.insert(input.name);
+  std::erase_if(graph.initializers, [&](const OnnxTensor& tensor) {
+    if (byteCount(tensor) < kSmallestExternal) return false;
+    if (!declared.contains(tensor.name)) {
+      graph.inputs.push_back(
+          {tensor.name, tensor.dtype, {tensor.sizes.begin(), tensor.sizes.end()}});
+    }
+    return true;
+  });
+  return model;
+}
+
+int64_t newestKnownOpset() {
+  return onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
+}
+
+/// Returns the types of the values inside the graph, as far as they can be inferred.
+ValueInfos checkAndInfer(const OnnxModel& model) {
+  onnx::ModelProto proto = toProto(withoutWeights(model), storeInline);
+  try {
+    if (model.opset > newestKnownOpset()) {
+      checkWithBundledOnnx(proto.SerializeAsString());
+      return {};
+    }
+    onnx::checker::check_model(proto);
+    const onnx::ShapeInferenceOptions strictly(/*check_type_val=*/true, /*strict_mode_val=*/1);
+    onnx::shape_inference::InferShapes(proto, onnx::OpSchemaRegistry::Instance(), strictly);
+  } catch (const std::exception& error) {
+    throw ExportError("cannot write the model: the checker of onnx rejects it at opset " +
+                      std::to_string(model.opset) + ". " + error.what());
+  }
+  return std::move(*proto.mutable_graph()->mutable_value_info());
+}
+
+StoreTensor storeIn(std::ostream& file, const std::string& location) {
+  return [&file, location](const OnnxTensor& tensor, onnx::TensorProto& proto) {
+    const size_t size = byteCount(tensor);
+    if (size < kSmallestExternal) return storeInline(tensor, proto);
+    auto offset = static_cast<size_t>(file.tellp());
+    if (size >= 16 * kAlignment) {
+      const std::string padding((kAlignment - offset % kAlignment) % kAlignment, '\0');
+      file << padding;
+      offset += padding.size();
+    }
+    file.write(static_cast<const char*>(tensor.bytes->data), static_cast<std::streamsize>(size));
+    proto.set_data_location(onnx::TensorProto::EXTERNAL);
+    const auto describe = [&](const char* key, const std::string& value) {
+      onnx::StringStringEntryProto& entry = *proto.add_external_data();
+      entry.set_key(key);
+      entry.set_value(value);
+    };
+    describe("location", location);
+    describe("offset", std::to_string(offset));
+    describe("length", std::to_string(size));
+  };
+}
+
+/// Exact for the weights, and generous for the rest.
+size_t estimatedSize(const OnnxGraph& graph) {
+  size_t size = 1024 * (graph.nodes.size() + graph.initializers.size());
+  for (const OnnxTensor& tensor : graph.initializers) size += byteCount(tensor);
+  return size;
+}
+
+void write(const OnnxModel& model, const std::filesystem::path& path, bool external) {
+  ValueInfos inferred = checkAndInfer(model);
+  StagedFile file(path);
+  std::optional<StagedFile> data;
+  StoreTensor store = storeInline;
+  if (external || estimatedSize(model.graph) > kProtobufLimit) {
+    const auto dataPath = std::filesystem::path(path) += ".data";
+    store = storeIn(data.emplace(dataPath).stream(), dataPath.filename().string());
+  }
+  onnx::ModelProto proto = toProto(model, store);
+  *proto.mutable_graph()->mutable_value_info() = std::move(inferred);
+  if (proto.ByteSizeLong() > kProtobufLimit) {
+    throw ExportError("cannot write the model: it is past 2 GB even without its weights.");
+  }
+  proto.SerializeToOstream(&file.stream());
+  file.close();
+  // The model goes last, so that it never refers to data that is not there yet.
+  if (data) {
+    data->close();
+    data->commit();
+  }
+  file.commit();
+}
+
+}  // namespace
+}  // namespace oge
+
+void onnx_grad_ext::save(const Model& model, const std::filesystem::path& path,
+                         ExternalData external) {
+  oge::write(model.data(), path, external == ExternalData::Always);
+}

@@ -1,0 +1,70 @@
+// What must hold of every primitive. CMake lists them in OGE_PRIMITIVES.
+#include <gtest/gtest.h>
+
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "ir/primitive.h"
+
+namespace oge::prim {
+extern const Primitive OGE_PRIMITIVES;
+}
+
+namespace oge::test {
+namespace {
+
+using NameSet = std::set<std::string>;
+
+/// The names of the primitives for which a condition holds.
+template <class Condition>
+NameSet primitivesWhere(const Condition& holds) {
+  using namespace prim;
+  NameSet names;
+  const auto consider = [&](const Primitive& op) {
+    if (holds(op)) names.insert(op.name);
+  };
+  std::apply([&](const auto&... ops) { (consider(ops), ...); }, std::tie(OGE_PRIMITIVES));
+  return names;
+}
+
+/// The passes remove these before anything is evaluated or lowered.
+bool isMarker(const Primitive& op) {
+  return NameSet{"tap", "stop", "custom", "opaque", "map_level", "enter_map", "exit_map"}.contains(
+      op.name);
+}
+
+// Gradient rules can build nothing but primitives, so this closes the set under differentiation.
+TEST(Primitives, AllHaveAGradientUnlessNoneCanReachThem) {
+  const NameSet expected = {// Their results are not floating.
+                            "argmax", "argmin", "bitwise", "equal", "iota", "is_nan", "less",
+                            "less_equal", "logical_and", "logical_not", "logical_or", "map_level",
+                            "nonzero", "top_indices",
+                            // Their operands are only sizes.
+                            "random_normal", "random_uniform",
+                            // No gradient passes, by definition, or user code gives it.
+                            "stop", "opaque"};
+  EXPECT_EQ(primitivesWhere([](const Primitive& op) { return !op.differentiable() && !op.expand; }),
+            expected);
+}
+
+TEST(Primitives, AllInferTheirTypes) {
+  EXPECT_EQ(primitivesWhere([](const Primitive& op) { return !op.infer; }), NameSet());
+}
+
+TEST(Primitives, AllLowerToOnnx) {
+  EXPECT_EQ(primitivesWhere([](const Primitive& op) {
+              return !op.onnx && !op.expand && !op.legalise && !isMarker(op);
+            }),
+            NameSet());
+}
+
+TEST(Primitives, AllRunInLibtorch) {
+  EXPECT_EQ(
+      primitivesWhere([](const Primitive& op) { return !op.aten && !op.expand && !isMarker(op); }),
+      NameSet());
+}
+
+}  // namespace
+}  // namespace oge::test
