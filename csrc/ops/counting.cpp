@@ -76,11 +76,6 @@ void addCounting(OpTable& ops) {
   ops.add("bucketize", [](const Call& c) { return search(c, c["boundaries"]); });
   ops.add("bincount", bincount);
   ops.add("histc", histogram);
-  ops.add("isin", [](const Call& c) {
-    const Expr tests = c.at(1).rank() == 0 ? c.at(1) : flatten(c.at(1));
-    const Expr found = any(eq(unsqueeze(c.at(0), -1), tests), {-1});
-    return c.flag("invert") ? ~found : found;
-  });
 
   ops.add({"_unique2", "unique_dim"}, [](const Call& c) { return distinct(c, true); });
   ops.add("_unique", [](const Call& c) {

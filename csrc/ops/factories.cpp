@@ -112,9 +112,8 @@ void addWindows(OpTable& ops) {
 }
 
 void addConversions(OpTable& ops) {
-  ops.add({"clone", "contiguous", "alias", "lift", "lift_fresh", "resolve_conj", "resolve_neg",
-           "conj", "_conj", "conj_physical", "real", "cpu", "cuda", "pin_memory", "_pin_memory",
-           "_lazy_clone", "to_dense"},
+  ops.add({"clone", "contiguous", "alias", "lift", "lift_fresh", "_conj", "cpu", "cuda",
+           "pin_memory", "_pin_memory", "_lazy_clone", "to_dense"},
           [](const Call& c) { return c.at(0); });
   ops.add({"to", "_to_copy", "type_as"}, [](const Call& c) {
     const Expr model = c.has("other") ? c["other"] : c["self"];

@@ -181,7 +181,7 @@ void addIndexing(OpTable& ops) {
   ops.add({"nonzero", "argwhere"}, [](const Call& c) {
     return coordinateRows(nonzero(flatten(c["self"])), c["self"].shape());
   });
-  ops.add({"nonzero_numpy", "where."}, nonzeroCoordinates);
+  ops.add("nonzero_numpy", nonzeroCoordinates);
   ops.add("nonzero_static", [](const Call& c) {
     const Expr size = asSize(c["size"]);
     const Expr rows = coordinateRows(nonzero(flatten(c["self"])), c["self"].shape());

@@ -1,4 +1,5 @@
 // Packed sequences and recurrent layers.
+#include "ops/dropout.h"
 #include "ops/families.h"
 #include "ops/positions.h"
 #include "primitives/recurrent.h"
@@ -69,11 +70,6 @@ std::vector<CellWeights> groupWeights(const Exprs& flat, size_t groups, bool bia
   return grouped;
 }
 
-Expr dropOut(Expr x, double rate) {
-  const Expr kept = cast(randomUniform(x.shape(), DType::Float) >= rate, x.dtype());
-  return x * (kept * (rate < 1 ? 1 / (1 - rate) : 0.0));
-}
-
 /// All layers, on tokens. Gives the outputs, then the last states of every layer.
 Exprs runStack(const Call& c, Cell cell, Expr tokens, Expr timing, Expr batch) {
   const int64_t layers = c.integer("num_layers"), directions = c.flag("bidirectional") ? 2 : 1;
@@ -83,7 +79,7 @@ Exprs runStack(const Call& c, Cell cell, Expr tokens, Expr timing, Expr batch) {
   std::vector<Exprs> last(initial.size());
   for (int64_t i = 0; i < layers; ++i) {
     const auto first = weights.begin() + i * directions;
-    if (i > 0 && rate > 0) tokens = dropOut(tokens, rate);
+    if (i > 0 && rate > 0) tokens = randomlyDropped(tokens, rate);
     Layer layer{cell, tokens, timing, {}, {first, first + directions}};
     for (Expr state : initial) {
       const Shape shape = {Expr(directions), batch, state.size(2)};

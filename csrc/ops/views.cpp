@@ -93,6 +93,27 @@ Expr unfold(const Call& c) {
   return moveAxis(windows, axis + 1, -1);
 }
 
+/// The flat positions that as_strided looks at. The graph has no memory, so this needs the word of
+/// whoever saw the tensor, in the extra argument `in_order`, that it lies there in order from 0.
+Expr stridedPositions(const Call& c) {
+  const auto total = numel(c["self"].shape()).integer();
+  const auto sizes = staticSizes(c.list("size")), strides = staticSizes(c.list("stride"));
+  const char* advice = "Use view, unfold, expand or indexing instead.";
+  if (!c.flag("in_order") || !total || !sizes || !strides) {
+    refuse("strides can only be followed in a contiguous tensor of fixed sizes", advice);
+  }
+  int64_t last = c.integer("storage_offset", 0);
+  Expr positions = integerScalar(last);
+  for (size_t axis = 0; axis < sizes->size(); ++axis) {
+    positions = unsqueeze(positions, -1) + iota((*sizes)[axis]) * strides->at(axis);
+    last += ((*sizes)[axis] - 1) * strides->at(axis);
+  }
+  if (last >= *total && numel(positions.shape()) != 0) {
+    refuse("it reaches memory outside its tensor", advice);
+  }
+  return positions;
+}
+
 Exprs splitInto(Expr x, int64_t axis, const Shape& lengths) {
   Exprs parts;
   Expr start = 0;
@@ -283,6 +304,12 @@ void addViews(OpTable& ops) {
     return slice(x, axis, wrapPosition(asSize(c["start"]), x.size(axis)), asSize(c["length"]));
   });
   ops.add("unfold", unfold);
+  ops.add("as_strided",
+          [](const Call& c) { return gather(flatten(c["self"]), 0, stridedPositions(c)); });
+  ops.add("as_strided_scatter", [](const Call& c) {
+    const Expr x = c["self"];
+    return reshape(scatter(flatten(x), 0, stridedPositions(c), c["src"]), x.shape());
+  });
 
   addSplits(ops);
   addShuffles(ops);
