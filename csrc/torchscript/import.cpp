@@ -1,0 +1,254 @@
+#include "torchscript/import.h"
+
+#include <torch/csrc/jit/api/function_impl.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "primitives/all.h"
+#include "record/tensors.h"
+#include "torchscript/interpreter.h"
+
+namespace oge {
+namespace {
+
+namespace jit = torch::jit;
+using c10::TypeKind;
+using script::Container;
+using script::Item;
+using script::Items;
+
+jit::Function* calleeOf(const jit::Node& node) {
+  if (node.kind() == c10::prim::CallFunction) {
+    return node.input(0)->type()->expectRef<c10::FunctionType>().function();
+  }
+  const auto type = node.kind() == c10::prim::CallMethod
+                        ? node.input(0)->type()->cast<c10::ClassType>()
+                        : nullptr;
+  return type ? type->findMethod(node.s(c10::attr::name)) : nullptr;
+}
+
+bool needsRewriting(const jit::Block& block, std::set<const jit::Function*>& seen) {
+  static const std::set<std::string> names = {"aten::grad", "aten::backward", "prim::grad",
+                                              "aten::_pack_padded_sequence",
+                                              "aten::_pad_packed_sequence"};
+  return std::ranges::any_of(block.nodes(), [&](const jit::Node* node) {
+    if (names.contains(node->kind().toQualString())) return true;
+    const auto inside = [&](const jit::Block* inner) { return needsRewriting(*inner, seen); };
+    if (node->hasAttribute(c10::attr::Subgraph))
+      return inside(node->g(c10::attr::Subgraph)->block());
+    jit::Function* callee = calleeOf(*node);
+    if (callee != nullptr && callee->isGraphFunction() && seen.insert(callee).second) {
+      return inside(jit::toGraphFunction(*callee).graph()->block());
+    }
+    return std::ranges::any_of(node->blocks(), inside);
+  });
+}
+
+/// The fewest inputs that an argument of this type takes.
+size_t fewestInputs(const c10::TypePtr& type) {
+  if (type->kind() == TypeKind::OptionalType || type->kind() == TypeKind::ListType) return 0;
+  if (type->kind() != TypeKind::TupleType) return 1;
+  size_t count = 0;
+  for (const c10::TypePtr& item : type->containedTypes()) count += fewestInputs(item);
+  return count;
+}
+
+/// One attempt to import a function from the types of its inputs.
+class Import {
+ public:
+  /// `requiring` are the inputs that require a gradient. It gains those that turn out to need to.
+  Import(const Exprs& inputs, std::unordered_set<Expr>& requiring)
+      : inputs_(inputs),
+        requiring_(requiring),
+        interpreter_(functionaliser_,
+                     {.variableOf = [this](const at::Tensor& tensor) { return weightOf(tensor); },
+                      .assume =
+                          [this](Expr holds, const std::string& message) {
+                            assumptions_.push_back({holds, message, Builder::current().origin()});
+                          },
+                      .missesGradient = [this](Variable* tensor) { require(tensor); }}) {}
+
+  Program run(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
+              const jit::Module* module) {
+    Items arguments;
+    if (module != nullptr) {
+      for (const auto& [name, value] : module->named_attributes()) {
+        if (value.isTensor()) names_.emplace(value.toTensor().unsafeGetTensorImpl(), name);
+      }
+      arguments.push_back(interpreter_.lift(module->_ivalue()));
+    }
+    size_t reserved = 0;
+    const auto needs = [](const c10::Argument& formal) {
+      return formal.default_value() ? 0 : fewestInputs(formal.type());
+    };
+    for (size_t i = arguments.size(); i < formals.size(); ++i) reserved += needs(formals[i]);
+    if (inputs_.size() < reserved)
+      misfit(c10::str("it takes ", reserved, " inputs, and is given ", inputs_.size()));
+    for (size_t i = arguments.size(); i < formals.size(); ++i) {
+      reserved -= needs(formals[i]);
+      const std::optional<c10::IValue>& fallback = formals[i].default_value();
+      arguments.push_back(fallback && next_ + reserved >= inputs_.size()
+                              ? interpreter_.lift(*fallback)
+                              : take(formals[i].type(), formals[i].name(), reserved));
+    }
+    if (next_ != inputs_.size())
+      misfit(c10::str("it takes ", next_, " inputs, and is given ", inputs_.size()));
+
+    Program program{inputs_, {}, {}};
+    for (const Item& result : interpreter_.run(graph, arguments)) collect(result, program.outputs);
+    for (Expr& output : program.outputs) {
+      program.outputNames.push_back(c10::str("output_", program.outputNames.size()));
+      for (const auto& [holds, message, origin] : assumptions_) {
+        const OriginScope scope(origin);
+        output = checked(output, holds, message);
+      }
+    }
+    return program;
+  }
+
+ private:
+  struct Assumption {
+    Expr holds;
+    std::string message;
+    Origin origin;
+  };
+
+  [[noreturn]] static void misfit(const std::string& problem) {
+    refuse(problem, "Give one input for each tensor in the arguments.");
+  }
+
+  Variable* weightOf(const at::Tensor& tensor) {
+    Variable*& variable = weights_[tensor.unsafeGetTensorImpl()];
+    if (variable != nullptr) return variable;
+    const auto name = names_.find(tensor.unsafeGetTensorImpl());
+    variable = functionaliser_.create(name == names_.end()
+                                          ? toConstant(tensor)
+                                          : weight(name->second, toDType(tensor.scalar_type()),
+                                                   tensor.sizes().vec(), toBytes(tensor, false)));
+    functionaliser_.setRequiresGrad(variable, tensor.requires_grad());
+    return variable;
+  }
+
+  void require(Variable* tensor) {
+    const auto found = inputOf_.find(tensor);
+    if (found != inputOf_.end() && isFloating(found->second.dtype()))
+      requiring_.insert(found->second);
+  }
+
+  /// An argument made of the next inputs, of which it leaves at least `reserved`.
+  Item take(const c10::TypePtr& type, const std::string& name, size_t reserved) {
+    const auto spare = [&] { return next_ + reserved < inputs_.size(); };
+    script::Memory& memory = interpreter_.memory();
+    Items items;
+    switch (type->kind()) {
+      case TypeKind::OptionalType:
+        return spare() ? take(type->containedType(0), name, reserved) : Item();
+      case TypeKind::ListType:
+        while (spare()) items.push_back(take(type->containedType(0), name, reserved));
+        return memory.create(Container::Kind::List, type, items);
+      case TypeKind::TupleType:
+        reserved += fewestInputs(type);
+        for (const c10::TypePtr& item : type->containedTypes()) {
+          reserved -= fewestInputs(item);
+          items.push_back(take(item, name, reserved));
+        }
+        return memory.create(Container::Kind::Tuple, type, items);
+      default:
+        break;
+    }
+    if (next_ == inputs_.size()) misfit("no input is left for its argument " + name);
+    const Expr input = inputs_[next_++];
+    if (type->kind() == TypeKind::TensorType) {
+      Variable* tensor = functionaliser_.create(input);
+      functionaliser_.setRequiresGrad(tensor, requiring_.contains(input));
+      inputOf_[tensor] = input;
+      memory.gradHolders.push_back(tensor);
+      memory.contiguous.insert(tensor);
+      return Item::ofTensor(tensor);
+    }
+    static const std::map<TypeKind, DType> numbers = {{TypeKind::IntType, DType::Int64},
+                                                      {TypeKind::FloatType, DType::Double},
+                                                      {TypeKind::BoolType, DType::Bool}};
+    const auto number = numbers.find(type->kind());
+    if (number == numbers.end() || input.rank() != 0 ||
+        (isFloating(input.dtype()) && !isFloating(number->second))) {
+      misfit("its argument " + name + " is of type " + type->annotation_str() +
+             ", which the input " + input.node().text("name") + " cannot stand for");
+    }
+    return Item::ofNumber(cast(input, number->second));
+  }
+
+  void collect(const Item& item, Exprs& outputs) {
+    if (item.refusal) throw Refusal(*item.refusal);
+    if (item.is(Item::Kind::Steps)) {
+      refuse("it returns a list whose length is only known at run time",
+             "Return torch.stack of it.");
+    }
+    if (item.present)
+      assumptions_.push_back(
+          {item.present, "an optional result is None", Builder::current().origin()});
+    if (item.tensor != nullptr)
+      outputs.push_back(interpreter_.memory().read(item.tensor).asWeak(false));
+    if (item.number) outputs.push_back(item.number.asWeak(false));
+    if (item.container == nullptr || item.container->type->is_module()) return;
+    for (const Item& part : interpreter_.memory().look(item.container).items)
+      collect(part, outputs);
+  }
+
+  const Exprs& inputs_;
+  std::unordered_set<Expr>& requiring_;
+  size_t next_ = 0;
+  Functionaliser functionaliser_;
+  script::Interpreter interpreter_;
+  std::unordered_map<const c10::TensorImpl*, std::string> names_;
+  std::unordered_map<const c10::TensorImpl*, Variable*> weights_;
+  std::unordered_map<Variable*, Expr> inputOf_;
+  std::vector<Assumption> assumptions_;
+};
+
+Program importFunction(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
+                       const jit::Module* module, const Exprs& inputs) {
+  std::unordered_set<Expr> requiring;
+  while (true) {
+    const size_t before = requiring.size();
+    try {
+      Program program = Import(inputs, requiring).run(graph, formals, module);
+      if (requiring.size() == before) return program;
+    } catch (const Refusal&) {
+      if (requiring.size() == before) throw;
+    }
+  }
+}
+
+}  // namespace
+
+bool needsRewriting(const jit::Graph& graph) {
+  std::set<const jit::Function*> seen;
+  return needsRewriting(*graph.block(), seen);
+}
+
+Program importMethod(const jit::Module& module, const std::string& method, const Exprs& inputs) {
+  const OriginScope scope(Origin{.op = "the method " + method});
+  const std::optional<jit::Method> found = module.find_method(method);
+  if (!found) {
+    std::vector<std::string> names;
+    for (const jit::Method& other : module.get_methods()) names.push_back(other.name());
+    refuse("the module has no such method", "Its methods are: " + c10::Join(", ", names) + ".");
+  }
+  return importFunction(*found->graph(), found->function().getSchema().arguments(), &module,
+                        inputs);
+}
+
+Program importGraph(const std::shared_ptr<jit::Graph>& graph, const Exprs& inputs) {
+  const OriginScope scope(Origin{.op = "the graph"});
+  std::vector<c10::Argument> formals;
+  for (const jit::Value* input : graph->inputs())
+    formals.emplace_back(input->debugName(), input->type());
+  return importFunction(*graph, formals, nullptr, inputs);
+}
+
+}  // namespace oge
