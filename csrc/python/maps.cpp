@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <memory>
 
 #include "primitives/all.h"
 #include "primitives/map.h"
 #include "python/bindings.h"
+#include "record/bindings.h"
 #include "record/recorder.h"
 
 namespace oge::python {
@@ -37,10 +39,6 @@ class Map {
     bind(whole, exitMap(recorder().valueOf(sample), level_));
   }
 
-  bool varies(const at::Tensor& tensor) const {
-    return variesOver(recorder().valueOf(tensor), level_);
-  }
-
   void close() { draws_.reset(); }
 
  private:
@@ -52,6 +50,16 @@ class Map {
   std::unique_ptr<SeparateDraws> draws_;
 };
 
+/// Whether the engine would call a hook on its way back from this tensor.
+bool hasHooks(const at::Tensor& output) {
+  if (!output.requires_grad()) return false;
+  const auto nodes = reachableNodes({torch::autograd::impl::gradient_edge(output)});
+  return std::ranges::any_of(nodes, [](torch::autograd::Node* node) {
+    return !node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() ||
+           !node->post_hooks().empty();
+  });
+}
+
 }  // namespace
 
 void bindMaps(pybind11::module_& module) {
@@ -59,8 +67,11 @@ void bindMaps(pybind11::module_& module) {
       .def(pybind11::init<const at::Tensor&, bool>())
       .def("enter", &Map::enter)
       .def("exit", &Map::exit)
-      .def("varies", &Map::varies)
       .def("close", &Map::close);
+  module.def("has_hooks", &hasHooks);
+  module.def("bind_like", [](const at::Tensor& copy, const at::Tensor& source) {
+    recorder().bind(copy, recorder().valueOf(source));
+  });
 }
 
 }  // namespace oge::python

@@ -1,0 +1,67 @@
+"""torch.autograd.forward_ad. The example's tensors are real duals; the graph of a tangent is the
+derivative of the pullback, so autograd must be on for as long as the level is open."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _C
+from .patches import Function, Patches, paused, refuse, when_listening
+from .transforms import Transform, push_forward, released, with_example
+
+
+class _Level:
+    """PyTorch opens one level at a time."""
+
+    def __init__(self) -> None:
+        self._transform = Transform()
+        self._inputs: list[Tensor] = []
+        self._tangents: list[Tensor] = []
+
+    def enter(self, original: Function) -> Any:
+        level = original()
+        self._transform = Transform()
+        torch.set_grad_enabled(True)
+        return level
+
+    def exit(self, original: Function, **options: Any) -> None:
+        torch.set_grad_enabled(self._transform.outer_grad_mode)
+        self._inputs, self._tangents = [], []
+        original(**options)
+
+    def make_dual(self, original: Function, tensor: Tensor, tangent: Tensor, **options: Any) -> Any:
+        variable = self._transform.variable(tensor)
+        self._transform.result(())
+        self._inputs.append(variable)
+        self._tangents.append(tangent)
+        with torch.enable_grad():
+            with paused():
+                dual = original(variable.clone(), tangent.clone(), **options).clone()
+            _C.bind_like(dual, variable)
+        return dual
+
+    def unpack_dual(self, original: Function, tensor: Tensor, **options: Any) -> Any:
+        with paused():
+            primal, real = original(tensor, **options)
+        if real is None:
+            return forward_ad.UnpackedDualTensor(tensor, None)
+        (tangent,) = push_forward([tensor], self._inputs, self._tangents)
+        if tangent is None:
+            problem = "the tangent passes through no_grad, or has no reverse-mode derivative"
+            advice = "Put no_grad around dual_level, not inside it."
+            refuse("forward_ad.unpack_dual", problem, advice)
+        with forward_ad._set_fwd_grad_enabled(False):
+            parts = (tensor.clone(), with_example(tangent, real))
+        return forward_ad.UnpackedDualTensor(*released(parts, self._transform.outer_grad_mode))
+
+
+def install(patches: Patches) -> None:
+    level = _Level()
+    patches.divert(forward_ad.enter_dual_level, when_listening(level.enter))
+    patches.divert(forward_ad.exit_dual_level, when_listening(level.exit))
+    patches.divert(forward_ad.make_dual, when_listening(level.make_dual))
+    patches.divert(forward_ad.unpack_dual, when_listening(level.unpack_dual))

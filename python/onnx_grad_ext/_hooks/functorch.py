@@ -1,0 +1,156 @@
+"""The derivatives of torch.func. jacrev, jacfwd and hessian are PyTorch's, built on these."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import apis
+from torch._functorch import eager_transforms as real
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+from . import forward_mode, jacobians, maps
+from .patches import Function, Patches, paused, probing, refuse, reroute, tripwire, when_listening
+from .transforms import (
+    Transform,
+    or_zeros,
+    pull_back,
+    push_forward,
+    released,
+    standard_basis,
+    with_example,
+)
+
+
+class _Call:
+    """A function's results, and the variables among its arguments."""
+
+    def __init__(self, func: Function, args: Any, argnums: Any, has_aux: bool) -> None:
+        self.transform = Transform()
+        numbers = tuple(range(len(args))) if argnums is None else argnums
+        leaves, self.input_structure = pytree.tree_flatten(real._slice_argnums(args, numbers))
+        self.inputs = [self.transform.variable(x) for x in leaves]
+        chosen = pytree.tree_unflatten(self.inputs, self.input_structure)
+        numbers = real._validate_and_wrap_argnums(numbers, len(args))
+        versions = [x._version for x in self.inputs]
+        with torch.enable_grad():
+            self.value = func(*real._replace_args(args, chosen, numbers))
+        if versions != [x._version for x in self.inputs]:
+            advice = "Let it work on a clone() of the argument."
+            problem = "the function writes to an argument that it is differentiated for"
+            refuse("torch.func", problem, advice)
+        self.aux: tuple[Any, ...] = ()
+        if has_aux:
+            if not isinstance(self.value, tuple) or len(self.value) != 2:
+                raise RuntimeError("with has_aux, the function must return (output, aux)")
+            self.value, self.aux = self.value[0], self.value[1:]
+        self.outputs, self.output_structure = pytree.tree_flatten(self.value)
+        real.assert_non_empty_tensor_output(self.outputs, "torch.func")
+        self._alone = isinstance(argnums, int)
+
+    def pull(self, seeds: Sequence[Tensor | None], create_graph: bool) -> Any:
+        gradients = pull_back(self.outputs, self.inputs, seeds, create_graph)
+        tree = pytree.tree_unflatten(gradients, self.input_structure)
+        return tree[0] if self._alone else tree
+
+    def push(self, tangents: Any) -> list[Tensor]:
+        leaves, structure = pytree.tree_flatten(tangents)
+        if structure != self.input_structure:
+            raise RuntimeError("the tangents must have the structure of the primals")
+        return or_zeros(push_forward(self.outputs, self.inputs, leaves), self.outputs)
+
+
+def _grad_and_value(
+    original: Function, func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
+    call = _Call(functools.partial(func, **kwargs), args, argnums, has_aux)
+    if not isinstance(call.value, Tensor) or call.value.dim() != 0:
+        raise RuntimeError("torch.func.grad needs a function that returns a scalar tensor")
+    with torch.enable_grad():
+        gradients = call.pull([None], create_graph=True)
+    return call.transform.result((gradients, (call.value, *call.aux) if has_aux else call.value))
+
+
+def _vjp(
+    original: Function, func: Function, *primals: Any, argnums: Any = None, has_aux: bool = False
+) -> Any:
+    call = _Call(func, primals, argnums, has_aux)
+
+    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
+        seeds, structure = pytree.tree_flatten(cotangents)
+        if structure != call.output_structure:
+            raise RuntimeError("the cotangents must have the structure of the function's outputs")
+        create_graph = torch.is_grad_enabled() if create_graph is None else create_graph
+        return released(call.pull(seeds, create_graph), create_graph)
+
+    value, aux = call.transform.result((call.value, call.aux))
+    return (value, pull, *aux)
+
+
+def _jvp(original: Function, func: Function, primals: Any, tangents: Any, **options: Any) -> Any:
+    call = _Call(func, primals, options["argnums"], options["has_aux"])
+    pushed = call.push(tangents)
+    # Inside vmap, the run on all samples uses PyTorch's forward mode anyway.
+    if not maps.in_sample():
+        examples = None
+        # That mode lacks many operators, and cannot see into a pullback of ours.
+        with paused(), contextlib.suppress(RuntimeError):
+            examples = pytree.tree_leaves(original(func, primals, tangents, **options)[1])
+        if examples is not None:
+            pushed = [with_example(*pair) for pair in zip(pushed, examples, strict=True)]
+    tree = pytree.tree_unflatten(pushed, call.output_structure)
+    return call.transform.result((call.value, tree, *call.aux))
+
+
+def _linearize(original: Function, func: Function, *primals: Any) -> Any:
+    def push(*tangents: Any) -> Any:
+        return torch.func.jvp(func, primals, tangents)[1]
+
+    return func(*primals), push
+
+
+def _jacrev(original: Function, *args: Any, **options: Any) -> Any:
+    return original(*args, **{**options, "chunk_size": None})
+
+
+def _basis_in_chunks(
+    original: Function, tensors: Any, numels: Any, chunk_size: int | None = None
+) -> Iterator[Any]:
+    """A graph gains nothing from chunks. Only for a size of 1 does the caller count on them."""
+    if chunk_size == 1:
+        return iter(original(tensors, numels, chunk_size))
+    return iter([standard_basis(tensors)])
+
+
+def install(patches: Patches) -> None:
+    patches.while_listening(real, "grad_and_value_impl", _grad_and_value)
+    patches.while_listening(real, "_vjp_with_argnums", _vjp)
+    patches.while_listening(real, "_jvp_with_argnums", _jvp)
+    patches.while_listening(real, "_chunked_standard_basis_for_", _basis_in_chunks)
+    patches.divert(real.jacrev, when_listening(_jacrev))
+    patches.divert(real.linearize, when_listening(_linearize))
+    maps.install(patches)
+    jacobians.install(patches)
+    forward_mode.install(patches)
+
+
+def _tripping_vmap(original: Function) -> Function:
+    def vmap_impl(*args: Any, **kwargs: Any) -> Any:
+        # The tracer cannot follow vmap. The default exporter mostly can, and gets to try.
+        if torch._C._get_tracing_state() or probing():
+            reroute()
+        return original(*args, **kwargs)
+
+    return vmap_impl
+
+
+def trip(patches: Patches) -> None:
+    for name in ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums"):
+        patches.wrap(real, name, tripwire)
+    patches.wrap(apis, "vmap_impl", _tripping_vmap)
+    patches.wrap(forward_ad, "enter_dual_level", tripwire)

@@ -1,0 +1,59 @@
+"""torch.autograd.functional's Jacobians and Hessians, as one batched gradient for each output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import functional
+
+from .. import _C
+from .maps import map_samples, one_by_one
+from .patches import Patches, when_listening
+from .transforms import pull_back, standard_basis
+
+
+def _rows(output: Tensor, inputs: Any, create_graph: bool) -> tuple[Tensor, ...]:
+    def row(seeds: list[Tensor]) -> list[Tensor]:
+        return pull_back([output], inputs, seeds, create_graph)
+
+    if output.dim() == 0:
+        return tuple(row([torch.ones_like(output)]))
+    basis = list(standard_basis([output]))
+    if _C.has_hooks(output):
+        rows = one_by_one(row)(basis)  # A hook may keep what it sees of each row.
+    else:
+        rows = map_samples(row, one_by_one(row), basis)
+    return tuple(r.reshape((*output.shape, *x.shape)) for r, x in zip(rows, inputs, strict=True))
+
+
+def _jacobian(
+    original: Callable[..., Any],
+    func: Callable[..., Any],
+    inputs: Any,
+    create_graph: bool = False,
+    strict: bool = False,
+    vectorize: bool = False,
+    strategy: str = "reverse-mode",
+) -> Any:
+    if vectorize or strategy != "reverse-mode":
+        return original(func, inputs, create_graph, strict, vectorize, strategy)
+    helpers: Any = functional
+    with torch.enable_grad():
+        several_inputs, inputs = helpers._as_tuple(inputs, "inputs", "jacobian")
+        inputs = helpers._grad_preprocess(inputs, create_graph=create_graph, need_graph=True)
+        several_outputs, outputs = helpers._as_tuple(func(*inputs), "outputs", "jacobian")
+        helpers._check_requires_grad(outputs, "outputs", strict=strict)
+        blocks = tuple(_rows(output, inputs, create_graph) for output in outputs)
+        return helpers._tuple_postprocess(blocks, (several_outputs, several_inputs))
+
+
+def _flat_basis(original: Any, tensors: Any, numels: Any) -> tuple[Tensor, ...]:
+    return standard_basis([x.flatten() for x in tensors])
+
+
+def install(patches: Patches) -> None:
+    patches.divert(functional.jacobian, when_listening(_jacobian))
+    patches.wrap(functional, "_construct_standard_basis_for", when_listening(_flat_basis))

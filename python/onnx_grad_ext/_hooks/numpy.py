@@ -1,0 +1,178 @@
+"""The ways from PyTorch to NumPy, and back."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from .. import _C
+from . import origin
+from .numbers import example_of, is_number
+from .numpy_array import (
+    TracedArray,
+    call_function,
+    call_ufunc,
+    escape,
+    is_traced,
+    leaves_of,
+    map_leaves,
+)
+from .patches import Function, Patches, paused, probing, reroute
+
+# These take no array through which NumPy could hand us the call.
+_UNDISPATCHED = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
+prod zeros"""
+# Given a tensor, these call its method of the same name, so that a gradient passes.
+_DELEGATING = """argmax argmin argsort around clip cumprod cumsum moveaxis nonzero repeat reshape
+round squeeze swapaxes take transpose"""
+_OPERATORS: dict[Any, Function] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+
+
+def _unwrapped(tree: Any) -> Any:
+    if not any(type(x) is TracedArray for x in leaves_of(tree)):
+        return tree
+    return map_leaves(lambda x: x.read() if type(x) is TracedArray else x, tree)
+
+
+def _taking_arrays(original: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(*map(_unwrapped, args), **kwargs)
+
+
+def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(array) is TracedArray:
+        return array.read().detach()
+    return original(array, *args, **kwargs)
+
+
+def _copying(original: Function, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch.tensor, which would warn if it were given the tensor itself."""
+    if type(data) is not TracedArray:
+        return original(_unwrapped(data), *args, **kwargs)
+    copy = data.read().to(kwargs.get("device"), kwargs.get("dtype"), copy=True)
+    return copy.requires_grad_(kwargs.get("requires_grad", False))
+
+
+def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
+    if not any(map(is_traced, leaves_of((args, kwargs)))):
+        return original(*args, **kwargs)
+    return call_function(original, args, kwargs)
+
+
+def _len(original: Function, value: Any, /) -> Any:
+    return original(value.tensor if type(value) is TracedArray else value)
+
+
+def _tensor_array(original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with paused():
+        array = original(tensor, *args, **kwargs)
+    escape(tensor)
+    return array
+
+
+def _tensor_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    leaves = leaves_of((args, kwargs))
+    delegated = function.__name__ in _DELEGATING.split() and not is_number(leaves[0])
+    if (
+        not _C.listening()
+        or not any(map(is_traced, leaves))
+        or (delegated and type(args[0]) is not TracedArray)
+    ):
+        return getattr(function, "_implementation", function)(*args, **kwargs)
+    return call_function(function, args, dict(kwargs))
+
+
+def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    first = inputs[0]
+    is_scalar = type(first) is not TracedArray and isinstance(first, np.generic | np.ndarray)
+    if (
+        is_scalar
+        and first.ndim == 0
+        and ufunc in _OPERATORS
+        and method == "__call__"
+        and not kwargs
+    ):
+        # Without this hook, `np.float64(2) * tensor` is the tensor's own operator.
+        return _OPERATORS[ufunc](first.item(), inputs[1])
+    tensors = [x for x in inputs if isinstance(x, Tensor) and not is_number(x)]
+    if _C.listening() and any(map(is_traced, inputs)):
+        result = call_ufunc(ufunc, method, inputs, kwargs)
+        return _unwrapped(result) if tensors and "out" not in kwargs else result
+
+    def plain(x: Any) -> Any:
+        return example_of(x) if is_number(x) else np.asarray(x) if isinstance(x, Tensor) else x
+
+    result = getattr(ufunc, method)(*map(plain, inputs), **map_leaves(plain, kwargs))
+    return (
+        torch.as_tensor(result)
+        if tensors and isinstance(result, np.ndarray | np.generic)
+        else result
+    )
+
+
+def install(patches: Patches) -> None:
+    functions = [(torch, "from_numpy"), *((np, name) for name in _UNDISPATCHED.split())]
+    originals = {id(getattr(owner, name)): (owner, name) for owner, name in functions}
+
+    def to_numpy(original: Function, tensor: Tensor, **options: Any) -> Any:
+        with paused():
+            array = original(tensor, **options)
+        if not is_traced(tensor):
+            return array
+        # The caller may have imported those functions by name.
+        module = sys.modules.get(origin.caller().f_globals.get("__name__", ""))
+        for alias, value in list(vars(module).items()) if module else ():
+            if id(value) in originals:
+                patches.set(module, alias, getattr(*originals[id(value)]))
+        return TracedArray(tensor.detach().cpu())
+
+    patches.while_listening(Tensor, "numpy", to_numpy)
+    patches.while_listening(Tensor, "__array__", _tensor_array)
+    patches.set(Tensor, "__array_function__", _tensor_function)
+    patches.set(Tensor, "__array_ufunc__", _tensor_ufunc)
+    for name in _UNDISPATCHED.split():
+        patches.while_listening(np, name, _undispatched)
+    patches.while_listening(builtins, "len", _len)
+
+    patches.while_listening(torch, "from_numpy", _from_array)
+    # torch.Tensor(array) and torch.FloatTensor(array) come through here.
+    patches.while_listening(torch.utils.dlpack, "from_dlpack", _from_array)
+    patches.while_listening(torch, "tensor", _copying)
+    for name in ("as_tensor", "asarray"):
+        patches.while_listening(torch, name, _taking_arrays)
+    for name in ("__getitem__", "__setitem__"):
+        patches.while_listening(Tensor, name, _taking_arrays)
+
+
+def _tripping(original: Function) -> Function:
+    def to_numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch's exporter calls it too, on real weights.
+        if torch._C._get_tracing_state() or probing() or is_fake(tensor):
+            reroute()
+        return original(tensor, *args, **kwargs)
+
+    return to_numpy
+
+
+def trip(patches: Patches) -> None:
+    patches.wrap(Tensor, "numpy", _tripping)

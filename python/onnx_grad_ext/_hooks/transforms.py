@@ -1,0 +1,135 @@
+"""What the derivatives of torch.func mean, said with torch.autograd.grad on plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+from .. import _C
+from .patches import paused
+
+# Marks a leaf whose transform is over. To the model, nothing requires a gradient because of it.
+_RETIRED = "_onnx_grad_ext_retired"
+
+
+def _reaches_a_live_leaf(tensor: Tensor) -> bool:
+    if tensor.grad_fn is None:
+        return not hasattr(tensor, _RETIRED)
+    waiting: list[Any] = [tensor.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable") and not hasattr(node.variable, _RETIRED):
+            return True
+        fresh = {following for following, _ in node.next_functions} - {None} - seen
+        seen |= fresh
+        waiting += fresh
+    return False
+
+
+class Transform:
+    """One derivative. It is invisible from outside, but gradients from there pass through it."""
+
+    def __init__(self) -> None:
+        self.outer_grad_mode = torch.is_grad_enabled()
+        self._leaves: list[Tensor] = []
+
+    def variable(self, tensor: Any) -> Tensor:
+        """A tensor of the same value, to differentiate with respect to."""
+        if not isinstance(tensor, Tensor):
+            raise ValueError(f"a transform differentiates for tensors, not for {type(tensor)}")
+        if tensor.requires_grad and self.outer_grad_mode:
+            with torch.enable_grad():
+                return tensor.clone()
+        self._leaves.append(tensor.detach().requires_grad_())
+        return self._leaves[-1]
+
+    def result(self, tree: Any) -> Any:
+        """Ends the transform. Its results require a gradient only for the sake of others."""
+        for leaf in self._leaves:
+            setattr(leaf, _RETIRED, True)
+        return released(tree, self.outer_grad_mode)
+
+
+def released(tree: Any, grad_mode: bool) -> Any:
+    def release(tensor: Tensor) -> Tensor:
+        needed = not tensor.requires_grad or (grad_mode and _reaches_a_live_leaf(tensor))
+        return tensor if needed else tensor.detach()
+
+    # Unrecorded, these may be vmap's wrappers, which hide their history.
+    return pytree.tree_map_only(Tensor, release, tree) if _C.listening() else tree
+
+
+def _gradients(
+    outputs: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor | None],
+    create_graph: bool,
+) -> Sequence[Tensor | None]:
+    live = [
+        (y, g) for y, g in zip(outputs, seeds, strict=True) if y is not None and y.requires_grad
+    ]
+    if not live or not inputs:
+        return [None] * len(inputs)
+    ys: Any = [y for y, _ in live]
+    gs: Any = [g for _, g in live]
+    return torch.autograd.grad(ys, inputs, gs, True, create_graph, allow_unused=True)
+
+
+def or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(tensors, likes, strict=True)
+    return [torch.zeros_like(like) if x is None else x for x, like in pairs]
+
+
+def pull_back(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    seeds: Sequence[Tensor | None],
+    create_graph: bool,
+) -> list[Tensor]:
+    return or_zeros(_gradients(outputs, inputs, seeds, create_graph), inputs)
+
+
+def push_forward(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The pullback is linear in its seeds, so its own pullback is the forward derivative."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(False):
+        live = [y for y in outputs if y.requires_grad]
+        seeds = [torch.ones_like(y).requires_grad_() for y in live]
+        pulled = _gradients(live, inputs, seeds, True)
+        pushed = iter(_gradients(pulled, seeds, tangents, True))
+    for seed in seeds:
+        setattr(seed, _RETIRED, True)
+    return [next(pushed) if y.requires_grad else None for y in outputs]
+
+
+def with_example(tangent: Tensor, real: Tensor) -> Tensor:
+    """The recorded tangent, holding what PyTorch's forward mode gave.
+
+    That mode skips hooks, ignores no_grad and has its own rule in a Function. If any of these
+    makes a difference, the self-check finds it.
+    """
+    with torch.enable_grad():
+        tangent = tangent.clone()
+    with paused():
+        tangent.data.copy_(real.detach())
+    return tangent
+
+
+def standard_basis(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The rows of one identity matrix, cut into pieces of the tensors' shapes."""
+    counts = [x.numel() for x in tensors]
+    total = sum(counts[1:], counts[0])
+    pieces, start = [], 0
+    for x, count in zip(tensors, counts, strict=True):
+        rows = torch.arange(total, device=x.device).unsqueeze(1)
+        ones = rows == torch.arange(count, device=x.device) + start
+        pieces.append(ones.to(x.dtype).reshape((total, *x.shape)))
+        start = start + count
+    return tuple(pieces)
