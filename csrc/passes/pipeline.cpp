@@ -8,6 +8,7 @@
 #include "ir/rewriter.h"
 #include "onnx/emit.h"
 #include "passes/batch.h"
+#include "passes/forms.h"
 #include "passes/legalise.h"
 #include "passes/simplify.h"
 #include "passes/walk.h"
@@ -58,8 +59,9 @@ OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
     refuse("opset " + std::to_string(target.opset) + " is too old",
            "Pass opset_version=" + std::to_string(kOldestOpset) + " or later.");
   }
-  Program program = logged("legalise", legalise(optimised, target));
-  program = logged("simplify", legalise(simplify(program), target));
+  Program program = logged("choose forms", sharpenSigmoids(multiplyByMasks(optimised)));
+  program = logged("legalise", legalise(program, target));
+  program = logged("simplify", legalise(simplify(program, true), target));
   return emitOnnx(program, target);
 }
 

@@ -40,23 +40,27 @@ Exprs inFloat64(const Node& n, const Target&) {
 
 Expr logistic(Expr x) { return 1 / (1 + exp(-x)); }
 
-/// What 1 + x loses to rounding.
-Expr lostBesideOne(Expr x) { return x - ((1 + x) - 1); }
-
 Exprs expandLog1p(const Node& n) {
-  // Outside these bounds nothing that matters is lost, and at them nothing at all.
+  // The second term restores what 1 + x loses to rounding. Beyond these bounds that is nothing that
+  // matters, and at them nothing at all.
   const Expr near = clamp(n[0], -0.5, 1);
-  return {log(1 + n[0]) + lostBesideOne(near) / (1 + near)};
+  return {log(1 + n[0]) + (near - ((1 + near) - 1)) / (1 + near)};
 }
 
+/// relu(x) + log1p(exp(-|x|)).
 Exprs expandSoftplus(const Node& n) {
-  const Expr small = exp(-abs(n[0]));
-  return {relu(n[0]) + (log(1 + small) + lostBesideOne(small))};
+  const Expr x = n[0];
+  if (isReducedFloat(x.dtype())) return computedIn(n, x.dtype(), DType::Float);
+  if (x.dtype() == DType::Double) return {relu(x) + log1p(exp(-abs(x)))};
+  // The second term is log((y + 1/2) / (y - 1/2)), whose continued fraction costs less than Log.
+  // Its numerators 1/12, 1/15 and 9/140 are adjusted for a relative error of 1e-8 from y = 3/2 on.
+  const Expr y = exp(abs(x)) + 0.5;
+  return {relu(x) + 1 / (y - 0.08333376736 / (y - 0.06659920666 / (y - 0.06804086830 / y)))};
 }
 
-/// Round came with opset 11.
+/// Round came with opset 11, and WebGPU lacks it.
 Exprs legaliseRound(const Node& n, const Target& target) {
-  if (target.opset >= 11) return {};
+  if (target.opset >= 11 && !target.portable) return {};
   const Expr below = floor(n[0]), fraction = n[0] - below;
   const Expr odd = floor(below / 2) * 2 < below;
   return {below + cast((fraction > 0.5) | (eq(fraction, 0.5) & odd), below.dtype())};

@@ -46,9 +46,10 @@ Exprs legaliseScatterAdd(const Node& n, const Target& target) {
     const Expr rows = moveAxis(updates, axis, 0);
     return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
   }
-  // ScatterND would need no expanded index, but it loses updates on several threads.
-  const Expr spread = expand(alongAxis(index, axis, updates.rank()), updates.shape());
-  return {scatterElements(zerosLike(n.result()), axis, spread, updates, Combine::Add)};
+  if (!target.portable && slotsPay(updates, axis, n[2])) {
+    return {addRowsInSlots(updates, axis, index, n[2])};
+  }
+  return {addRowsByElements(zerosLike(n.result()), updates, axis, index)};
 }
 
 Expr scatterElementsGradient(const Node& n, size_t i, Expr g) {

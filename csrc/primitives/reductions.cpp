@@ -137,8 +137,8 @@ Exprs legaliseSoftmax(const Node& n, const Target& target) {
 }
 
 Exprs legaliseLogSoftmax(const Node& n, const Target& target) {
-  if (n[0].dtype() != DType::Double) return legaliseSoftmax(n, target);
-  // ONNX Runtime takes this logarithm in float32.
+  if (n[0].dtype() != DType::Double && !target.portable) return legaliseSoftmax(n, target);
+  // ONNX Runtime takes this logarithm in float32, and WebGPU has no LogSoftmax.
   const Ints axes{n.integer("axis")};
   const Expr shifted = n[0] - amax(n[0], axes, true);
   return {shifted - log(sum(exp(shifted), axes, true))};

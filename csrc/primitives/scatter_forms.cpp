@@ -59,6 +59,38 @@ Expr combineRowsBySorting(Expr updates, Expr index, Expr size, Combine combine) 
                 slice(rowOf, 0, 0, size));
 }
 
+bool slotsPay(Expr updates, int64_t axis, Expr size) {
+  const Shape& shape = updates.shape();
+  const auto rows = exampleOf(shape[axis]), targets = exampleOf(size);
+  const auto width = exampleOf(numel({shape.begin() + axis + 1, shape.end()}));
+  // With fewer rows than targets, most slots would be empty.
+  return rows && targets && width && *width >= 16 && *rows >= *targets;
+}
+
+Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size) {
+  const Expr count = index.size(0);
+  const Expr sizes = addRowsByElements(zeros({size}, DType::Int64), fullLike(index, 1), 0, index);
+  const Expr starts = cumsum(sizes, 0) - sizes;
+  index = nonNegative(index, size);
+  const Expr order = topIndices(index, 0, count, false);
+  // Enough for the busiest target, unless that would take more than twice the rows' memory.
+  const Expr slots =
+      minimum(amax(pad(sizes, 0, 0, 1, 1), {0}), floorDivide(2 * count, maximum(size, 1)) + 1);
+  const Expr places =
+      where(iota(slots) < unsqueeze(sizes, 1), unsqueeze(starts, 1) + iota(slots), count);
+  const Expr rows = gather(pad(order, 0, 0, 1, count), 0, places);
+  const Expr totals = sum(gather(pad(updates, axis, 0, 1), axis, rows), {axis + 1});
+
+  const Expr rank = iota(count) - gather(starts, 0, gather(index, 0, order));
+  const Expr rest = gather(order, 0, nonzero(rank >= slots));
+  return addRowsByElements(totals, gather(updates, axis, rest), axis, gather(index, 0, rest));
+}
+
+Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {
+  const Expr spread = expand(alongAxis(index, axis, updates.rank()), updates.shape());
+  return scatterElements(x, axis, spread, updates, Combine::Add);
+}
+
 Expr combined(Expr a, Expr b, Combine combine) {
   switch (combine) {
     case Combine::Add:

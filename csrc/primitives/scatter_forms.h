@@ -13,6 +13,15 @@ Expr flatPositions(Expr x, int64_t axis, Expr index);
 /// none. It sorts the rows, and then takes a logarithmic number of steps.
 Expr combineRowsBySorting(Expr updates, Expr index, Expr size, Combine combine);
 
+/// Whether addRowsInSlots is likely to be faster than ScatterElements, going by the example.
+bool slotsPay(Expr updates, int64_t axis, Expr size);
+/// scatterAdd along a vector of indices, for opset 16 and later. ScatterElements adds one number at
+/// a time. This gives each target a few slots, gathers its rows into them, and sums the slots.
+Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size);
+/// The same by ScatterElements, into x. ScatterND needs no expanded index, but it loses updates on
+/// several threads.
+Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index);
+
 /// a and b combined, element by element.
 Expr combined(Expr a, Expr b, Combine combine);
 

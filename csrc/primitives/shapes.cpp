@@ -99,7 +99,8 @@ Names reshapeInOnnx(const Node& n, OnnxEmitter& out) {
 Names expandInOnnx(const Node& n, OnnxEmitter& out) {
   const Expr x = n[0];
   Shape shape = n.inputsFrom(1);
-  if (x.is(prim::constant) && x.rank() == 0) {
+  if (x.is(prim::constant) && x.rank() == 0 &&
+      (!out.target().portable || x.dtype() == DType::BFloat16)) {
     const bool viaFloat = x.dtype() == DType::BFloat16;
     const Expr value = viaFloat ? cast(x, DType::Float) : x;
     const OnnxTensor element{"", value.dtype(), {1}, bytesOf(value.node())};

@@ -1,0 +1,195 @@
+"""Each rewrite keeps the values, and saves the work that it is meant to."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Fn, check, check_gradients, leaf, operator_types
+from torch import nn
+from torch.autograd import grad
+
+ROWS = {0: {0: "n"}}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def batches(*rest):
+    return [(torch.randn(n, *rest),) for n in (5, 2, 1, 0)]
+
+
+def count(proto, *types):
+    return sum(each in types for each in operator_types(proto))
+
+
+def gradient(score, **members):
+    def run(*args):
+        *before, x = args
+        x = leaf(x)
+        return grad(score(*before, x).sum(), x)[0]
+
+    return Fn(run, **members)
+
+
+def test_the_seed_of_a_sum_is_never_built():
+    model = gradient(lambda self, x: self.head(x.tanh()), head=nn.Linear(4, 3))
+    proto = check(model, batches(4), ROWS)
+    assert count(proto, "Expand", "Shape") == 0
+
+
+def test_expansions_sink():
+    def function(x):
+        wide = x[:, :1, None].expand(-1, 4, 6)
+        return [
+            *(wide.exp() * 2, wide.permute(2, 0, 1)[1:3], wide.flatten(1), wide.reshape(-1, 8, 3)),
+            *(wide.flatten(0, 1), wide.sum(1), wide.sum((0, 2)), wide.flip(0, 1), wide @ wide.mT),
+            *(
+                F.pad(wide, (1, 0), value=2),
+                torch.cat([wide, wide * 2], 1),
+                wide[:, :, :4] + x[:, None],
+            ),
+        ]
+
+    check_gradients(function, batches(4), ROWS, order=1)
+
+
+def test_the_sum_of_no_copies_of_infinity_is_zero():
+    inputs = [(torch.zeros(n), torch.tensor([math.inf])) for n in (2, 0)]
+    check(lambda x, y: y.expand(x.shape[0]).sum(), inputs, ROWS)
+
+
+def test_an_expansion_that_only_run_time_decides():
+    inputs = [(torch.randn(a, 2), torch.randn(b, 2)) for a, b in ((3, 3), (1, 4), (1, 0))]
+    dynamic = {0: {0: "a"}, 1: {0: "b"}}
+    check_gradients(lambda a, b: (a.expand_as(b).exp(), a.expand_as(b).sum(0)), inputs, dynamic)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.permute(2, 0, 1).permute(0, 2, 1),
+        lambda x: x.permute(2, 1, 0).unflatten(0, (2, 3)).permute(3, 1, 2, 0),
+        lambda x: x.permute(2, 1, 0).flatten(0, 1).T,
+        lambda x: x.permute(2, 0, 1).unflatten(0, (3, 2)).flatten(2)[None].permute(3, 0, 2, 1),
+    ],
+)
+def test_permutations_merge(function):
+    assert count(check(function, batches(4, 6), ROWS), "Transpose") == 1
+
+
+def test_permutations_stay_apart_where_a_reshape_mixes_axes():
+    check(lambda x: x.mT.reshape(x.shape[0], 4, 6).permute(2, 0, 1), batches(4, 6), ROWS)
+
+
+def test_the_gradient_of_a_split_is_one_concatenation():
+    def score(x):
+        a, b, c = x.chunk(3, 1)
+        return a * b.sin() + c.exp()
+
+    proto = check(gradient(score), batches(6), ROWS)
+    assert (count(proto, "Concat"), count(proto, "Pad", "Add")) == (1, 0)
+
+
+def test_gradients_of_pieces_that_overlap_or_leave_gaps():
+    def score(x):
+        pieces = x[:, 0:2].sin() * x[:, 1:3] + x[:, 5:7].exp() * x[:, 5:7].T.T + x[:, 3:7:2]
+        return pieces.sum() + x[1:].cos().sum() + x[:1].exp().sum() + x[:, 7].square().sum()
+
+    check(gradient(score), batches(9), ROWS)
+
+
+def test_writes_to_each_column_are_one_concatenation():
+    def function(x):
+        y = torch.zeros_like(x)
+        for i in range(6):
+            y[:, i] = x[:, i].exp() * i
+        return y
+
+    assert count(check(function, batches(6), ROWS), "Concat") == 1
+
+
+def test_slices_move_ahead_of_products():
+    def function(self, x):
+        return self.last(x.sin()).tanh()[:, 2:4], (x @ x.T)[:1], x.exp().T[1::3][1:]
+
+    proto = check(Fn(function, last=nn.Linear(9, 50)), batches(9), ROWS)
+    assert any(n.op_type == "Slice" and n.input[0] == "last.bias" for n in proto.graph.node)
+
+
+def test_zeros_are_not_multiplied_by_weights():
+    def score(self, x):
+        y = self.last(x)
+        return y[:, 1:, 3:5].sin() * y.detach().sum()
+
+    assert count(check(gradient(score, last=nn.Linear(4, 9)), batches(3, 4), ROWS), "Pad") <= 1
+
+
+def test_signs_and_factors():
+    def function(x):
+        column = x[:, :1].exp()
+        return -x * 2 * 3, x + -x.sin(), -(x / column), -x * -x.cos(), x * column * 3 * column
+
+    check_gradients(function, batches(4), ROWS)
+    assert operator_types(check(lambda x: -x * 2 * 3, batches(4), ROWS)) == ["Mul"]
+
+
+def test_factors_that_keep_a_product_in_range_stay_in_order():
+    check(lambda x: x * 1e30 * 1e30, [(torch.tensor([1e-30]),)])
+
+
+def test_repeated_gradients_share_their_work():
+    def laplacian(self, x):
+        x = leaf(x)
+        slope = grad(self.net(x).sum(), x, create_graph=True)[0]
+        return sum(grad(slope[:, i].sum(), x, retain_graph=True)[0][:, i] for i in range(3))
+
+    net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+    proto = check(Fn(laplacian, net=net), batches(3), ROWS)
+    assert count(proto, "Tanh") == 2
+
+
+def test_an_index_that_is_equal_along_rows_moves_rows():
+    def function(x, index):
+        spread = index[:, None].expand(-1, 3)
+        return x.gather(0, spread), x.scatter_add(0, spread, x[index].exp())
+
+    inputs = [(torch.randn(4, 3), torch.randint(4, (k,))) for k in (7, 1, 0)]
+    proto = check_gradients(function, inputs, {1: {0: "k"}})
+    assert count(proto, "GatherElements") == 0
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.Hardtanh])
+def test_finite_gradients_are_masked_by_products(activation):
+    def loss(self, labels, x):
+        return F.cross_entropy(self.net(x), labels)
+
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), activation(), nn.Linear(8, 3))
+    labels = [[0, 2, 1], [1, -100, 0], [-100] * 3]
+    inputs = [(torch.tensor(each), torch.randn(3, 4)) for each in labels]
+    proto = check(gradient(loss, net=net), inputs)
+    assert not any(
+        n.op_type == "Where" and n.name.startswith("net.2/grad") for n in proto.graph.node
+    )
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda self, w, x: self.first(x).relu().sqrt(),
+        lambda self, w, x: self.first(x).relu().log(),
+        lambda self, w, x: self.first(x).relu() * w,
+        lambda self, w, x: self.first(x).relu() * self.mask,
+        lambda self, w, x: (self.first(x).relu() - self.first(x) * 1e3).exp(),
+        lambda self, w, x: self.second(self.first(x).relu()).abs().sqrt(),
+    ],
+)
+def test_a_mask_still_stops_infinities_and_nans(score):
+    first, second = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    with torch.no_grad():
+        first.weight.copy_(torch.eye(2))
+    mask = nn.Buffer(torch.tensor([1, math.inf]))
+    x, w = torch.tensor([[1.0, -1.0], [-1.0, -2.0]]), torch.tensor([[1, math.nan], [math.inf, 1]])
+    check(gradient(score, first=first, second=second, mask=mask), [(w, x)])
