@@ -36,7 +36,7 @@ def map_leaves(function: Function, tree: Any) -> Any:
         return slice(*map(function, (tree.start, tree.stop, tree.step)))
     if isinstance(tree, dict):
         return {key: map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, (tuple, list)):
+    if isinstance(tree, (tuple, list)) and not hasattr(tree, "source_tensor"):
         items = [map_leaves(function, item) for item in tree]
         return items if isinstance(tree, list) else tuple(items)
     return function(tree)
@@ -49,14 +49,14 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 def is_traced(value: Any) -> bool:
-    if type(value) is TracedArray:
+    if isinstance(value, TracedArray):
         return True
     return isinstance(value, Tensor) and _C.varies(value) != 0
 
 
 def _example(value: Any) -> Any:
     """What eager code would hold. It is read-only, so that no write goes unnoticed."""
-    if type(value) is TracedArray:
+    if isinstance(value, TracedArray):
         return _example(value.tensor)[() if value.scalar else ...]
     if is_number(value):
         return example_of(value)
@@ -74,7 +74,7 @@ def _constant(array: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _operand(value: Any) -> Any:
-    if type(value) is TracedArray:
+    if isinstance(value, TracedArray):
         return value.read()
     if isinstance(value, np.generic):
         return value.item()
@@ -101,16 +101,20 @@ def _agrees(result: Any, expected: Any, operands: list[Any]) -> bool:
     return bool(np.allclose(found, expected, slack, slack * scale, equal_nan=True))
 
 
+def _traced_like(tensor: Tensor, expected: Any) -> TracedArray:
+    return TracedArray(tensor) if isinstance(expected, np.ndarray) else TracedScalar(tensor)
+
+
 def _poisoned(name: str, problem: str, expected: Any) -> TracedArray:
     tensor = _constant(expected)
     _C.poison(tensor, name, problem, _ADVICE)
-    return TracedArray(tensor, not isinstance(expected, np.ndarray))
+    return _traced_like(tensor, expected)
 
 
 def _aliasing_as_numpy(result: Tensor, expected: Any, operands: list[Any]) -> TracedArray:
-    array = TracedArray(result, not isinstance(expected, np.ndarray))
+    array = _traced_like(result, expected)
     for operand in operands:
-        if type(operand) is not TracedArray:
+        if not isinstance(operand, TracedArray):
             continue
         with paused():
             memory = operand.tensor.numpy()
@@ -171,7 +175,7 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
 
 
 def _into(name: str, out: Any, result: Any) -> Any:
-    if type(out) is not TracedArray:
+    if not isinstance(out, TracedArray):
         problem = "it writes a traced value into a NumPy array that is not traced"
         refuse(name, problem, "Write `a = a + b`, or make the array with numpy.zeros_like.")
     out.writable(name).copy_(to_tensor(result))
@@ -259,10 +263,11 @@ def _method_with_sizes(function: Function) -> Function:
 class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     """It is no subclass of ndarray, since compiled code would then read it unnoticed."""
 
-    def __init__(self, tensor: Tensor, scalar: bool = False) -> None:
+    #: It stands for a NumPy scalar, not an array.
+    scalar = False
+
+    def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        #: It stands for a NumPy scalar, not an array.
-        self.scalar = scalar
         #: NumPy made a view of these, as with a negative step, where PyTorch made a copy.
         self.copied_from: list[_Version] = []
 
@@ -357,17 +362,6 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
         return call_ufunc(ufunc, method, inputs, kwargs)
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Function, types: Any, args: Any, kwargs: Any = None
-    ) -> Any:
-        def _operand(value: Any) -> Any:
-            if type(value) is not TracedArray:
-                return value
-            return item(value.read()) if value.scalar else value.read()
-
-        return function(*map_leaves(_operand, args), **map_leaves(_operand, kwargs or {}))
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if _C.listening():
             escape(self.tensor)
@@ -376,6 +370,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __dlpack__(self, **options: Any) -> Any:
         # Its presence leads torch.tensor and its kin to from_dlpack, which takes the tensor back.
         return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.tensor.__dlpack_device__()
 
     def __len__(self) -> int:
         return len(self.tensor)
@@ -403,3 +400,16 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __format__(self, specification: str) -> str:
         return format(self._real(), specification)
+
+
+class TracedScalar(TracedArray):
+    """PyTorch takes a NumPy scalar wherever it takes a number."""
+
+    scalar = True
+
+    @classmethod
+    def __torch_function__(cls, function: Function, _: Any, args: Any, kwargs: Any = None) -> Any:
+        def number(value: Any) -> Any:
+            return item(value.read()) if isinstance(value, cls) else value
+
+        return function(*map_leaves(number, args), **map_leaves(number, kwargs or {}))
