@@ -227,8 +227,7 @@ class Planner final : public AtenEmitter {
 
   Register store(const Node& node) {
     const DType dtype = node.result().dtype();
-    const at::Tensor elements = toTensor(std::static_pointer_cast<const Bytes>(node.payload), dtype,
-                                         node.integers("sizes"));
+    const at::Tensor elements = toTensor(bytesOf(node), dtype, node.integers("sizes"));
     return out_.store(node.op == &prim::weight ? node.text("name") : "",
                       elements.to(scalarType(dtype)));
   }
