@@ -21,7 +21,7 @@ from ._state import State
 Array = npt.NDArray[Any]
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2}
-# An output that should be zero holds only rounding errors, so it is judged as if it were this large.
+# An output that should be zero holds only rounding errors, so it counts as this large.
 _SMALLEST_SCALE = 1e-2
 
 

@@ -40,11 +40,11 @@ TEST(Primitives, AllHaveAGradientUnlessNoneCanReachThem) {
   const NameSet expected = {// Their results are not floating.
                             "argmax", "argmin", "bitwise", "equal", "iota", "is_nan", "less",
                             "less_equal", "logical_and", "logical_not", "logical_or", "map_level",
-                            "nonzero", "top_indices",
-                            // Their operands are only sizes.
-                            "random_normal", "random_uniform",
-                            // No gradient passes, by definition, or user code gives it.
-                            "stop", "opaque"};
+                            "nonzero", "remainder", "top_indices",
+                            // No gradient passes, by definition.
+                            "stop",
+                            // Only legalising makes it, after all gradients are taken.
+                            "fused_recurrent"};
   EXPECT_EQ(primitivesWhere([](const Primitive& op) { return !op.differentiable() && !op.expand; }),
             expected);
 }
@@ -60,10 +60,10 @@ TEST(Primitives, AllLowerToOnnx) {
             NameSet());
 }
 
-TEST(Primitives, AllRunInLibtorch) {
+TEST(Primitives, AllRunInLibtorchUnlessOnlyLegalisingMakesThem) {
   EXPECT_EQ(
       primitivesWhere([](const Primitive& op) { return !op.aten && !op.expand && !isMarker(op); }),
-      NameSet());
+      NameSet{"fused_recurrent"});
 }
 
 }  // namespace
