@@ -41,4 +41,6 @@ def trip(patches: Patches) -> None:
         for name in ("_pack_padded_sequence", "_pad_packed_sequence"):
             patches.wrap(owner, name, tripwire)
     patches.wrap(torch._C._nn, "pad_sequence", tripwire)
+    # The function itself too, before it warns about lengths in a list.
+    patches.divert(rnn.pack_padded_sequence, tripwire)
     patches.wrap(rnn, "_packed_sequence_init_args", tripwire)
