@@ -32,8 +32,8 @@ struct Recorder::State {
   Builder::Use use{builder};
   Functionaliser functionaliser;
   Journal journal;
-  Bindings bindings{functionaliser, journal};
   Stash stash;
+  Bindings bindings{functionaliser, journal, stash};
   CallListener listener;
 
   Exprs inputs;
@@ -103,7 +103,8 @@ void Recorder::addWeight(const at::Tensor& tensor, const std::string& name, bool
   if (asInput) {
     std::vector<Axis> axes;
     for (const int64_t size : tensor.sizes()) axes.push_back({size, "", {}});
-    x = input(name, *dtype, axes, toBytes(tensor, false));
+    // A copy: state that was made for this recording is written to, and not rolled back.
+    x = input(name, *dtype, axes, toBytes(tensor, true));
     state_->inputs.push_back(x);
     state_->examples.push_back(tensor.detach().clone());
   } else {
