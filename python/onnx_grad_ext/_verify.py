@@ -149,22 +149,29 @@ def _eager(model: Any, args: tuple[Any, ...], carried: Sequence[str]) -> list[An
 
 
 def _feeds(declared: Sequence[Any], args: tuple[Any, ...]) -> dict[str, Array]:
+    values = _values_for(declared, list(filter(_is_value, pytree.tree_leaves(args))))
+    return {each.name: _to_array(x, each) for each, x in zip(declared, values, strict=True)}
+
+
+def _values_for(declared: Sequence[Any], leaves: list[Any]) -> list[Any]:
     """Pairs the file's inputs with the arguments, by order.
 
     A file may lack an input for a number, which is then a constant, or for an unused tensor.
     """
-    leaves = list(filter(_is_value, pytree.tree_leaves(args)))
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    for values in (tensors, leaves):
-        if len(values) == len(declared):
-            return {each.name: _to_array(x, each) for each, x in zip(declared, values, strict=True)}
-    places = _places(declared, leaves, range(len(leaves)))
-    if places is None or places[::-1] != _places(declared[::-1], leaves, range(len(leaves))[::-1]):
-        raise ValueError(
-            f"cannot tell which of the {len(leaves)} tensors and numbers in the arguments are the "
-            f"file's inputs {[each.name for each in declared]}. Pass a function of only those."
-        )
-    return {each.name: _to_array(leaves[i], each) for each, i in zip(declared, places, strict=True)}
+    if len(tensors) == len(declared) and all(map(_could_be, tensors, declared)):
+        return tensors
+    order = range(len(leaves))
+    places = _places(declared, leaves, order)
+    if places is not None and places[::-1] == _places(declared[::-1], leaves, order[::-1]):
+        return [leaves[i] for i in places]
+    if places is None and len(declared) in (len(tensors), len(leaves)):
+        # They do not fit, and ONNX Runtime will say how.
+        return tensors if len(declared) == len(tensors) else leaves
+    raise ValueError(
+        f"cannot tell which of the {len(leaves)} tensors and numbers in the arguments are the "
+        f"file's inputs {[each.name for each in declared]}. Pass a function of only those."
+    )
 
 
 def _places(declared: Sequence[Any], leaves: list[Any], order: Iterable[int]) -> list[int] | None:

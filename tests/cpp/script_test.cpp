@@ -29,7 +29,8 @@ onnx_grad_ext::Inputs batchOf(const Tensor& x) { return {{"x", x, {{0, "batch"}}
 TEST_F(Script, RewrittenModuleRunsWithoutAutogradAtOtherSizes) {
   const auto module = scriptModule(kForces);
   const auto rewritten = rewrite(module, batchOf(normal({2, 3})));
-  EXPECT_FALSE(needsRewriting(*rewritten.get_method("forward").graph()));
+  EXPECT_THAT(rewritten.get_method("forward").graph()->toString(),
+              testing::Not(testing::HasSubstr("aten::grad")));
   EXPECT_TRUE(needsRewriting(*module.get_method("forward").graph()));
   for (const int64_t batch : {0, 1, 5}) {
     const Tensor x = normal({batch, 3});
