@@ -199,6 +199,8 @@ bool provablyAtLeast(Expr a, Expr b) {
   constexpr int64_t kEndless = INT64_MAX - 1;
   if (left.value_or(0) >= kEndless || right.value_or(0) <= -kEndless) return true;
   if (left.value_or(0) <= -kEndless || right.value_or(0) >= kEndless) return false;
+  // A proof builds nodes, which it cannot do for values of a block that is closed.
+  if (!Builder::current().visible(a) || !Builder::current().visible(b)) return a == b;
   return a == b || nonNegative(poly(a) - poly(b), kProofDepth);
 }
 

@@ -35,7 +35,8 @@ struct Call {
   std::string name;      ///< "aten::sum"
   std::string overload;  ///< "dim_IntList"
   std::vector<std::pair<std::string, Argument>> arguments;
-  /// How many tensors the call gave in the example, if there is one: for split, unbind and the like.
+  /// How many tensors the call gave in the example, if there is one: for split, unbind and the
+  /// like.
   std::optional<size_t> exampleResults;
   /// Arguments that the rule changed beside its results, by write().
   mutable std::vector<std::pair<std::string, Expr>> writes;
@@ -51,7 +52,9 @@ struct Call {
 
   // These refuse an argument that is only known at run time.
   int64_t integer(const char* key) const;
-  int64_t integer(const char* key, int64_t ifNone) const { return has(key) ? integer(key) : ifNone; }
+  int64_t integer(const char* key, int64_t ifNone) const {
+    return has(key) ? integer(key) : ifNone;
+  }
   Ints integers(const char* key) const;
   double number(const char* key) const;
   double number(const char* key, double ifNone) const { return has(key) ? number(key) : ifNone; }

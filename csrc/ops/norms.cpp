@@ -52,6 +52,19 @@ Expr normExcept(Expr x, double order, int64_t dim) {
   return vectorNorm(x, order, dim == -1 ? allAxes(x) : axesExcept(x, dim), dim != -1);
 }
 
+Expr weightNorm(const Call& c) {
+  const Expr v = c["v"];
+  const int64_t dim = c.integer("dim");
+  const Expr value = v * (c["g"] / normExcept(v, 2, dim));
+  if (dim < 0 || (dim != 0 && dim != v.rank() - 1)) return value;
+  // For these axes PyTorch has a kernel, whose second derivative takes the norm for a constant.
+  return withGradient(value, {v, c["g"]}, [dim](const Exprs& in, Expr, Expr g) {
+    const Expr v = in[0], norm = stopGradient(normExcept(v, 2, dim));
+    const Expr along = sum(g * v, axesExcept(v, dim), true) / norm;
+    return Exprs{(in[1] / norm) * (g - v * (along / norm)), along};
+  });
+}
+
 /// The norm along the last axis, as cdist and pdist have it: ties each get the whole gradient.
 Expr distance(Expr difference, double order) {
   const Expr norm = vectorNorm(difference, order, {-1}, false);
@@ -117,9 +130,7 @@ void addNorms(OpTable& ops) {
   });
   ops.add("norm_except_dim",
           [](const Call& c) { return normExcept(c["v"], c.number("pow"), c.integer("dim")); });
-  ops.add("_weight_norm", [](const Call& c) {
-    return c["v"] * (c["g"] / normExcept(c["v"], 2, c.integer("dim")));
-  });
+  ops.add("_weight_norm", weightNorm);
   ops.add("renorm", realFunction([](Expr x, const Call& c) {
             const Expr norm = vectorNorm(x, c.number("p"), axesExcept(x, c.integer("dim")), true);
             return x * where(norm > c["maxnorm"], c["maxnorm"] / (norm + 1e-7), 1);

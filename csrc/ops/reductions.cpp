@@ -118,9 +118,11 @@ Expr runningProduct(Expr x, int64_t axis) {
 
 Expr runningLogSumExp(Expr x, int64_t axis) {
   return scan(x, axis, -kInfinity, [](Expr a, Expr b) {
-    // Between two masked elements, the gradient would be NaN and spread to others.
-    const Expr empty = eq(a, -kInfinity) & eq(b, -kInfinity);
-    return where(empty, -kInfinity, logAddExp(a, masked(b, ~empty)));
+    // Unlike that of logaddexp, this gradient is finite at -inf to any order.
+    return withGradient(logAddExp(a, b), {a, b}, [](const Exprs& in, Expr, Expr g) {
+      const Expr lead = masked(in[0] - in[1], ~(isInf(in[0]) & eq(in[0], in[1])));
+      return Exprs{g * sigmoid(lead), g * sigmoid(-lead)};
+    });
   });
 }
 

@@ -1,14 +1,18 @@
 #include "ops/table.h"
 
 #include <algorithm>
+#include <atomic>
 #include <string_view>
 
+#include "ops/extension.h"
 #include "primitives/movement.h"
 
 namespace oge {
 namespace {
 
 constexpr std::string_view kForeach = "aten::_foreach_";
+
+std::atomic<Exprs (*)(const Call&)> ruleExtension = applyBuiltInRule;
 
 std::string qualified(const std::string& name) {
   return name.find("::") == std::string::npos ? "aten::" + name : name;
@@ -118,14 +122,22 @@ bool hasRule(const Call& call) {
   return !element.empty() && entryOf(element, "").rule != nullptr;
 }
 
-Exprs applyRule(const Call& call) {
+std::string whyNoRule(const Call& call) {
+  const std::string* problem = entryOf(call.name, call.overload).problem;
+  return problem != nullptr ? *problem : "there is no rule for this operator";
+}
+
+void setRuleExtension(Exprs (*extension)(const Call&)) { ruleExtension = extension; }
+
+Exprs applyRule(const Call& call) { return ruleExtension.load()(call); }
+
+Exprs applyBuiltInRule(const Call& call) {
   const Entry entry = entryOf(call.name, call.overload);
   if (entry.rule != nullptr) return (*entry.rule)(call).values;
-  if (entry.problem != nullptr) refuse(*entry.problem);
   if (const std::string element = elementOperator(call.name); !element.empty()) {
     if (const Rule* rule = entryOf(element, "").rule) return applyToEach(call, element, *rule);
   }
-  refuse("there is no rule for this operator",
+  refuse(whyNoRule(call),
          "Write it in other operators with onnx_grad_ext.register_decomposition, or compute it "
          "outside the exported model.");
 }

@@ -13,7 +13,7 @@ namespace oge {
 /// The results of a call in the schema's order, with lists flattened. Undefined is None.
 struct Results {
   Exprs values;
-  Results(Expr value) : values{value} {}           // NOLINT(google-explicit-constructor)
+  Results(Expr value) : values{value} {}          // NOLINT(google-explicit-constructor)
   Results(Exprs all) : values(std::move(all)) {}  // NOLINT(google-explicit-constructor)
 };
 

@@ -4,16 +4,22 @@ from ._native import cmake_prefix_path  # isort: skip (it checks PyTorch's versi
 
 from ._C import ExportError
 from ._export import install as _install
+from ._export_aten import export_aten
 from ._operators import register_decomposition, register_gradient
 from ._options import disabled, options
+from ._verify import verify
+from ._trace import trace
 
 __all__ = [
     "ExportError",
     "cmake_prefix_path",
     "disabled",
+    "export_aten",
     "options",
     "register_decomposition",
     "register_gradient",
+    "trace",
+    "verify",
 ]
 
 _install()
