@@ -3,11 +3,12 @@
 import math
 
 import numpy as np
-import onnx
-import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.autograd import grad
+
 from helpers import (
     ExportError,
     Fn,
@@ -20,10 +21,6 @@ from helpers import (
     run,
     session,
 )
-from torch import nn
-from torch.autograd import grad
-
-import onnx_grad_ext
 
 OPSETS = [9, 10, 11, 12, 13, 14, 16, 17, 18, 20, 23]
 MATRIX = {0: {0: "n", 1: "m"}}

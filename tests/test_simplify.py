@@ -1,13 +1,15 @@
 """Each rewrite keeps the values, and saves the work that it is meant to."""
 
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Fn, check, check_gradients, leaf, operator_types
 from torch import nn
 from torch.autograd import grad
+
+from helpers import Fn, check, check_gradients, leaf, operator_types
 
 ROWS = {0: {0: "n"}}
 
@@ -148,7 +150,20 @@ def test_repeated_gradients_share_their_work():
 
     net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
     proto = check(Fn(laplacian, net=net), batches(3), ROWS)
-    assert count(proto, "Tanh") == 2
+    # Two layers forwards, one backwards, and one for each direction.
+    assert (count(proto, "Tanh"), count(proto, "MatMul")) == (2, 6)
+
+
+def test_curvature_along_a_direction_needs_no_second_trip_backwards():
+    def curvature(self, x, v):
+        x = leaf(x)
+        slope = grad(self.net(x).sum(), x, create_graph=True)[0]
+        return (grad(slope, x, v)[0] * v).sum(1)
+
+    layers = nn.Linear(3, 8), nn.Softplus(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)
+    inputs = [(torch.randn(n, 3), torch.randn(n, 3)) for n in (4, 1, 0)]
+    proto = check(Fn(curvature, net=nn.Sequential(*layers)), inputs, {0: {0: "n"}, 1: {0: "n"}})
+    assert count(proto, "MatMul") == 5
 
 
 def test_an_index_that_is_equal_along_rows_moves_rows():
@@ -193,3 +208,59 @@ def test_a_mask_still_stops_infinities_and_nans(score):
     mask = nn.Buffer(torch.tensor([1, math.inf]))
     x, w = torch.tensor([[1.0, -1.0], [-1.0, -2.0]]), torch.tensor([[1, math.nan], [math.inf, 1]])
     check(gradient(score, first=first, second=second, mask=mask), [(w, x)])
+
+
+def random_step(rng, x):
+    """One operation that the rewrites know, as a function. Axis sizes may be dynamic."""
+    a, b = rng.randrange(x.dim()), rng.randrange(x.dim())
+    start, step, order = (
+        rng.randrange(3),
+        rng.choice([1, 1, 2]),
+        rng.sample(range(x.dim()), x.dim()),
+    )
+
+    def cut(x, *bounds):
+        return x[(slice(None),) * a + (slice(*bounds),)]
+
+    steps = [
+        lambda x: x.permute(order),
+        lambda x: x.transpose(a, b).contiguous().sin(),
+        lambda x: cut(x, start, None, step),
+        lambda x: cut(x, None, start + 1),
+        lambda x: cut(x, 1, None) * -cut(x, None, -1),
+        lambda x: torch.cat([cut(x, start, None), -x, cut(x, None, 1)], a),
+        lambda x: F.pad(x, (0, 0) * (x.dim() - 1 - a) + (start, 1)),
+        lambda x: x.flip(a) * 0.5 - x.sum(b, keepdim=True) * 0.25,
+        lambda x: x.sum(a, keepdim=True).expand_as(x),
+    ]
+    if x.dim() < 5:
+        steps.append(lambda x: x.unsqueeze(a).expand(*x.shape[:a], start + 1, *x.shape[a:]))
+        steps.append(lambda x: torch.cat([x, x * x], a).unflatten(a, (2, x.shape[a])))
+    if x.dim() > 1:
+        steps.append(lambda x: x.flatten(min(a, x.dim() - 2), min(a, x.dim() - 2) + 1))
+        steps.append(lambda x: (x @ x.mT).tanh())
+    return rng.choice(steps)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(seed):
+    rng = random.Random(seed)
+    inputs = [
+        (torch.randn(n, 4, m, dtype=torch.float64),) for n, m in ((3, 5), (1, 2), (4, 1), (0, 3))
+    ]
+    steps, y = [], inputs[0][0]
+    while len(steps) < 8 and y.numel() < 2000:
+        steps.append(random_step(rng, y))
+        y = steps[-1](y)
+
+    def function(x):
+        y = x = leaf(x)
+        for step in steps:
+            y = step(y)
+        slope = grad(y.sum() + x.sin().sum(), x, create_graph=True)[0]
+        return y, slope, grad(slope[:, 1].square().sum(), x)[0]
+
+    dynamic = [{}, {0: {0: "n"}}, {0: {0: "n", 2: "m"}}][seed % 3]
+    if seed % 3 == 1:
+        inputs = [(torch.randn(n, 4, 5, dtype=torch.float64),) for n in (3, 1, 0)]
+    check(function, inputs if dynamic else inputs[:1], dynamic, tolerance=1e-10)

@@ -8,6 +8,7 @@
 #include "ir/rewriter.h"
 #include "onnx/emit.h"
 #include "passes/batch.h"
+#include "passes/contract.h"
 #include "passes/forms.h"
 #include "passes/legalise.h"
 #include "passes/simplify.h"
@@ -51,7 +52,9 @@ Program optimise(const Program& recorded) {
   raiseLivePoison(program);
   // Batching builds with functions that attach gradient rules.
   program = logged("batch", stripAutograd(batchMaps(program)));
-  return logged("simplify", simplify(program));
+  program = logged("simplify", simplify(program));
+  const Program shared = shareAdjointProducts(program);
+  return shared.outputs == program.outputs ? program : logged("contract", simplify(shared));
 }
 
 OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {

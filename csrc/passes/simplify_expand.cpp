@@ -13,7 +13,7 @@ bool repeatsAlong(Expr x, int64_t axis) { return unexpanded(x).size(axis) != x.s
 Expr throughElementwise(const Node& n, const Usage& usage) {
   Exprs inputs = n.inputs;
   for (Expr& x : inputs) {
-    if (unexpanded(x) != x) x = x.node()[0];
+    if (x.is(prim::expand) && (x.number() || unexpanded(x) != x)) x = x.node()[0];
   }
   if (inputs == n.inputs) return {};
   return tidied(emitLike(n, inputs).front(), usage);

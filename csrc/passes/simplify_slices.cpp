@@ -102,6 +102,11 @@ Expr cutEarlier(Expr x, const Cut& cut, const Usage& usage, int reach) {
 
 Expr narrowSlice(const Node& n, const Usage& usage) {
   const Cut cut{n.integer("axis"), n[1], n[2], n.integer("step")};
+  // One order for the two, so that equal parts of a weight are recognised.
+  if (n[0].is(prim::permute) && n[0].value()->varies == kWithWeights) {
+    const Ints& order = n[0].node().integers("order");
+    return tidied(permute(cut.along(order[cut.axis]).of(n[0].node()[0]), order), usage);
+  }
   // Cutting each operand copies it, which pays only if much is cut away.
   const auto kept = exampleOf(cut.length), whole = exampleOf(n[0].size(cut.axis));
   return cutEarlier(n[0], cut, usage, kept && whole && *kept * 2 <= *whole ? kFurthest : 0);
@@ -111,6 +116,8 @@ bool isZeroPad(Expr x) { return x.is(prim::pad) && isAll(x.node()[3], 0); }
 
 /// Zeros times weights are zeros. Data might be infinite, so its products are kept.
 Expr narrowMatmul(const Node& n) {
+  // A product with a 1 x 1 matrix is a scaling, which other rewrites see through.
+  if (isAll(n[0].size(-1), 1) && isAll(n[0].size(-2), 1)) return n[0] * n[1];
   const Expr weights = n[1];
   if (!isZeroPad(n[0]) || weights.rank() != 2 || weights.value()->varies != kWithWeights) return {};
   const Node& padding = n[0].node();

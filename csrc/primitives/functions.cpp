@@ -52,10 +52,10 @@ Exprs expandSoftplus(const Node& n) {
   const Expr x = n[0];
   if (isReducedFloat(x.dtype())) return computedIn(n, x.dtype(), DType::Float);
   if (x.dtype() == DType::Double) return {relu(x) + log1p(exp(-abs(x)))};
-  // The second term is log((y + 1/2) / (y - 1/2)), whose continued fraction costs less than Log.
-  // Its numerators 1/12, 1/15 and 9/140 are adjusted for a relative error of 1e-8 from y = 3/2 on.
-  const Expr y = exp(abs(x)) + 0.5;
-  return {relu(x) + 1 / (y - 0.08333376736 / (y - 0.06659920666 / (y - 0.06804086830 / y)))};
+  // With y = exp(|x|) + 1/2, the second term is log((y + 1/2) / (y - 1/2)). Its continued fraction
+  // costs less than Log. The numbers 1/2, 1, 1/12 and 1/15 are tuned to a relative error of 8e-7.
+  const Expr y = exp(abs(x)) + 0.49997634748;
+  return {relu(x) + 0.99999925804 / (y - 0.08323380429 / (y - 0.07035695180 / y))};
 }
 
 /// Round came with opset 11, and WebGPU lacks it.
@@ -291,7 +291,8 @@ Expr gelu(Expr x) {
   // The gradient shares the distribution function with the value.
   return withGradient(x * normalCdf(x), {x}, [](const Exprs& in, Expr, Expr g) -> Exprs {
     const Expr scaled = in[0] * (std::numbers::sqrt2 / 2);
-    return {g * (normalCdf(in[0]) + scaled * exp(-square(scaled)) * std::numbers::inv_sqrtpi)};
+    return {g *
+            (normalCdf(in[0]) + scaled * exp(std::log(std::numbers::inv_sqrtpi) - square(scaled)))};
   });
 }
 
