@@ -98,7 +98,12 @@ Names loopToOnnx(const Node& node, OnnxEmitter& onnx) {
     for (Expr size : outerType(view.scanned(i), view.body()).shape)
       shape.push_back(size ? size : 0);
     std::string& stacked = outputs[view.carriedCount() + i];
-    if (!staticSizes(shape)) stacked = onnx.node("Reshape", {stacked, onnx.vector(shape)});
+    if (staticSizes(shape)) continue;
+    // Given the vector itself, ONNX Runtime would put -1 in it, which an empty tensor cannot take.
+    const std::string given = onnx.node("Shape", {stacked});
+    const std::string missing = onnx.node("Equal", {given, Expr(0)});
+    stacked =
+        onnx.node("Reshape", {stacked, onnx.node("Where", {missing, onnx.vector(shape), given})});
   }
   return outputs;
 }

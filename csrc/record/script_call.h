@@ -4,29 +4,27 @@
 #include <ATen/core/function.h>
 #include <ATen/core/ivalue.h>
 
-#include <memory>
+#include <functional>
 #include <vector>
 
 #include "record/recorder.h"
 
 namespace oge {
 
-/// The script calls of one recording. When it ends, the attributes that they set are put back.
-class ScriptCalls {
- public:
-  explicit ScriptCalls(Recorder& recorder);
-  ~ScriptCalls();
-  ScriptCalls(const ScriptCalls&) = delete;
-  ScriptCalls& operator=(const ScriptCalls&) = delete;
-
-  /// Builds the function's graph, with all of its branches and loops, then runs it for the
-  /// example's values, and returns the result. A method takes its module first. A scalar tensor may
-  /// stand for a number that is known only at run time, and does so in the result.
-  c10::IValue call(torch::jit::Function& function, std::vector<c10::IValue> arguments);
-
- private:
-  struct State;
-  std::unique_ptr<State> state_;
+struct ScriptResult {
+  c10::IValue value;
+  /// The scalar tensors in it that stand for numbers which are only known at run time.
+  std::vector<at::Tensor> numbers;
 };
+
+/// Builds a function's graph, with all of its branches and loops, then runs it for the example's
+/// values. A method takes its module first. Among the arguments, a scalar tensor that is marked as
+/// a wrapped number stands for a number.
+ScriptResult callScript(Recorder& recorder, torch::jit::Function& function,
+                        const std::vector<c10::IValue>& arguments);
+
+/// A function that puts the attributes of a script's object back as they are now, with the lists,
+/// dicts and objects in them.
+std::function<void()> saveAttributes(const c10::IValue& object);
 
 }  // namespace oge

@@ -31,7 +31,8 @@ c10::TypePtr itemType(const Nesting& nesting) {
 
 c10::TypePtr typeOf(const Nesting& nesting) {
   if (nesting.kind == Nesting::Kind::Tensor) return c10::TensorType::get();
-  if (nesting.kind == Nesting::Kind::Constant) return nesting.constant.type();
+  if (nesting.kind == Nesting::Kind::Constant || nesting.kind == Nesting::Kind::Number)
+    return nesting.constant.type();
   if (nesting.kind == Nesting::Kind::List) return c10::ListType::create(itemType(nesting));
   if (nesting.kind == Nesting::Kind::Dict) {
     const c10::TypePtr key = nesting.keys.empty() ? c10::StringType::get() : nesting.keys[0].type();
@@ -141,6 +142,13 @@ class Scribe {
 
   jit::Value* pack(const Nesting& nesting, const JitValues& outputs, size_t& next) {
     if (nesting.kind == Nesting::Kind::Constant) return graph_->insertConstant(nesting.constant);
+    if (nesting.kind == Nesting::Kind::Number) {
+      const c10::IValue& sample = nesting.constant;
+      return graph_->insert(sample.isBool()  ? c10::aten::Bool
+                            : sample.isInt() ? c10::aten::Int
+                                             : c10::aten::Float,
+                            {outputs.at(next++)});
+    }
     if (nesting.kind == Nesting::Kind::Tensor) {
       // An output must be no view of a weight, and no expansion.
       const bool stored = (program_.outputs.at(next).value()->varies & kWithData) == 0;

@@ -15,9 +15,10 @@ namespace oge {
 
 /// How the tensors of a program are nested in a method's arguments, or in its result.
 struct Nesting {
-  enum class Kind : uint8_t { Tensor, Constant, Tuple, List, Dict };
+  enum class Kind : uint8_t { Tensor, Number, Constant, Tuple, List, Dict };
   Kind kind = Kind::Tensor;
-  /// A number, a string or None. An argument is checked to have this value.
+  /// A number, a string or None. An argument is checked to have this value. For a Number, which
+  /// is a scalar output of the program, it only gives the type.
   c10::IValue constant;
   std::vector<Nesting> items;
   /// A dict's keys. For a tuple, none, or the names of its fields.

@@ -35,6 +35,10 @@ bool needsRewriting(const jit::Block& block, std::set<const jit::Function*>& see
   static const std::set<std::string> names = {"aten::grad", "aten::backward", "prim::grad",
                                               "aten::_pack_padded_sequence",
                                               "aten::_pad_packed_sequence"};
+  // What toModule wrote uses ATen's operators in ways that PyTorch's exporter gets wrong.
+  const auto self =
+      block.inputs().empty() ? nullptr : block.inputs()[0]->type()->cast<c10::ClassType>();
+  if (self && self->annotation_str().starts_with("__torch__.onnx_grad_ext.")) return true;
   return std::ranges::any_of(block.nodes(), [&](const jit::Node* node) {
     if (names.contains(node->kind().toQualString())) return true;
     const auto inside = [&](const jit::Block* inner) { return needsRewriting(*inner, seen); };

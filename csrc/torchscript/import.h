@@ -13,7 +13,8 @@
 
 namespace oge {
 
-/// Whether a graph, or anything that it calls, takes a gradient or packs a sequence.
+/// Whether a graph, or anything that it calls, takes a gradient, packs a sequence, or was written
+/// by toModule.
 bool needsRewriting(const torch::jit::Graph& graph);
 
 /// The tensors among a method's arguments, as the type of each has them: a Tensor is one, and a

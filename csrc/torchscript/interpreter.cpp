@@ -55,7 +55,10 @@ Item Interpreter::lift(const c10::IValue& value, const std::string& path, bool f
     const at::Tensor& tensor = value.toTensor();
     try {
       // A trace holds the Python numbers of an expression as such tensors.
-      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return lift(tensor.item(), "", false);
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+        return fromHost ? Item::ofNumber(memory_.read(host_.variableOf(tensor)))
+                        : lift(tensor.item(), "", false);
+      }
       Variable* variable = nullptr;
       if (fromHost) {
         variable = host_.variableOf(tensor);
@@ -377,6 +380,7 @@ Interpreter::Outcome Interpreter::computeNow(const JitNode& node, const Items& i
     if (!value) return {};
     stack.push_back(std::move(*value));
   }
+  if (schema->is_vararg()) stack.emplace_back(static_cast<int64_t>(inputs.size()));
   try {
     node.getOperation()(stack);
   } catch (const c10::Error& error) {

@@ -16,6 +16,7 @@ import torch
 
 from . import _C
 from ._hooks.origin import is_library
+from ._hooks.script import save_attributes
 
 _ATOMS = (str, bytes, int, float, bool, type(None), type, types.ModuleType)
 _TORCH_STATE = (torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
@@ -124,7 +125,7 @@ class Snapshot:
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers.append(value)
         if isinstance(value, torch.jit.ScriptModule):
-            self._later(setattr, value, "training", value.training)
+            self._later(save_attributes(value))
             return [
                 *value.parameters(recurse=False),
                 *value.buffers(recurse=False),

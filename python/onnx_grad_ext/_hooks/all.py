@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from . import autograd, branches, functorch, layers, numbers, numpy, sequences, sizes, tensors, ties
+from . import autograd, branches, functorch, layers, numbers, numpy, script, sequences, sizes, tensors, ties
 from .patches import Patches
 
 
 def install(patches: Patches) -> None:
     """The hooks of a recording."""
+    patches.callback(tensors.keep_from_being_a_sequence)
     autograd.install(patches)
     branches.install(patches)
     layers.install(patches)
     numbers.install(patches)
+    script.install(patches)
     sequences.install(patches)
     sizes.install(patches)
     tensors.install(patches)
@@ -19,6 +21,7 @@ def install(patches: Patches) -> None:
     # These wrap some of the hooks above.
     functorch.install(patches)
     numpy.install(patches)
+    tensors.keep_from_being_a_sequence()
 
 
 def trip(patches: Patches) -> None:
@@ -27,9 +30,10 @@ def trip(patches: Patches) -> None:
     functorch.trip(patches)
     layers.trip(patches)
     numpy.trip(patches)
+    script.trip(patches)
     sequences.trip(patches)
 
 
 def needs_us(model: object) -> bool:
     """Whether a script is known to need this package before it has run."""
-    return False
+    return script.needs_us(model)

@@ -1,0 +1,143 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include <algorithm>
+
+#include "python/bindings.h"
+#include "record/script_call.h"
+#include "torchscript/emit.h"
+#include "torchscript/import.h"
+#include "torchscript/plan.h"
+
+namespace oge::python {
+namespace {
+
+namespace py = pybind11;
+namespace jit = torch::jit;
+
+bool isNumberTensor(py::handle object) {
+  return THPVariable_Check(object.ptr()) &&
+         THPVariable_Unpack(object.ptr()).unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+bool holdsNumberTensors(py::handle object) {
+  if (!PyTuple_Check(object.ptr()) && !PyList_Check(object.ptr())) return isNumberTensor(object);
+  return std::any_of(object.begin(), object.end(), holdsNumberTensors);
+}
+
+/// As PyTorch converts an argument, but a tensor that stands for a number stays a tensor.
+c10::IValue toArgument(py::handle object, const c10::TypePtr& declared) {
+  if (!holdsNumberTensors(object)) return jit::toIValue(object, declared);
+  if (isNumberTensor(object)) return THPVariable_Unpack(object.ptr());
+  const c10::TypePtr type =
+      declared->kind() == c10::TypeKind::OptionalType ? declared->containedType(0) : declared;
+  const bool isTuple = type->kind() == c10::TypeKind::TupleType;
+  c10::impl::GenericList items(c10::AnyType::get());
+  for (const py::handle item : object)
+    items.push_back(toArgument(item, type->containedType(isTuple ? items.size() : 0)));
+  return isTuple ? c10::IValue(c10::ivalue::Tuple::createNamed(items.vec(), type))
+                 : c10::IValue(items);
+}
+
+jit::Function& functionOf(const py::object& callee) {
+  if (py::isinstance<jit::Method>(callee)) return callee.cast<jit::Method&>().function();
+  return *callee.cast<jit::StrongFunctionPtr&>().function_;
+}
+
+py::tuple call(const py::object& callee, const py::tuple& args, const py::dict& kwargs) {
+  jit::Function& function = functionOf(callee);
+  std::vector<c10::IValue> arguments;
+  if (py::isinstance<jit::Method>(callee))
+    arguments.emplace_back(callee.cast<jit::Method&>().owner()._ivalue());
+  const std::vector<c10::Argument>& formals = function.getSchema().arguments();
+  size_t used = 0;
+  for (size_t i = arguments.size(), place = 0; i < formals.size(); ++i, ++place) {
+    const c10::Argument& formal = formals[i];
+    const char* name = formal.name().c_str();
+    if (place < args.size() || kwargs.contains(name)) {
+      ++used;
+      arguments.push_back(toArgument(
+          place < args.size() ? py::object(args[place]) : py::object(kwargs[name]), formal.type()));
+    } else if (const auto& fallback = formal.default_value()) {
+      arguments.push_back(*fallback);
+    }
+  }
+  if (arguments.size() != formals.size() || used != args.size() + kwargs.size()) {
+    throw py::type_error(c10::str("the arguments do not fit ", function.getSchema()));
+  }
+  ScriptResult result;
+  {
+    const py::gil_scoped_release released;  // The autograd engine insists.
+    result = callScript(*Recorder::current(), function, arguments);
+  }
+  return py::make_tuple(jit::toPyObject(result.value), result.numbers);
+}
+
+/// From (kind, constant, items, keys).
+Nesting toNesting(const py::tuple& given) {
+  const auto toConstant = [](py::handle value) {
+    return jit::toIValue(value, jit::tryToInferType(value).type());
+  };
+  Nesting nesting{given[0].cast<Nesting::Kind>(), toConstant(given[1])};
+  for (const py::handle item : given[2]) nesting.items.push_back(toNesting(item.cast<py::tuple>()));
+  for (const py::handle key : given[3]) nesting.keys.push_back(toConstant(key));
+  return nesting;
+}
+
+/// (parameters, instructions, results). An instruction is (kind, inputs, outputs, detail).
+py::tuple toPython(const Routine& routine) {
+  py::list instructions;
+  for (const Instruction& each : routine.instructions) {
+    py::object detail = jit::toPyObject(each.literal);
+    if (each.op)
+      detail = py::make_tuple(each.op->schema().name(), each.op->schema().overload_name());
+    if (!each.routines.empty()) {
+      py::list routines;
+      for (const Routine& inner : each.routines) routines.append(toPython(inner));
+      detail = routines;
+    }
+    instructions.append(py::make_tuple(each.kind, each.inputs, each.outputs, detail,
+                                       py::make_tuple(each.origin->op, each.origin->location)));
+  }
+  return py::make_tuple(routine.parameters, instructions, routine.results);
+}
+
+}  // namespace
+
+void bindTorchScript(py::module_& module) {
+  module.def("call_script", &call);
+  module.def("script_needs_rewriting",
+             [](const std::shared_ptr<jit::Graph>& graph) { return needsRewriting(*graph); });
+  module.def("save_attributes",
+             [](const jit::Module& script) { return saveAttributes(script._ivalue()); });
+
+  py::enum_<Nesting::Kind>(module, "Nesting")
+      .value("TENSOR", Nesting::Kind::Tensor)
+      .value("NUMBER", Nesting::Kind::Number)
+      .value("CONSTANT", Nesting::Kind::Constant)
+      .value("TUPLE", Nesting::Kind::Tuple)
+      .value("LIST", Nesting::Kind::List)
+      .value("DICT", Nesting::Kind::Dict);
+  module.def("to_script_module", [](const Program& program, const py::tuple& arguments,
+                                    const py::tuple& result, at::Device device) {
+    return toModule(program, {toNesting(arguments), toNesting(result)}, device);
+  });
+
+  py::enum_<Instruction::Kind>(module, "Instruction")
+      .value("LITERAL", Instruction::Kind::Literal)
+      .value("CALL", Instruction::Kind::Call)
+      .value("LIST", Instruction::Kind::List)
+      .value("CHECK", Instruction::Kind::Check)
+      .value("IF", Instruction::Kind::If)
+      .value("LOOP", Instruction::Kind::Loop);
+  module.def("plan", [](const Program& program) {
+    const Plan plan = makePlan(program);
+    py::list stored;
+    for (const StoredTensor& each : plan.stored)
+      stored.append(py::make_tuple(each.where, each.name, each.tensor));
+    return py::make_tuple(toPython(plan.main), stored, plan.device);
+  });
+}
+
+}  // namespace oge::python
