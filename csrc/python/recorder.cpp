@@ -1,5 +1,6 @@
 #include "record/recorder.h"
 
+#include <ATen/ExpandUtils.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
@@ -35,14 +36,6 @@ Tensors toTensors(const OptionalTensors& optional) {
   Tensors tensors;
   for (const auto& tensor : optional) tensors.push_back(tensor.value_or(at::Tensor()));
   return tensors;
-}
-
-uint64_t presentInstruction() {
-  const py::gil_scoped_acquire gil;
-  const py::handle frame = reinterpret_cast<PyObject*>(PyEval_GetFrame());
-  if (!frame) return 0;
-  const py::object code = frame.attr("f_code");
-  return (reinterpret_cast<uintptr_t>(code.ptr()) << 16U) + frame.attr("f_lasti").cast<uint64_t>();
 }
 
 /// A Python int, or a scalar tensor that stands for a size.
@@ -83,9 +76,10 @@ void bindProgram(py::module_& module) {
 
 void bindSession(py::module_& module) {
   py::class_<Closable<Recorder>>(module, "Recorder")
-      .def(py::init([](std::function<std::pair<std::string, std::string>()> locate) {
+      .def(py::init([](std::function<std::pair<std::string, std::string>()> locate,
+                       std::function<uint64_t()> instruction) {
         Closable<Recorder> made;
-        made.object->instruction = presentInstruction;
+        made.object->instruction = std::move(instruction);
         made.object->locate = [locate = std::move(locate)] {
           auto [location, scope] = locate();
           return Origin{"", std::move(location), std::move(scope), false};
@@ -103,7 +97,10 @@ void bindSession(py::module_& module) {
   module.def("start", [] { recorder().start(); });
   module.def("stop", [] { recorder().stop(); });
   module.def("roll_back", [] { recorder().rollBack(); });
-  module.def("watch", [](const at::Tensor& x) { recorder().journal().watch(x); });
+  module.def("watch", [](const at::Tensor& x) {
+    recorder().journal().watch(x);
+    recorder().stash().introduce(x);
+  });
   module.def("add_input", [](const at::Tensor& x, const std::string& name,
                              const std::map<int64_t, std::string>& dynamic) {
     std::vector<Axis> axes;
@@ -136,6 +133,17 @@ void bindValues(py::module_& module) {
     for (size_t i = 0; i < shape.size(); ++i) sizes.append(sizeObject(shape[i], x.sizes()[i]));
     return sizes;
   });
+  module.def("broadcast_sizes", [](const Tensors& tensors) {
+    Shape shape;
+    std::vector<int64_t> example;
+    for (const at::Tensor& x : tensors) {
+      example = at::infer_size(example, x.sizes());
+      shape = broadcastShapes(shape, recorder().valueOf(x).shape());
+    }
+    py::list sizes;
+    for (size_t i = 0; i < shape.size(); ++i) sizes.append(sizeObject(shape[i], example[i]));
+    return sizes;
+  });
   module.def("has_fixed_sizes", [](const at::Tensor& x) {
     Variable* variable = recorder().bindings().find(x);
     if (variable == nullptr && storageOf(x) == nullptr) return true;
@@ -144,7 +152,15 @@ void bindValues(py::module_& module) {
   });
   module.def("mark_as_number",
              [](const at::Tensor& x) { x.unsafeGetTensorImpl()->set_wrapped_number(true); });
-  module.def("follow", [](const at::Tensor& x) { recorder().variableOf(x); });
+  module.def("clear_item_slots", [](const py::type& type) {
+    PySequenceMethods* slots = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence;
+    slots->sq_item = nullptr;
+    slots->sq_ass_item = nullptr;
+  });
+  module.def("follow", [](const at::Tensor& x) {
+    recorder().variableOf(x);
+    recorder().stash().introduce(x);
+  });
   module.def("bind_detached", [](const at::Tensor& alias, const at::Tensor& x) {
     recorder().bind(alias, recorder().functionaliser().detach(recorder().variableOf(x)));
   });
@@ -188,8 +204,6 @@ void bindAutograd(py::module_& module) {
     return recordEngine(recorder(), {outputs, toTensors(seeds), inputs, createGraph, accumulate},
                         [&] { return toTensors(run()); });
   });
-  module.def("introduce_to_tracer", [](const at::Tensor& x) { recorder().stash().introduce(x); });
-  module.def("hide_from_tracer", [](const at::Tensor& x) { recorder().stash().forget(x); });
 }
 
 }  // namespace

@@ -16,6 +16,12 @@ namespace {
 constexpr uint64_t kNoHistory = UINT64_MAX;
 
 uint64_t historyOf(const at::Tensor& tensor) {
+  // Asking a view from under no_grad for its history throws once it has been written to.
+  const auto* view = torch::autograd::impl::get_view_autograd_meta(tensor);
+  if (view != nullptr && view->has_bw_view() && !view->grad_fn_ &&
+      view->get_creation_meta() == torch::autograd::CreationMeta::NO_GRAD_MODE) {
+    return kNoHistory;
+  }
   return tensor.requires_grad() && tensor.grad_fn() ? tensor.grad_fn()->sequence_nr() : kNoHistory;
 }
 
@@ -67,6 +73,7 @@ Variable* Bindings::find(const at::Tensor& tensor) const {
 }
 
 void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
+  stash_.introduce(tensor);
   tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(),
                             Bound{WeakTensor(tensor.getIntrusivePtr()), variable, kNoHistory});
   const c10::StorageImpl* storage = storageOf(tensor);

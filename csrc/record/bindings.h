@@ -11,6 +11,7 @@
 
 #include "passes/functionalise.h"
 #include "record/journal.h"
+#include "record/stash.h"
 #include "record/storage.h"
 
 namespace oge {
@@ -24,8 +25,8 @@ at::Tensor leafOf(torch::autograd::Node& node);
 
 class Bindings {
  public:
-  Bindings(Functionaliser& functionaliser, Journal& journal)
-      : functionaliser_(functionaliser), journal_(journal) {}
+  Bindings(Functionaliser& functionaliser, Journal& journal, Stash& stash)
+      : functionaliser_(functionaliser), journal_(journal), stash_(stash) {}
 
   /// The variable of a tensor, or null if it has not been seen.
   Variable* find(const at::Tensor& tensor) const;
@@ -77,6 +78,7 @@ class Bindings {
 
   Functionaliser& functionaliser_;
   Journal& journal_;
+  Stash& stash_;
   std::unordered_map<const c10::TensorImpl*, Bound> tensors_;
   std::unordered_map<const c10::StorageImpl*, Memory> memories_;
   std::map<std::pair<uint64_t, uint32_t>, Edge> edges_;

@@ -16,6 +16,9 @@ namespace {
 
 thread_local CallListener* innermost = nullptr;
 
+/// What Recorder::instruction gives while a number only goes into a string.
+constexpr uint64_t kMakesText = 1;
+
 void flattenTensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) tensors.push_back(value.toTensor());
   if (!value.isList()) return;
@@ -240,11 +243,12 @@ void CallListener::reportEscapes() {
 void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs) {
   const std::string& name = call.schema.name();
   if (readsANumber(name) || comparesElements(name)) {
+    const uint64_t instruction = recorder_.instruction ? recorder_.instruction() : 0;
+    if (instruction == kMakesText) return;
     for (const c10::IValue& input : inputs) {
       if (!input.isTensor() || recorder_.bindings().find(input.toTensor()) == nullptr) continue;
       const Expr value = recorder_.valueOf(input.toTensor());
-      escapes_.push_back({input.toTensor(), value, recorder_.originOf(""),
-                          recorder_.instruction ? recorder_.instruction() : 0});
+      escapes_.push_back({input.toTensor(), value, recorder_.originOf(""), instruction});
     }
     return;
   }

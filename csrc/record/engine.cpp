@@ -116,8 +116,8 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
   const at::AutoGradMode mode(request.createGraph);
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].defined()) continue;
+    const Expr g = userCode.capturedGradient(targets[i], results[i]);
     results[i] = results[i].is_sparse() ? results[i].to_dense() : results[i].clone();
-    const Expr g = userCode.reportedGradient(targets[i]);
     recorder.bind(results[i], !g                    ? zerosLike(targets[i])
                               : request.createGraph ? g
                                                     : stopGradient(g));

@@ -9,15 +9,13 @@ namespace tracer = torch::jit::tracer;
 
 constexpr size_t kLongestList = 64;
 
-/// The tracer has seen no tensor, so it holds each as a constant, and converts that to a number.
-at::Tensor tensorBehind(const torch::jit::Value* number) {
-  const torch::jit::Node* node = number->node();
-  if (node->kind() != c10::prim::Constant && node->inputs().size() == 1)
-    node = node->input()->node();
-  const bool holdsTensor = node->kind() == c10::prim::Constant &&
-                           node->hasAttribute(c10::attr::value) &&
-                           node->kindOf(c10::attr::value) == torch::jit::AttributeKind::t;
-  return holdsTensor ? node->t(c10::attr::value) : at::Tensor();
+/// Sets the tracer's state, but not the dispatch key that makes it build a graph.
+void setStateAlone(std::shared_ptr<tracer::TracingState> state) {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  // The tracer asserts that its key is not excluded, as it is inside torch.tensor().
+  c10::impl::tls_set_dispatch_key_excluded(c10::DispatchKey::Tracer, false);
+  tracer::setTracingState(std::move(state));
+  c10::impl::_force_tls_local_dispatch_key_set(keys);
 }
 
 /// The notes are private. The tracer's own way to add an argument to a node reads them for us.
@@ -25,7 +23,10 @@ template <class T>
 const torch::jit::Value* take(const std::shared_ptr<tracer::TracingState>& state,
                               const std::string& argument, const T& placeholder) {
   torch::jit::Node* node = state->graph->create(c10::prim::Print, 0);
+  const auto before = tracer::getTracingState();
+  setStateAlone(state);
   tracer::addInputs(node, argument.c_str(), placeholder);
+  setStateAlone(before);
   const torch::jit::Value* value = node->input();
   node->destroy();
   return value;
@@ -36,6 +37,7 @@ const torch::jit::Value* take(const std::shared_ptr<tracer::TracingState>& state
 Stash::Stash()
     : state_(std::make_shared<tracer::TracingState>()), outer_(tracer::getTracingState()) {
   state_->warn = false;
+  state_->graph->addInput();
 }
 
 Stash::~Stash() {
@@ -44,7 +46,7 @@ Stash::~Stash() {
 }
 
 void Stash::setTracing(bool on) {
-  tracer::setTracingState(on ? state_ : nullptr);
+  setStateAlone(on ? state_ : nullptr);
   c10::impl::tls_set_dispatch_key_included(c10::DispatchKey::Tracer, false);
 }
 
@@ -53,6 +55,7 @@ at::Tensor Stash::takeNumber(const std::string& argument) {
 }
 
 std::vector<at::Tensor> Stash::takeList(const std::string& argument, size_t length) {
+  // A note may be longer than the list, and its gaps are filled from here.
   const std::vector<int64_t> zeros(std::max(length, kLongestList));
   const torch::jit::Node* list =
       take(state_, argument, at::IntArrayRef(zeros.data(), length))->node();
@@ -73,9 +76,28 @@ void Stash::clear() {
 }
 
 void Stash::introduce(const at::Tensor& tensor) {
-  if (tensor.requires_grad()) state_->setValue(tensor, state_->graph->addInput());
+  if (!tensor.is_floating_point() && !tensor.is_complex()) return;
+  // Only a scalar can be given for a number, so the others need no value of their own.
+  torch::jit::Value* value = state_->graph->inputs().front();
+  if (tensor.dim() == 0) {
+    value = state_->graph->addInput();
+    scalars_.emplace(value, WeakTensor(tensor.getIntrusivePtr()));
+  }
+  state_->setValue(tensor, value);
 }
 
-void Stash::forget(const at::Tensor& tensor) { state_->delValue(tensor); }
+at::Tensor Stash::tensorBehind(const torch::jit::Value* number) const {
+  const torch::jit::Node* conversion = number->node();
+  if (conversion->inputs().size() == 1) number = conversion->input();
+  if (const auto found = scalars_.find(number); found != scalars_.end()) {
+    return at::Tensor(found->second.lock());
+  }
+  // The tracer holds a tensor that it does not know as a constant.
+  const torch::jit::Node* node = number->node();
+  const bool holdsTensor = node->kind() == c10::prim::Constant &&
+                           node->hasAttribute(c10::attr::value) &&
+                           node->kindOf(c10::attr::value) == torch::jit::AttributeKind::t;
+  return holdsTensor ? node->t(c10::attr::value) : at::Tensor();
+}
 
 }  // namespace oge

@@ -6,7 +6,10 @@
 
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
+
+#include "record/storage.h"
 
 namespace oge {
 
@@ -26,12 +29,14 @@ class Stash {
   /// Drops notes that no call took, which would otherwise be taken for a later call's.
   void clear();
 
-  /// An autograd Function shows its tensors to the tracer, which rejects any that require a
-  /// gradient unless it knows them. They must be forgotten afterwards.
+  /// An autograd Function shows its inputs to the tracer, which rejects any that require a gradient
+  /// unless it knows them.
   void introduce(const at::Tensor& tensor);
-  void forget(const at::Tensor& tensor);
 
  private:
+  at::Tensor tensorBehind(const torch::jit::Value* number) const;
+
+  std::unordered_map<const torch::jit::Value*, WeakTensor> scalars_;
   std::shared_ptr<torch::jit::tracer::TracingState> state_;
   std::shared_ptr<torch::jit::tracer::TracingState> outer_;
 };

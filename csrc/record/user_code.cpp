@@ -115,6 +115,13 @@ Expr UserCode::reportedGradient(Expr tap) {
   return found == reported_.end() ? backward_.gradientOf(tap) : found->second;
 }
 
+Expr UserCode::capturedGradient(Expr tap, const at::Tensor& result) {
+  const auto found = beforeHooks_.find(tap);
+  const bool early = found != beforeHooks_.end() &&
+                     found->second.first._unsafe_get_target() == result.unsafeGetTensorImpl();
+  return early ? found->second.second : reportedGradient(tap);
+}
+
 Expr UserCode::unreachable(const AutogradNode& node, const at::Tensor& like) const {
   const Refusal refusal(recorder_.originOf(node.name()),
                         "a hook uses a gradient that arises inside a single operator",
@@ -130,10 +137,15 @@ Gradients UserCode::enter(AutogradNode& node, const Gradients& gradients, bool m
     // The engine passes one tensor along several edges, so each edge gets a copy to stand for it.
     if (gradients[i].defined()) copies[i] = gradients[i].clone();
     // The zeros that PyTorch would make for a Function have the example's sizes.
-    if (!copies[i].defined() && materialise && taps[i])
+    const bool differentiable = !node.input_metadata(i).was_default_constructed();
+    if (!copies[i].defined() && materialise && differentiable) {
       copies[i] = node.input_metadata(i).zeros_like();
+    }
     if (!copies[i].defined()) continue;
     const Expr g = taps[i] ? backward_.gradientOf(taps[i]) : unreachable(node, copies[i]);
+    if (gradients[i].defined()) {
+      beforeHooks_.try_emplace(taps[i], WeakTensor(gradients[i].getIntrusivePtr()), g);
+    }
     recorder_.bind(copies[i], g ? g : zerosLike(taps[i]));
     given_[i] = recorder_.valueOf(copies[i]);
   }

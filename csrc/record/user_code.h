@@ -9,6 +9,7 @@
 
 #include "passes/differentiate.h"
 #include "record/recorder.h"
+#include "record/storage.h"
 
 namespace oge {
 
@@ -27,6 +28,8 @@ class UserCode {
 
   /// The gradient that the engine reports for a tap: after the tensor's hooks, before its node's.
   Expr reportedGradient(Expr tap);
+  /// The same for a result of grad(), which the engine may take even before the tensor's hooks.
+  Expr capturedGradient(Expr tap, const at::Tensor& result);
 
  private:
   void surround(torch::autograd::Node& node);
@@ -39,6 +42,7 @@ class UserCode {
   Recorder& recorder_;
   Backward& backward_;
   std::unordered_map<Expr, Expr> reported_;
+  std::unordered_map<Expr, std::pair<WeakTensor, Expr>> beforeHooks_;
   /// What the user's code was given, to tell whether it changed anything.
   Exprs given_;
   std::vector<std::function<void()>> undo_;

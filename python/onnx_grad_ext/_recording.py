@@ -114,7 +114,7 @@ def record(
     """
     modules = modules_of(model) if modules is None else modules
     leaves, structure = pytree.tree_flatten((args, dict(kwargs)))
-    with lock, contextlib.closing(_C.Recorder(origin.locate)):
+    with lock, contextlib.closing(_C.Recorder(origin.locate, origin.instruction)):
         snapshot = Snapshot(model, leaves[:], list(modules.values()))
         try:
             with Patches() as patches, named_modules(modules):

@@ -40,23 +40,34 @@ def _run_engine(
     return None if accumulate else tuple(results)
 
 
-def _apply_function(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs a custom Function. The recorder sees its forward, and later its backward, as they run."""
-    apply = super(torch.autograd.function._SingleLevelFunction, cls).apply  # type: ignore[misc]
-    if not _C.listening():
-        return apply(*args, **kwargs)
-    if cls is torch.utils.checkpoint.CheckpointFunction:
-        return _without_checkpoint(*args)
-    inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-    for tensor in inputs:
-        _C.follow(tensor)
-        _C.introduce_to_tracer(tensor)
-    result = apply(*args, **kwargs)
-    for tensor in (*inputs, *(result if isinstance(result, tuple) else (result,))):
-        if isinstance(tensor, torch.Tensor):
-            _C.hide_from_tracer(tensor)
-            _C.follow(tensor)
-    return result
+def _follow(values: Any) -> Any:
+    for value in values if isinstance(values, tuple) else (values,):
+        if isinstance(value, torch.Tensor) and _C.listening():
+            _C.follow(value)
+    return values
+
+
+def _hook_functions(patches: Patches) -> None:
+    """The recorder sees a Function's forward, and later its backward, as they run.
+
+    It is shown the inputs and outputs too, so that it knows those that no operator uses.
+    """
+    function = torch.autograd.Function
+    original = vars(function)["apply"]
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is torch.utils.checkpoint.CheckpointFunction and _C.listening():
+            return _without_checkpoint(*args)
+        _follow((*args, *kwargs.values()))
+        return _follow(original.__get__(None, cls)(*args, **kwargs))
+
+    patches.set(function, "apply", classmethod(apply))
+    saved: Any = torch._C._FunctionBase.saved_tensors
+    patches.set(
+        torch.autograd.function.BackwardCFunction,
+        "saved_tensors",
+        property(lambda context: _follow(saved.__get__(context))),
+    )
 
 
 def _without_checkpoint(function: Function, _preserve_rng_state: bool, *args: Any) -> Any:
@@ -73,7 +84,7 @@ def _no_recomputation(*_: Any, **__: Any) -> Iterator[None]:
 def install(patches: Patches) -> None:
     patches.while_listening(torch.autograd, "_engine_run_backward", _run_engine)
     patches.while_listening(torch.autograd, "_make_grads", unrecorded)
-    patches.set(torch.autograd.function._SingleLevelFunction, "apply", classmethod(_apply_function))
+    _hook_functions(patches)
     generator = "_checkpoint_without_reentrant_generator"
     for name in (generator, f"{generator}_impl"):
         if hasattr(torch.utils.checkpoint, name):

@@ -28,7 +28,7 @@ def _decide(test: torch.Tensor, truth: bool) -> bool:
         return truth
     frame = origin.caller()
     code = frame.f_code
-    if is_only_a_check(code, frame.f_lasti, truth):
+    if is_only_a_check(frame, truth):
         return truth
     if _C.varies(test) & ~_C.WITH_WEIGHTS != _C.WITH_SIZES:
         refuse(
@@ -60,8 +60,7 @@ def _truth(original: Function, tensor: torch.Tensor) -> bool:
 def _equal(original: Function, a: torch.Tensor, b: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     with paused():
         truth: bool = original(a, b, *args, **kwargs)
-    frame = origin.caller()
-    if is_only_a_check(frame.f_code, frame.f_lasti, truth):
+    if is_only_a_check(origin.caller(), truth):
         return truth
     return bool(original(a, b, *args, **kwargs))  # The recorder refuses it unless both are fixed.
 

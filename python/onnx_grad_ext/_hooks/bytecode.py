@@ -24,7 +24,7 @@ class _Flow:
         if step.opcode not in dis.hasjrel and step.opcode not in dis.hasjabs:
             return [i + 1]
         target = self.index[step.argval]
-        return [i + 1, target] if "IF" in step.opname or "FOR" in step.opname else [target]
+        return [i + 1, target] if "IF" in step.opname or step.opname == "FOR_ITER" else [target]
 
     def landing(self, i: int) -> int:
         """The first instruction from here on that does something."""
@@ -74,9 +74,17 @@ class _Flow:
         return returns_none(end) and returns_none(last)
 
 
+def is_only_a_check(frame: types.FrameType, truth: bool) -> bool:
+    """Whether the result would be the same, or an error, had the frame's test gone otherwise."""
+    verdict = _judge(frame.f_code, frame.f_lasti, truth)
+    if verdict is None and frame.f_back is not None:
+        return is_only_a_check(frame.f_back, truth)
+    return bool(verdict)
+
+
 @functools.lru_cache(maxsize=4096)
-def is_only_a_check(code: types.CodeType, offset: int, truth: bool) -> bool:
-    """Whether the result would be the same, or an error, had the test at `offset` gone otherwise."""
+def _judge(code: types.CodeType, offset: int, truth: bool) -> bool | None:
+    """None if the function returns the tested value."""
     flow = _Flow(code)
     i = max(k for k, step in enumerate(flow.steps) if step.offset <= offset)
     # A comparison of tuples, or all() and any(), asks for the truth of parts of the tested value.
@@ -89,6 +97,8 @@ def is_only_a_check(code: types.CodeType, offset: int, truth: bool) -> bool:
         truth ^= flow.steps[i].opname == "UNARY_NOT"
         i += 1
     name = flow.steps[i].opname
+    if name == "RETURN_VALUE":
+        return None
     if not name.startswith("POP_JUMP") or not name.endswith(("TRUE", "FALSE")):
         return False
     following, target = flow.successors(i)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .patches import Function, Patches, paused
+from .patches import Function, Patches, paused, when_listening
 
 
 class Number(torch.Tensor):
@@ -63,7 +63,7 @@ class Number(torch.Tensor):
         return self
 
     def __abs__(self) -> Any:
-        return as_number(torch.abs(self))
+        return _compute(torch.abs, self)
 
 
 def is_number(value: object) -> bool:
@@ -107,7 +107,9 @@ def item(tensor: torch.Tensor) -> Any:
 
 
 def _to_integer(rounding: Function, value: Number) -> Any:
-    return as_number(rounding(value).to(torch.int64)) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return as_number(rounding(_operand(value, torch.float64)).to(torch.int64))
 
 
 def _operand(value: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -197,3 +199,8 @@ def install(patches: Patches) -> None:
     for name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh"):
         patches.while_listening(math, name, _real_function(getattr(torch, name), 1))
     patches.while_listening(math, "pow", _real_function(torch.pow, 2))
+    # Code that asks for the tracer's state, as interpolate does, expects all sizes to be tensors.
+    patches.while_listening(torch._C, "_get_tracing_state", lambda _: None)
+    patches.divert(
+        torch.sym_int, when_listening(lambda _, a: math.trunc(a) if is_number(a) else int(a))
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import linecache
 import os
@@ -14,6 +15,7 @@ import torch
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_NUMPY = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("numpy", "scipy"))
 _PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
 
 
@@ -32,8 +34,8 @@ def _is_installed(filename: str) -> bool:
 
 @functools.cache
 def is_framework(filename: str) -> bool:
-    """Whether the file is PyTorch's, Python's or this package's."""
-    if filename.startswith((_OURS, _TORCH, "<frozen")):
+    """Whether the file is PyTorch's, NumPy's, SciPy's, Python's or this package's."""
+    if filename.startswith((_OURS, _TORCH, "<frozen")) or any(part in filename for part in _NUMPY):
         return True
     return filename.startswith(_PYTHON) and not _is_installed(filename)
 
@@ -63,3 +65,13 @@ def locate() -> tuple[str, str]:
         frame = frame.f_back
     code = frame.f_code
     return _describe(code.co_filename, frame.f_lineno, code.co_name), scopes.present
+
+
+def instruction() -> int:
+    """Identifies the instruction that has called into C++. It is 1 for any that formats text."""
+    frame = sys._getframe(1)
+    code = frame.f_code
+    formats = dis.opname[code.co_code[frame.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
+    if formats or code.co_filename.startswith(_PYTHON + "logging"):
+        return 1
+    return (id(code) << 16) % 2**63 + frame.f_lasti

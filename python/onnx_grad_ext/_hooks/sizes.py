@@ -11,7 +11,7 @@ import torch
 
 from .. import _C
 from .numbers import is_fixed, is_number, item, make_number
-from .patches import Function, Patches, paused, refuse
+from .patches import Function, Patches, paused, refuse, unrecorded
 
 _real_shape: Any = torch._C.TensorBase.shape
 
@@ -20,7 +20,10 @@ def shape_of(tensor: torch.Tensor) -> torch.Size:
     if not _C.listening():
         shape: torch.Size = _real_shape.__get__(tensor)
         return shape
-    sizes = _C.sizes(tensor)
+    return _as_size(_C.sizes(tensor))
+
+
+def _as_size(sizes: list[Any]) -> torch.Size:
     return torch.Size([size if type(size) is int else make_number(size) for size in sizes])
 
 
@@ -110,6 +113,18 @@ def _item(original: Function, tensor: torch.Tensor) -> Any:
     return item(tensor)
 
 
+def _broadcasting(original: Function) -> Function:
+    """PyTorch returns a tensor itself if it has the full size, which only the example may have."""
+
+    def broadcast(*tensors: Any) -> Any:
+        if not _C.listening() or not all(isinstance(x, torch.Tensor) for x in tensors):
+            return original(*tensors)
+        shape = _as_size(_C.broadcast_sizes(list(tensors)))
+        return tuple(x.expand(shape) for x in tensors)
+
+    return broadcast
+
+
 def _broadcast_shapes(_: Function, *shapes: Any) -> torch.Size:
     scalar = torch.zeros(())
     return shape_of(torch.broadcast_tensors(scalar, *(scalar.expand(s) for s in shapes))[0])
@@ -126,3 +141,6 @@ def install(patches: Patches) -> None:
     patches.while_listening(torch.Tensor, "item", _item)
     patches.while_listening(torch.Tensor, "tolist", _tolist)
     patches.while_listening(torch, "broadcast_shapes", _broadcast_shapes)
+    patches.divert(torch.functional.broadcast_tensors, _broadcasting)
+    for name in ("print", "repr"):
+        patches.while_listening(builtins, name, unrecorded)

@@ -1,0 +1,124 @@
+"""No size or value of the example reaches the graph through Python.
+
+PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
+"""
+
+import math
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ExportError, check, export
+
+AXES = {0: {0: "n", 1: "m"}}
+
+
+def inputs():
+    torch.manual_seed(0)
+    return [(torch.randn(n, m),) for n, m in ((4, 6), (7, 3), (2, 2))]
+
+
+def counted_in_place(x):
+    n = first = x.shape[0]
+    n += 2
+    return x * n + first
+
+
+def checked(x):
+    assert x.shape[0] > 1 or x.shape[1] > 1, "too small"
+    if x.isnan().any() and x.numel() > 0:
+        raise ValueError(f"NaN in a tensor of shape {x.shape}: {x}")
+    if x.shape[1] > 100:
+        warnings.warn("wide", stacklevel=1)
+    torch._check(x.shape[0] > 0)
+    return x + 1
+
+
+FOLLOWED = {
+    "len": lambda x: x / len(x),
+    "numel": lambda x: x / x.numel() + torch.numel(x),
+    "math": lambda x: x / math.sqrt(x.size(-1)) + math.log(x.size(0)) * x.size(0) ** -0.5,
+    "rounding": lambda x: x[: math.ceil(x.shape[0] / 2), : round(x.shape[1] * 0.6)],
+    "max and min": lambda x: x[: min(3, x.shape[0])] * max(x.shape),
+    "slices": lambda x: x[x.shape[0] // 2 :, x.shape[1] - 1],
+    "shape arithmetic": lambda x: x.new_ones((*x.shape[:1], 2) + x.shape[1:]) * x[:, None],
+    "view": lambda x: x.view(x.size(1), -1).repeat(1, x.size(0) % 3 + 1),
+    "factories": lambda x: torch.full((x.size(0),), x.size(1)) + torch.arange(x.size(0)),
+    "tensor of sizes": lambda x: torch.tensor([[x.shape[0], 1], [2.5, x.shape[1]]]),
+    "tensor of a shape": lambda x: torch.tensor(x.shape) + x.new_tensor(x.shape[0]),
+    "padding": lambda x: F.pad(x, (0, -x.shape[1] % 4)),
+    "isinstance": lambda x: x + (1 if isinstance(x.shape[0], int) else 2),
+    "item": lambda x: x / (x.abs().max().item() + 1),
+    "item as a size": lambda x: x.flatten()[: (x > 0).sum().item()],
+    "integer tensor times a float": lambda x: x.long() * (1 / x.shape[0]),
+    "broadcast_shapes": lambda x: torch.ones(torch.broadcast_shapes(x.shape, (2, 1, 1))),
+    "in place": counted_in_place,
+    "checks": checked,
+    "distribution": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.sin()),
+    "printing": lambda x: (repr(x), f"{x.sum():.2f} {x.shape}", x * 2)[-1],
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_followed(name):
+    check(FOLLOWED[name], inputs(), AXES)
+
+
+def caught(x):
+    try:
+        return x if x.sum() > 0 else -x
+    except RuntimeError:
+        return x
+
+
+def loop_then_slice(x):
+    n = x.shape[0]
+    for _ in range(n):
+        x = x[:n] * 2
+    return x
+
+
+REFUSED = {
+    "iteration": lambda x: sum(row for row in x),
+    "range": lambda x: sum(x[i] for i in range(x.shape[0])),
+    "range before a slice": loop_then_slice,
+    "int": lambda x: x * int(x.shape[0]),
+    "float": lambda x: x * float(x.sum()),
+    "list repeat": lambda x: torch.stack([x] * x.shape[0]),
+    "branch on a size": lambda x: x if x.shape[0] > 3 else -x,
+    "branch on a value": lambda x: x if x.sum() > 0 else -x,
+    "caught refusal": caught,
+    "equal": lambda x: x * torch.equal(x, x.abs()),
+    "tolist": lambda x: x * sum(x[:, 0].tolist()),
+    "size's numel": lambda x: x / x.shape.numel(),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused(name):
+    with pytest.raises(ExportError, match=r"test_sizes\.py:\d+"):
+        export(REFUSED[name], inputs()[0], AXES)
+
+
+@pytest.mark.parametrize("name", ["iteration", "range", "int", "branch on a size", "tolist"])
+def test_the_same_is_followed_at_fixed_sizes(name):
+    check(REFUSED[name], [(torch.randn(4, 6),) for _ in range(2)])
+
+
+def test_a_size_of_one_in_the_example_does_not_prove_broadcasting():
+    def slopes(a, b):
+        a, b = a.requires_grad_(), b.requires_grad_()
+        wide, tall = torch.broadcast_tensors(a, b)
+        return torch.autograd.grad((a * b).sin().sum() + (wide * tall).sum(), (a, b)), wide
+
+    sizes = ((1, 1), (3, 3), (1, 4), (5, 1), (0, 1))
+    check(slopes, [(torch.randn(n), torch.randn(m)) for n, m in sizes], {0: {0: "n"}, 1: {0: "m"}})
+
+
+def test_equal_sizes_in_the_example_do_not_make_an_expansion_a_no_op():
+    def widened(a, b):
+        return torch.broadcast_tensors(a, b)[0] + 0, a.expand_as(b) + 0
+
+    sizes = ((3, 3), (1, 4))
+    check(widened, [(torch.randn(n), torch.randn(m)) for n, m in sizes], {0: {0: "n"}, 1: {0: "m"}})
