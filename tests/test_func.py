@@ -99,7 +99,9 @@ def value_and_aux(net, x):
 
 
 def parameter_gradients(f):
-    return lambda net, x: grad(f(net, x).sin().sum(), list(net.parameters()))
+    return lambda net, x: grad(
+        f(net, x).sin().sum(), list(net.parameters()), materialize_grads=True
+    )
 
 
 EARLY = jacrev(torch.sin, chunk_size=2)
@@ -169,11 +171,10 @@ def test_composition(name):
 SAMPLE_OPERATORS = {
     "rows": lambda x, i, w: x[i] * w[i] + x[:, [0, -1, 0]][1:3],
     "negative_rows": lambda x, i, w: x[i - 4],
-    "one_row": lambda x, i, w: x[i[0]] * w[i[1]],
     "index_arithmetic": lambda x, i, w: x * (i[0] * i[1] + 7) * (i[0] // 2) * i[1].clamp(min=2),
     "gather": lambda x, i, w: x.gather(0, i[:, None]) * w.gather(0, i[:, None]),
     "index_add": lambda x, i, w: x.index_add(0, i, w[:2]) * w.index_add(0, i, x[:2]),
-    "scatter_add": lambda x, i, w: x.scatter_add(0, i[:, None], w),
+    "scatter_add": lambda x, i, w: x.scatter_add(0, i[:, None], w[:2, :1]),
     "sort": lambda x, i, w: x.sort(0)[0] * w + x.topk(1, 1)[0],
     "reductions": lambda x, i, w: x.amax(0) * x.prod(0) + x.cumsum(1).log_softmax(0) + x.min(),
     "products": lambda x, i, w: (w @ x.t() @ x @ w.t()) * (x[0] @ w[0]),

@@ -1,6 +1,7 @@
 // Arithmetic, movement, reductions and products, on all samples at once.
 #include "passes/batch_rules.h"
 #include "primitives/all.h"
+#include "primitives/map.h"
 
 namespace oge {
 namespace {
@@ -94,6 +95,14 @@ Exprs batchPolynomial(const Batch& b) {
   return {total.asWeak(false)};
 }
 
+// Another map takes or gives the axis after ours.
+Exprs batchEnter(const Batch& b) { return {enterMap(transpose(b[0], 0, 1), b[1])}; }
+
+Exprs batchExit(const Batch& b) {
+  const Expr y = emitLike(b.node, b.inputs).front();
+  return {b.node.integer("sum") != 0 ? y : transpose(y, 0, 1)};
+}
+
 Exprs batchCheck(const Batch& b) {
   return emitLike(b.node, {b.whole(0), b.mapped[1] ? all(b[1], Ints{0}) : b[1]});
 }
@@ -134,6 +143,8 @@ void addTensorBatchRules(BatchRules& rules) {
   rules["slice"] = batchSlice;
   rules["pad"] = batchPad;
   rules["matmul"] = batchMatmul;
+  rules["enter_map"] = batchEnter;
+  rules["exit_map"] = batchExit;
   rules["check"] = batchCheck;
   // An int64 scalar is a size to the builder, even if it is a label or a position.
   rules["polynomial"] = batchPolynomial;

@@ -1,6 +1,9 @@
+#include <pybind11/stl.h>
+
 #include <algorithm>
 #include <memory>
 
+#include "passes/differentiate.h"
 #include "primitives/all.h"
 #include "primitives/map.h"
 #include "python/bindings.h"
@@ -10,10 +13,16 @@
 namespace oge::python {
 namespace {
 
+using Tensors = std::vector<at::Tensor>;
+
 Recorder& recorder() {
   Recorder* current = Recorder::current();
   if (current == nullptr) throw std::logic_error("no model is being recorded");
   return *current;
+}
+
+void adopt(const at::Tensor& tensor, Expr value) {
+  recorder().bind(tensor, tensor.requires_grad() ? value : stopGradient(value));
 }
 
 /// One call of vmap. The tensors that it binds were computed while the recorder was paused.
@@ -31,33 +40,63 @@ class Map {
     const Expr count = sampleCount(level_);
     const Expr agreed = checked(x, eq(x.size(0), count),
                                 "the inputs of vmap differ in the size of the mapped axis");
-    bind(sample, enterMap(reshape(agreed, withSize(x.shape(), 0, count)), level_));
+    adopt(sample, enterMap(reshape(agreed, withSize(x.shape(), 0, count)), level_));
   }
 
   void exit(const at::Tensor& sample, const at::Tensor& whole) const {
     const OriginScope origin(recorder().originOf("torch.vmap"));
-    bind(whole, exitMap(recorder().valueOf(sample), level_));
+    adopt(whole, exitMap(recorder().valueOf(sample), level_));
   }
 
   void close() { draws_.reset(); }
 
  private:
-  static void bind(const at::Tensor& tensor, Expr value) {
-    recorder().bind(tensor, tensor.requires_grad() ? value : stopGradient(value));
-  }
-
   Expr level_;
   std::unique_ptr<SeparateDraws> draws_;
 };
 
-/// Whether the engine would call a hook on its way back from this tensor.
-bool hasHooks(const at::Tensor& output) {
-  if (!output.requires_grad()) return false;
-  const auto nodes = reachableNodes({torch::autograd::impl::gradient_edge(output)});
-  return std::ranges::any_of(nodes, [](torch::autograd::Node* node) {
+/// The nodes that the engine would pass on its way back from these tensors.
+std::vector<torch::autograd::Node*> nodesBehind(const Tensors& outputs) {
+  torch::autograd::edge_list roots;
+  for (const at::Tensor& output : outputs) {
+    if (output.requires_grad()) roots.push_back(torch::autograd::impl::gradient_edge(output));
+  }
+  return reachableNodes(roots);
+}
+
+bool hasHooks(const Tensors& outputs) {
+  return std::ranges::any_of(nodesBehind(outputs), [](torch::autograd::Node* node) {
     return !node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() ||
            !node->post_hooks().empty();
   });
+}
+
+bool hasFunctions(const Tensors& outputs) {
+  return std::ranges::any_of(nodesBehind(outputs),
+                             [](torch::autograd::Node* node) { return isUserFunction(*node); });
+}
+
+/// Forward mode without the engine. Binds `results`, which hold the example's values.
+void pushForward(const Tensors& outputs, const Tensors& inputs, const Tensors& tangents,
+                 const Tensors& results) {
+  const OriginScope origin(recorder().originOf("torch.func.jvp"));
+  Exprs values, seeds, variables, directions;
+  for (const at::Tensor& output : outputs) {
+    values.push_back(recorder().valueOf(output));
+    seeds.push_back(leaf(zerosLike(values.back())));
+  }
+  for (const at::Tensor& x : inputs) variables.push_back(recorder().variableOf(x)->state.edge);
+  Exprs pulled;
+  const Exprs gradients = differentiate(values, seeds, variables);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (!gradients[i]) continue;
+    pulled.push_back(gradients[i]);
+    directions.push_back(recorder().valueOf(tangents.at(i)));
+  }
+  const Exprs pushed = differentiate(pulled, directions, seeds);
+  for (size_t i = 0; i < pushed.size(); ++i) {
+    adopt(results.at(i), pushed[i] ? pushed[i] : zerosLike(values[i]));
+  }
 }
 
 }  // namespace
@@ -69,6 +108,8 @@ void bindMaps(pybind11::module_& module) {
       .def("exit", &Map::exit)
       .def("close", &Map::close);
   module.def("has_hooks", &hasHooks);
+  module.def("has_functions", &hasFunctions);
+  module.def("push_forward", &pushForward);
   module.def("bind_like", [](const at::Tensor& copy, const at::Tensor& source) {
     recorder().bind(copy, recorder().valueOf(source));
   });

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from .. import _C
 from .patches import Function, Patches, paused, refuse, when_listening
-from .transforms import Transform, push_forward, released, with_example
+from .transforms import Transform, push_forward, released
 
 
 class _Level:
@@ -46,16 +46,15 @@ class _Level:
 
     def unpack_dual(self, original: Function, tensor: Tensor, **options: Any) -> Any:
         with paused():
-            primal, real = original(tensor, **options)
+            real = original(tensor, **options).tangent
         if real is None:
             return forward_ad.UnpackedDualTensor(tensor, None)
-        (tangent,) = push_forward([tensor], self._inputs, self._tangents)
-        if tangent is None:
-            problem = "the tangent passes through no_grad, or has no reverse-mode derivative"
+        if not tensor.requires_grad:
             advice = "Put no_grad around dual_level, not inside it."
-            refuse("forward_ad.unpack_dual", problem, advice)
+            refuse("forward_ad.unpack_dual", "the tangent passes through no_grad", advice)
+        (tangent,) = push_forward([tensor], self._inputs, self._tangents, [real])
         with forward_ad._set_fwd_grad_enabled(False):
-            parts = (tensor.clone(), with_example(tangent, real))
+            parts = (tensor.clone(), tangent)
         return forward_ad.UnpackedDualTensor(*released(parts, self._transform.outer_grad_mode))
 
 

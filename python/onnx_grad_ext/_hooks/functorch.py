@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,18 +11,17 @@ from torch import Tensor
 from torch._functorch import apis
 from torch._functorch import eager_transforms as real
 from torch.autograd import forward_ad
+from torch.nn.utils import stateless
 from torch.utils import _pytree as pytree
 
 from . import forward_mode, jacobians, maps
 from .patches import Function, Patches, paused, probing, refuse, reroute, tripwire, when_listening
 from .transforms import (
     Transform,
-    or_zeros,
     pull_back,
     push_forward,
     released,
     standard_basis,
-    with_example,
 )
 
 
@@ -58,12 +56,6 @@ class _Call:
         tree = pytree.tree_unflatten(gradients, self.input_structure)
         return tree[0] if self._alone else tree
 
-    def push(self, tangents: Any) -> list[Tensor]:
-        leaves, structure = pytree.tree_flatten(tangents)
-        if structure != self.input_structure:
-            raise RuntimeError("the tangents must have the structure of the primals")
-        return or_zeros(push_forward(self.outputs, self.inputs, leaves), self.outputs)
-
 
 def _grad_and_value(
     original: Function, func: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any
@@ -94,15 +86,9 @@ def _vjp(
 
 def _jvp(original: Function, func: Function, primals: Any, tangents: Any, **options: Any) -> Any:
     call = _Call(func, primals, options["argnums"], options["has_aux"])
-    pushed = call.push(tangents)
-    # Inside vmap, the run on all samples uses PyTorch's forward mode anyway.
-    if not maps.in_sample():
-        examples = None
-        # That mode lacks many operators, and cannot see into a pullback of ours.
-        with paused(), contextlib.suppress(RuntimeError):
-            examples = pytree.tree_leaves(original(func, primals, tangents, **options)[1])
-        if examples is not None:
-            pushed = [with_example(*pair) for pair in zip(pushed, examples, strict=True)]
+    with paused():
+        examples = pytree.tree_leaves(original(func, primals, tangents, **options)[1])
+    pushed = push_forward(call.outputs, call.inputs, pytree.tree_leaves(tangents), examples)
     tree = pytree.tree_unflatten(pushed, call.output_structure)
     return call.transform.result((call.value, tree, *call.aux))
 
@@ -127,11 +113,23 @@ def _basis_in_chunks(
     return iter([standard_basis(tensors)])
 
 
+def _functional_call(
+    original: Function, module: Any, weights: Any, args: Any = None, kwargs: Any = None, **how: Any
+) -> Any:
+    """PyTorch's own rejects any call during a trace, which a recording seems to be."""
+    if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel):
+        return original(module, weights, args, kwargs, **how)
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    with stateless._reparametrize_module(module, weights, **how):
+        return module(*args, **(kwargs or {}))
+
+
 def install(patches: Patches) -> None:
     patches.while_listening(real, "grad_and_value_impl", _grad_and_value)
     patches.while_listening(real, "_vjp_with_argnums", _vjp)
     patches.while_listening(real, "_jvp_with_argnums", _jvp)
     patches.while_listening(real, "_chunked_standard_basis_for_", _basis_in_chunks)
+    patches.while_listening(stateless, "_functional_call", _functional_call)
     patches.divert(real.jacrev, when_listening(_jacrev))
     patches.divert(real.linearize, when_listening(_linearize))
     maps.install(patches)
@@ -139,18 +137,19 @@ def install(patches: Patches) -> None:
     forward_mode.install(patches)
 
 
-def _tripping_vmap(original: Function) -> Function:
-    def vmap_impl(*args: Any, **kwargs: Any) -> Any:
-        # The tracer cannot follow vmap. The default exporter mostly can, and gets to try.
+def _tripping_the_tracer(original: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The tracer cannot follow this function. The default exporter mostly can, and gets to try.
         if torch._C._get_tracing_state() or probing():
             reroute()
         return original(*args, **kwargs)
 
-    return vmap_impl
+    return call
 
 
 def trip(patches: Patches) -> None:
     for name in ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums"):
         patches.wrap(real, name, tripwire)
-    patches.wrap(apis, "vmap_impl", _tripping_vmap)
+    patches.wrap(apis, "vmap_impl", _tripping_the_tracer)
+    patches.wrap(stateless, "_functional_call", _tripping_the_tracer)
     patches.wrap(forward_ad, "enter_dual_level", tripwire)

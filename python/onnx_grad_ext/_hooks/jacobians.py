@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import functional
+from torch import Tensor, _vmap_internals
+from torch.autograd import forward_ad, functional
+from torch.utils import _pytree as pytree
 
 from .. import _C
 from .maps import map_samples, one_by_one
@@ -22,11 +23,38 @@ def _rows(output: Tensor, inputs: Any, create_graph: bool) -> tuple[Tensor, ...]
     if output.dim() == 0:
         return tuple(row([torch.ones_like(output)]))
     basis = list(standard_basis([output]))
-    if _C.has_hooks(output):
+    if _C.has_hooks([output]):
         rows = one_by_one(row)(basis)  # A hook may keep what it sees of each row.
     else:
         rows = map_samples(row, one_by_one(row), basis)
     return tuple(r.reshape((*output.shape, *x.shape)) for r, x in zip(rows, inputs, strict=True))
+
+
+def _by_forward_mode(func: Callable[..., Any], inputs: Any) -> Any:
+    """PyTorch's own counts on its mapped function being called only once."""
+    several = isinstance(inputs, tuple)
+    primals = inputs if several else (inputs,)
+
+    def columns(place: int) -> Any:
+        def column(tangent: Tensor) -> Any:
+            with forward_ad.dual_level():
+                dual = forward_ad.make_dual(primals[place], tangent)
+                outputs = func(*primals[:place], dual, *primals[place + 1 :])
+                return pytree.tree_map(_tangent_of, outputs)
+
+        def arranged(x: Tensor) -> Tensor:
+            return x.movedim(0, -1).reshape((*x.shape[1:], *primals[place].shape))
+
+        (basis,) = standard_basis([primals[place]])
+        return pytree.tree_map(arranged, _vmap_internals._vmap(column)(basis))
+
+    blocks = [columns(place) for place in range(len(primals))]
+    return pytree.tree_map(lambda *row: row if several else row[0], *blocks)
+
+
+def _tangent_of(dual: Tensor) -> Tensor:
+    primal, tangent = forward_ad.unpack_dual(dual)
+    return torch.zeros_like(primal) if tangent is None else tangent
 
 
 def _jacobian(
@@ -38,6 +66,8 @@ def _jacobian(
     vectorize: bool = False,
     strategy: str = "reverse-mode",
 ) -> Any:
+    if vectorize and strategy == "forward-mode" and not create_graph and not strict:
+        return _by_forward_mode(func, inputs)
     if vectorize or strategy != "reverse-mode":
         return original(func, inputs, create_graph, strict, vectorize, strategy)
     helpers: Any = functional

@@ -31,11 +31,6 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-def in_sample() -> bool:
-    """Whether the code that is running will run again for all samples."""
-    return _nesting.depth > 0
-
-
 def _first_sample(whole: Tensor) -> Tensor:
     with paused(), torch.enable_grad():
         return whole[0].clone() if len(whole) else whole.sum(0).to(whole.dtype)
@@ -169,7 +164,8 @@ def _older_vmap(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _keeping_graph(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(outputs: Any, seeds: Any, keep_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        return original(outputs, seeds, keep_graph or in_sample(), *args, **kwargs)
+        # The run on all samples will go the same way.
+        return original(outputs, seeds, keep_graph or _nesting.depth > 0, *args, **kwargs)
 
     return run_backward
 

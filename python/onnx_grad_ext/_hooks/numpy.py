@@ -29,7 +29,7 @@ from .patches import Function, Patches, paused, probing, reroute
 # These take no array through which NumPy could hand us the call.
 _UNDISPATCHED = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
 prod zeros"""
-# Given a tensor, these call its method of the same name, so that a gradient passes.
+# Given a tensor, these try its method of the same name, and return a tensor.
 _DELEGATING = """argmax argmin argsort around clip cumprod cumsum moveaxis nonzero repeat reshape
 round squeeze swapaxes take transpose"""
 _OPERATORS: dict[Any, Function] = {
@@ -50,9 +50,9 @@ _OPERATORS: dict[Any, Function] = {
 
 
 def _unwrapped(tree: Any) -> Any:
-    if not any(type(x) is TracedArray for x in leaves_of(tree)):
+    if not any(isinstance(x, TracedArray) for x in leaves_of(tree)):
         return tree
-    return map_leaves(lambda x: x.read() if type(x) is TracedArray else x, tree)
+    return map_leaves(lambda x: x.read() if isinstance(x, TracedArray) else x, tree)
 
 
 def _taking_arrays(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -60,14 +60,14 @@ def _taking_arrays(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(array) is TracedArray:
+    if isinstance(array, TracedArray):
         return array.read().detach()
     return original(array, *args, **kwargs)
 
 
 def _copying(original: Function, data: Any, *args: Any, **kwargs: Any) -> Any:
     """torch.tensor, which would warn if it were given the tensor itself."""
-    if type(data) is not TracedArray:
+    if not isinstance(data, TracedArray):
         return original(_unwrapped(data), *args, **kwargs)
     copy = data.read().to(kwargs.get("device"), kwargs.get("dtype"), copy=True)
     return copy.requires_grad_(kwargs.get("requires_grad", False))
@@ -80,7 +80,7 @@ def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _len(original: Function, value: Any, /) -> Any:
-    return original(value.tensor if type(value) is TracedArray else value)
+    return original(value.tensor if isinstance(value, TracedArray) else value)
 
 
 def _tensor_array(original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -91,20 +91,20 @@ def _tensor_array(original: Function, tensor: Tensor, *args: Any, **kwargs: Any)
 
 
 def _tensor_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    leaves = leaves_of((args, kwargs))
-    delegated = function.__name__ in _DELEGATING.split() and not is_number(leaves[0])
-    if (
-        not _C.listening()
-        or not any(map(is_traced, leaves))
-        or (delegated and type(args[0]) is not TracedArray)
-    ):
-        return getattr(function, "_implementation", function)(*args, **kwargs)
-    return call_function(function, args, dict(kwargs))
+    as_usual = getattr(function, "_implementation", function)
+    if not _C.listening() or not any(map(is_traced, leaves_of((args, kwargs)))):
+        return as_usual(*args, **kwargs)
+    first = args[0] if args else None
+    if function.__name__ not in _DELEGATING.split() or not isinstance(first, Tensor):
+        return call_function(function, args, dict(kwargs))
+    if first.requires_grad or function is np.nonzero:
+        return as_usual(*args, **kwargs)
+    return _unwrapped(call_function(function, args, dict(kwargs)))
 
 
 def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     first = inputs[0]
-    is_scalar = type(first) is not TracedArray and isinstance(first, np.generic | np.ndarray)
+    is_scalar = not isinstance(first, TracedArray) and isinstance(first, np.generic | np.ndarray)
     if (
         is_scalar
         and first.ndim == 0

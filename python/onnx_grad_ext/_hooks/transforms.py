@@ -81,7 +81,7 @@ def _gradients(
     return torch.autograd.grad(ys, inputs, gs, True, create_graph, allow_unused=True)
 
 
-def or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
+def _or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(tensors, likes, strict=True)
     return [torch.zeros_like(like) if x is None else x for x, like in pairs]
 
@@ -92,34 +92,36 @@ def pull_back(
     seeds: Sequence[Tensor | None],
     create_graph: bool,
 ) -> list[Tensor]:
-    return or_zeros(_gradients(outputs, inputs, seeds, create_graph), inputs)
+    return _or_zeros(_gradients(outputs, inputs, seeds, create_graph), inputs)
 
 
 def push_forward(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """The pullback is linear in its seeds, so its own pullback is the forward derivative."""
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    tangents: Sequence[Tensor],
+    examples: Sequence[Tensor],
+) -> list[Tensor]:
+    """The pullback is linear in its seeds, so its own pullback is the forward derivative.
+
+    The results hold `examples`, which PyTorch's forward mode gave. That mode ignores no_grad and
+    has its own rule in a Function. If this makes a difference, the self-check finds it.
+    """
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(False):
-        live = [y for y in outputs if y.requires_grad]
-        seeds = [torch.ones_like(y).requires_grad_() for y in live]
-        pulled = _gradients(live, inputs, seeds, True)
-        pushed = iter(_gradients(pulled, seeds, tangents, True))
+        if not _C.has_functions(outputs):
+            with paused():
+                results = [example.clone() for example in examples]
+            _C.push_forward(outputs, inputs, tangents, results)
+            return results
+        # Only the engine can call a Function's backward.
+        seeds = [torch.ones_like(y).requires_grad_() for y in outputs]
+        pushed = _gradients(_gradients(outputs, inputs, seeds, True), seeds, tangents, True)
+        results = [tangent.clone() for tangent in _or_zeros(pushed, outputs)]
     for seed in seeds:
         setattr(seed, _RETIRED, True)
-    return [next(pushed) if y.requires_grad else None for y in outputs]
-
-
-def with_example(tangent: Tensor, real: Tensor) -> Tensor:
-    """The recorded tangent, holding what PyTorch's forward mode gave.
-
-    That mode skips hooks, ignores no_grad and has its own rule in a Function. If any of these
-    makes a difference, the self-check finds it.
-    """
-    with torch.enable_grad():
-        tangent = tangent.clone()
     with paused():
-        tangent.data.copy_(real.detach())
-    return tangent
+        for result, example in zip(results, examples, strict=True):
+            result.data.copy_(example.detach())
+    return results
 
 
 def standard_basis(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
