@@ -176,6 +176,17 @@ def _refuse_raw_access(original: Function, tensor: torch.Tensor, *args: Any, **k
     return original(tensor, *args, **kwargs)
 
 
+def keep_from_being_a_sequence(kind: type = torch.Tensor) -> None:
+    """Replacing __getitem__ makes tensors sequences to C code, also once it is put back.
+
+    torch.tensor would then fail on a list of scalar tensors.
+    """
+    _C.clear_item_slots(kind)
+    for subclass in kind.__subclasses__():
+        if not {"__getitem__", "__setitem__"} & vars(subclass).keys():
+            keep_from_being_a_sequence(subclass)
+
+
 def install(patches: Patches) -> None:
     needless_grad_reads.tensors = []
     patches.callback(setattr, needless_grad_reads, "tensors", [])

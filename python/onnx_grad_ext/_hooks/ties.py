@@ -26,7 +26,7 @@ def _kthvalue(x: torch.Tensor, k: int, dim: int = -1, *_: Any, **__: Any) -> Any
 
 
 def _settle(
-    stable: Function, original: Function, input: torch.Tensor, *args: Any, **kwargs: Any
+    stable: Function, original: Function, /, input: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:  # noqa: A002
     results = original(input, *args, **kwargs)
     with paused():
