@@ -22,10 +22,11 @@ Expr channelAffine(const Call& c, Expr x) {
   return cast(affine(x, perChannel(c, "weight", x), perChannel(c, "bias", x)), c["input"].dtype());
 }
 
-/// The mean and rstd that the native operators return take no gradient.
+/// A mean or an rstd as the native operators return it.
 Expr statistic(const Call& c, Expr value, const Shape& shape) {
   const Expr like = c.has("weight") ? c["weight"] : c["input"];
-  return stopGradient(cast(reshape(value, shape), like.dtype()));
+  const Expr result = cast(reshape(value, shape), like.dtype());
+  return c.name == "aten::native_group_norm" ? result : stopGradient(result);
 }
 
 /// Updates the running statistics with those of x over `axes`, averaged over any batch axis left.
@@ -60,6 +61,10 @@ Expr withRunningStatistics(const Call& c) {
 
 Exprs batchNorm(const Call& c, bool training) {
   if (!training) {
+    // Some schemas say that these are written. They are still not where the results go.
+    for (const char* key : {"running_mean", "running_var"}) {
+      if (c.argument(key).written) c.write(key, c[key]);
+    }
     const Expr none = statistic(c, zeros({Expr(0)}, DType::Float), {Expr(0)});
     return {withRunningStatistics(c), none, none};
   }

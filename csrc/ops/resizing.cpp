@@ -62,6 +62,18 @@ Expr shortcutPositions(const Rescaling& axis) {
   return where(regular, truncDivide(iota(axis.to) * axis.from, axis.to), positions);
 }
 
+/// Reads x at `forward`. PyTorch's backward pass rounds in its own way, and writes at `backward`.
+Expr pick(Expr x, int64_t axis, Expr forward, Expr backward) {
+  const auto again = [axis](const Exprs& in, Expr /*result*/, Expr g) -> Exprs {
+    return {pick(g, axis, in[1], in[2]), {}, {}};
+  };
+  const auto spread = [axis, again](const Exprs& in, Expr /*result*/, Expr g) -> Exprs {
+    const Expr sums = resampleAdjoint(g, axis, {unsqueeze(in[2], 1), {}}, in[0].size(axis));
+    return {withGradient(sums, {g, in[1], in[2]}, again), {}, {}};
+  };
+  return withGradient(gather(x, axis, forward), {x, forward, backward}, spread);
+}
+
 Expr nearest(const Call& c, bool exact) {
   Expr x = c.at(0);
   const std::vector<Rescaling> axes = rescalingsOf(c, promote(x.dtype(), DType::Float));
@@ -78,13 +90,7 @@ Expr nearest(const Call& c, bool exact) {
     const Rescaling single{axes[a].from, axes[a].to, DType::Float, false, axes[a].factor};
     const Expr backward = exact ? nearestPositions(single, true) : shortcutPositions(axes[a]);
     const Expr forward = where(small, backward, nearestPositions(axes[a], exact));
-    const Expr value = gather(x, imageAxis(a), forward);
-    if (!isFloating(x.dtype())) {
-      x = value;
-      continue;
-    }
-    const Expr path = resample(x, imageAxis(a), {unsqueeze(backward, 1), {}});
-    x = withGradient(value, {path}, [](const Exprs&, Expr, Expr g) { return Exprs{g}; });
+    x = pick(x, imageAxis(a), forward, backward);
   }
   return x;
 }

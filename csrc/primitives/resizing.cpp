@@ -33,21 +33,6 @@ Expr weightedSum(Expr x, int64_t axis, const Taps& taps) {
   return total;
 }
 
-Expr resampleAdjoint(Expr g, int64_t axis, const Taps& taps, Expr size) {
-  const Expr outputs = taps.positions.size(0);
-  const Expr weights = taps.weights ? taps.weights : full(taps.positions.shape(), 1, g.dtype());
-  if (isShort(size) && isShort(outputs)) {
-    const Expr hits = cast(eq(unsqueeze(taps.positions, 2), iota(size)), g.dtype());
-    const Expr matrix = squeeze(matmul(unsqueeze(weights, 1), hits), 1);  // (outputs, size)
-    if (axis == g.rank() - 1) return matmul(g, matrix);
-    const Expr rows = matmul(transpose(matrix), flatten(g, axis + 1));
-    return reshape(rows, withSize(g.shape(), axis, size));
-  }
-  Shape shape = weights.shape();
-  shape.resize(static_cast<size_t>(g.rank() - axis + 1), 1);
-  return scatterAdd(unsqueeze(g, axis + 1) * reshape(weights, shape), axis, taps.positions, size);
-}
-
 Taps bilinearTaps(const Node& n, size_t a) {
   const DType dtype = n[0].dtype();
   const Rescaling axis{n[0].size(imageAxis(a)).asWeak(),
@@ -149,6 +134,21 @@ Expr resample(Expr x, int64_t axis, const Taps& taps) {
                       [axis](const Exprs& in, Expr /*result*/, Expr g) -> Exprs {
                         return {resampleAdjoint(g, axis, {in[1], in[2]}, in[0].size(axis)), {}, {}};
                       });
+}
+
+Expr resampleAdjoint(Expr g, int64_t axis, const Taps& taps, Expr size) {
+  const Expr outputs = taps.positions.size(0);
+  const Expr weights = taps.weights ? taps.weights : full(taps.positions.shape(), 1, g.dtype());
+  if (isShort(size) && isShort(outputs)) {
+    const Expr hits = cast(eq(unsqueeze(taps.positions, 2), iota(size)), g.dtype());
+    const Expr matrix = squeeze(matmul(unsqueeze(weights, 1), hits), 1);  // (outputs, size)
+    if (axis == g.rank() - 1) return matmul(g, matrix);
+    const Expr rows = matmul(transpose(matrix), flatten(g, axis + 1));
+    return reshape(rows, withSize(g.shape(), axis, size));
+  }
+  Shape shape = weights.shape();
+  shape.resize(static_cast<size_t>(g.rank() - axis + 1), 1);
+  return scatterAdd(unsqueeze(g, axis + 1) * reshape(weights, shape), axis, taps.positions, size);
 }
 
 Expr Rescaling::step() const {

@@ -25,6 +25,8 @@ struct Taps {
 };
 /// Replaces one axis of x with the outputs.
 Expr resample(Expr x, int64_t axis, const Taps& taps);
+/// Its adjoint, for an axis that had this size. The weights have the dtype of g.
+Expr resampleAdjoint(Expr g, int64_t axis, const Taps& taps, Expr size);
 
 /// One axis of a resizing. Coordinates are computed in `dtype`, and round as PyTorch's do.
 struct Rescaling {
