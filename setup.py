@@ -102,6 +102,7 @@ class WithCommand(Distribution):
 setup(
     version=version(),
     distclass=WithCommand,
+    scripts=[],
     ext_modules=[Extension("onnx_grad_ext._C", sources=[])],
     cmdclass={"build_ext": BuildWithCMake, "install_scripts": InstallCommand},
 )
