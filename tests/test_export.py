@@ -298,3 +298,17 @@ def test_a_long_chain_takes_no_stack():
         return grad(y.sum(), x)
 
     assert len(export(chain, (torch.randn(2),)).graph.node) > 3 * sys.getrecursionlimit()
+
+
+def test_a_compiled_module_is_recorded_eagerly():
+    model = Slope()
+    model.net = torch.compile(model.net, backend="eager")
+    args = (torch.randn(2, 3),)
+    assert_close(run(session(export(model, args, route="legacy")), args)[1], model(*args)[1])
+
+
+def test_a_lazy_module_must_have_run():
+    model = Slope()
+    model.net = nn.LazyLinear(2)
+    with pytest.raises(ExportError, match="no weights yet"):
+        export(model, (torch.randn(2, 3),))

@@ -5,11 +5,13 @@ PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
 
 import math
 import warnings
+from math import sqrt
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ExportError, check, export
+from helpers import ExportError, check, export, run, session
+from torch import numel
 
 AXES = {0: {0: "n", 1: "m"}}
 
@@ -53,6 +55,12 @@ FOLLOWED = {
     "item as a size": lambda x: x.flatten()[: (x > 0).sum().item()],
     "integer tensor times a float": lambda x: x.long() * (1 / x.shape[0]),
     "broadcast_shapes": lambda x: torch.ones(torch.broadcast_shapes(x.shape, (2, 1, 1))),
+    "int": lambda x: x[: int(x.shape[0] * 0.6)] + isinstance(x.dim(), int),
+    "float": lambda x: x * float(x.sum()) / float(x.shape[1]),
+    "imported functions": lambda x: x * numel(x) / sqrt(x.shape[0]),
+    "size's numel": lambda x: x / x.shape[1:].numel() + x.nbytes,
+    "stride": lambda x: x * x.stride(0),
+    "new": lambda x: x.new(x.size()).zero_() + x.new(x.size(0), 1).fill_(2),
     "in place": counted_in_place,
     "checks": checked,
     "distribution": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.sin()),
@@ -83,15 +91,14 @@ REFUSED = {
     "iteration": lambda x: sum(row for row in x),
     "range": lambda x: sum(x[i] for i in range(x.shape[0])),
     "range before a slice": loop_then_slice,
-    "int": lambda x: x * int(x.shape[0]),
-    "float": lambda x: x * float(x.sum()),
+    "range of an int": lambda x: sum(x[i] for i in range(int(x.shape[0]))),
+    "stride of a view": lambda x: x * x.t().stride(1),
     "list repeat": lambda x: torch.stack([x] * x.shape[0]),
     "branch on a size": lambda x: x if x.shape[0] > 3 else -x,
     "branch on a value": lambda x: x if x.sum() > 0 else -x,
     "caught refusal": caught,
     "equal": lambda x: x * torch.equal(x, x.abs()),
     "tolist": lambda x: x * sum(x[:, 0].tolist()),
-    "size's numel": lambda x: x / x.shape.numel(),
 }
 
 
@@ -101,7 +108,7 @@ def test_refused(name):
         export(REFUSED[name], inputs()[0], AXES)
 
 
-@pytest.mark.parametrize("name", ["iteration", "range", "int", "branch on a size", "tolist"])
+@pytest.mark.parametrize("name", ["iteration", "range", "branch on a size", "tolist"])
 def test_the_same_is_followed_at_fixed_sizes(name):
     check(REFUSED[name], [(torch.randn(4, 6),) for _ in range(2)])
 
@@ -122,3 +129,13 @@ def test_equal_sizes_in_the_example_do_not_make_an_expansion_a_no_op():
 
     sizes = ((3, 3), (1, 4))
     check(widened, [(torch.randn(n), torch.randn(m)) for n, m in sizes], {0: {0: "n"}, 1: {0: "m"}})
+
+
+def test_what_the_graph_assumes_is_checked_at_run_time():
+    def first(a, b):
+        return torch.ops.aten.broadcast_tensors([a, b])[0] + 0
+
+    runtime = session(export(first, (torch.ones(3), torch.ones(3)), {0: {0: "n"}, 1: {0: "m"}}))
+    assert run(runtime, (torch.ones(4), torch.ones(4)))[0].shape == (4,)
+    with pytest.raises(Exception, match="does not broadcast"):
+        run(runtime, (torch.ones(1), torch.ones(4)))

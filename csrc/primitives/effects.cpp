@@ -34,7 +34,8 @@ Names checkInOnnx(const Node& n, OnnxEmitter& out) {
   const std::string one = out.vector({Expr(1)});
   const std::string passed =
       out.node("Reshape", {one, out.node("Add", {one, failed})}, {{kNodeLabel, n.text("message")}});
-  const std::string factor = castNode(out, nodeWithAxes(out, "Squeeze", passed, {0}), n[0].dtype());
+  // Not Squeeze: ONNX Runtime would merge that with the Reshape, into one that cannot fail.
+  const std::string factor = castNode(out, out.node("Gather", {passed, Expr(0)}), n[0].dtype());
   return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
 }
 

@@ -157,6 +157,12 @@ void bindValues(py::module_& module) {
     slots->sq_item = nullptr;
     slots->sq_ass_item = nullptr;
   });
+  module.def("set_in_builtin_type",
+             [](const py::type& type, const py::str& name, const py::object& value) {
+               auto* builtin = reinterpret_cast<PyTypeObject*>(type.ptr());
+               py::handle(builtin->tp_dict)[name] = value;
+               PyType_Modified(builtin);
+             });
   module.def("follow", [](const at::Tensor& x) {
     recorder().variableOf(x);
     recorder().stash().introduce(x);

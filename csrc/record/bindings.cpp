@@ -136,6 +136,9 @@ Variable* Bindings::adopt(const at::Tensor& tensor) {
                                c10::DispatchKey::Functionalize, c10::DispatchKey::Python}))) {
     refuse("it gets a wrapper tensor whose origin cannot be followed", "Use plain tensors.");
   }
+  if (stash_.isTracedSize(tensor)) {
+    refuse("it uses a size that was read from PyTorch's C++ base class", "Use Tensor.shape.");
+  }
   const auto memory = memories_.find(storageOf(tensor));
   if (Variable* alias = memory == memories_.end() ? nullptr : adoptAlias(tensor, memory->second)) {
     bind(tensor, alias);

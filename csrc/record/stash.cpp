@@ -86,6 +86,11 @@ void Stash::introduce(const at::Tensor& tensor) {
   state_->setValue(tensor, value);
 }
 
+bool Stash::isTracedSize(const at::Tensor& tensor) const {
+  return tensor.dim() == 0 && state_->hasValue(tensor) &&
+         state_->getValue(tensor)->node()->kind() == c10::prim::NumToTensor;
+}
+
 at::Tensor Stash::tensorBehind(const torch::jit::Value* number) const {
   const torch::jit::Node* conversion = number->node();
   if (conversion->inputs().size() == 1) number = conversion->input();

@@ -32,6 +32,8 @@ class Stash {
   /// An autograd Function shows its inputs to the tracer, which rejects any that require a gradient
   /// unless it knows them.
   void introduce(const at::Tensor& tensor);
+  /// Whether the tracer itself made this tensor, for a size that was asked for past our hooks.
+  bool isTracedSize(const at::Tensor& tensor) const;
 
  private:
   at::Tensor tensorBehind(const torch::jit::Value* number) const;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +14,12 @@ import torch
 
 from . import _C
 from ._hooks import all as hooks
-from ._hooks import branches, numbers, origin, tensors
+from ._hooks import branches, conversions, layers, numbers, origin, tensors
 from ._hooks.entry import pytree
 from ._hooks.patches import Patches
 from ._options import settings
 from ._signature import Input, complete_names, reject_hidden_tensors
-from ._snapshot import Snapshot
+from ._snapshot import Snapshot, is_uninitialised
 from ._state import Plan, State
 
 #: Hooks are seen by all threads, so exports take turns.
@@ -95,24 +96,16 @@ def _is_returned(tensor: torch.Tensor, outputs: Sequence[torch.Tensor]) -> bool:
 
 
 @contextlib.contextmanager
-def record(
+def _record_once(
     model: Any,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     inputs: Sequence[Input],
-    *,
-    output_names: Sequence[str] | None = None,
-    modules: Mapping[str, torch.nn.Module] | None = None,
-    plan: Plan | None = None,
+    output_names: Sequence[str] | None,
+    modules: Mapping[str, torch.nn.Module],
+    plan: Plan | None,
+    shadowed: Sequence[conversions.Namespace],
 ) -> Iterator[Recording]:
-    """Records `model(*args, **kwargs)`.
-
-    Args:
-        inputs: From `_signature.describe_inputs`. All other arguments are constants.
-        modules: Whose parameters and buffers are named, by prefix. By default the model's.
-        plan: The state to make inputs and outputs, from an earlier recording.
-    """
-    modules = modules_of(model) if modules is None else modules
     leaves, structure = pytree.tree_flatten((args, dict(kwargs)))
     with lock, contextlib.closing(_C.Recorder(origin.locate, origin.instruction)):
         snapshot = Snapshot(model, leaves[:], list(modules.values()))
@@ -127,6 +120,8 @@ def record(
                 state.declare(plan.names if plan else (), patches)
                 args, kwargs = pytree.tree_unflatten(leaves, structure)
                 hooks.install(patches)
+                layers.uncompile(patches, snapshot.functions)
+                conversions.shadow(patches, shadowed)
                 patches.callback(_C.stop)
                 _C.start()
                 result = model(*args, **kwargs)
@@ -154,6 +149,43 @@ def record(
         yield Recording(
             program, names, result, dropped, sorted(set(branches.guards.lines)), next_plan
         )
+
+
+@contextlib.contextmanager
+def record(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    inputs: Sequence[Input],
+    *,
+    output_names: Sequence[str] | None = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
+    plan: Plan | None = None,
+) -> Iterator[Recording]:
+    """Records `model(*args, **kwargs)`.
+
+    Args:
+        inputs: From `_signature.describe_inputs`. All other arguments are constants.
+        modules: Whose parameters and buffers are named, by prefix. By default the model's.
+        plan: The state to make inputs and outputs, from an earlier recording.
+    """
+    modules = modules_of(model) if modules is None else modules
+    for module in (each for root in modules.values() for each in root.modules()):
+        if is_uninitialised(module):
+            raise _C.ExportError(
+                f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
+                "Call the model once before the export."
+            )
+    once = functools.partial(_record_once, model, args, kwargs, inputs, output_names, modules, plan)
+    with contextlib.ExitStack() as stack:
+        origin.scopes.readers = {}
+        try:
+            recording = stack.enter_context(once(()))
+        except _C.ExportError:
+            if not origin.scopes.readers:
+                raise
+            recording = None
+        yield recording or stack.enter_context(once(list(origin.scopes.readers.values())))
 
 
 def warn_about(recording: Recording) -> None:

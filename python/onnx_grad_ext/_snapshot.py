@@ -46,12 +46,18 @@ def _globals_used(function: types.FunctionType) -> list[str]:
     return names
 
 
+def is_uninitialised(module: Any) -> bool:
+    lazy: Any = torch.nn.modules.lazy.LazyModuleMixin
+    return isinstance(module, lazy) and bool(module.has_uninitialized_params())
+
+
 class Snapshot:
     """All that can be reached from the roots, short of the insides of libraries, one level each."""
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[torch.Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.functions: list[types.FunctionType] = []
         self._undo: list[Callable[[], object]] = []
         self._save_generators()
         seen: dict[int, Any] = {}
@@ -107,6 +113,7 @@ class Snapshot:
         return self._save_object(value)
 
     def _save_function(self, function: types.FunctionType) -> list[Any]:
+        self.functions.append(function)
         if is_library(function.__code__.co_filename):
             return [getattr(function, "__wrapped__", None)]
         found = []
@@ -120,7 +127,8 @@ class Snapshot:
         return found
 
     def _save_object(self, value: Any) -> list[Any]:
-        if isinstance(value, _ATOMS):
+        # A lazy module's first call changes its class, which cannot be undone.
+        if isinstance(value, _ATOMS) or is_uninitialised(value):
             return []
         if isinstance(value, torch.optim.Optimizer):
             self.optimizers.append(value)

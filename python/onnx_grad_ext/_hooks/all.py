@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from . import autograd, branches, functorch, layers, numbers, numpy, script, sequences, sizes, tensors, ties
+from . import (
+    autograd,
+    branches,
+    functorch,
+    layers,
+    numbers,
+    numpy,
+    script,
+    sequences,
+    sizes,
+    tensors,
+    ties,
+)
 from .patches import Patches
 
 
@@ -22,6 +34,7 @@ def install(patches: Patches) -> None:
     functorch.install(patches)
     numpy.install(patches)
     tensors.keep_from_being_a_sequence()
+    patches.follow_imports()
 
 
 def trip(patches: Patches) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,6 +37,14 @@ def _one_tensor_at_a_time(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             group.update({key: False for key in ("foreach", "fused") if key in group})
 
 
+def uncompile(patches: Patches, functions: Iterable[types.FunctionType]) -> None:
+    """What torch.compile returns refuses to run in a trace, though it is told to run eagerly."""
+    for function in functions:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        if "is_jit_tracing" in cells:
+            _set(patches, cells["is_jit_tracing"], "cell_contents", lambda: False)
+
+
 def _set(patches: Patches, owner: Any, name: str, value: Any) -> None:
     patches.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
@@ -52,9 +62,10 @@ def install(patches: Patches) -> None:
     _set(patches, GLOBALS, "autograd_inlining", False)
     # The self-check compares with the example's results, which TensorFloat-32 would blur.
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        backends: Any = torch.backends
-        for backend in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
-            _set(patches, backend, "fp32_precision", "ieee")
+        _set(patches, torch.backends.cuda.matmul, "fp32_precision", "ieee")
+        # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second derivative.
+        patches.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)
     if "torch._dynamo" in sys.modules:
         patches.enter_context(torch.compiler.set_stance("force_eager"))
 

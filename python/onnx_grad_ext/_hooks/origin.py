@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -23,6 +24,8 @@ class _Scopes(threading.local):
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.present = ""
+        #: The globals of the functions that name int or float, and have read a tensor as a number.
+        self.readers: dict[int, dict[str, Any]] = {}
 
 
 scopes = _Scopes()
@@ -74,4 +77,6 @@ def instruction() -> int:
     formats = dis.opname[code.co_code[frame.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
     if formats or code.co_filename.startswith(_PYTHON + "logging"):
         return 1
+    if {"int", "float"} & set(code.co_names) and not code.co_filename.startswith(_OURS):
+        scopes.readers[id(frame.f_globals)] = frame.f_globals
     return (id(code) << 16) % 2**63 + frame.f_lasti

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .. import _C
+from .origin import is_framework
 
 Function = Callable[..., Any]
 Make = Callable[[Any], Function]
@@ -20,6 +22,11 @@ _MISSING = object()
 
 class Patches(contextlib.ExitStack):
     """Undoes its changes on exit. All threads see them, so each checks that it is meant."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: What stands in for the built-in functions of modules, by the id of each.
+        self._builtins: dict[int, tuple[Any, str]] = {}
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _MISSING)
@@ -35,7 +42,21 @@ class Patches(contextlib.ExitStack):
         replacement = make(original)
         if inspect.isfunction(replacement):
             functools.update_wrapper(replacement, original, updated=())
+        if inspect.isbuiltin(original) and inspect.ismodule(owner):
+            self._builtins[id(original)] = (owner, name)
         self.set(owner, name, replacement)
+
+    def follow_imports(self) -> None:
+        """Extends the changes so far to names such as that of `from math import sqrt`."""
+        for module in list(sys.modules.values()):
+            namespace = vars(module) if type(module) is types.ModuleType else {}
+            if is_framework(
+                namespace.get("__file__") or "<frozen"
+            ) and module is not sys.modules.get("__main__"):
+                continue
+            for name, value in list(namespace.items()):
+                if id(value) in self._builtins:
+                    self.set(module, name, getattr(*self._builtins[id(value)]))
 
     def divert(self, function: Any, make: Make) -> None:
         """The same for a Python function under every name that it has been imported by."""

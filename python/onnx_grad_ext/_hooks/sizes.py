@@ -39,6 +39,32 @@ def _numel(_: Function, input: torch.Tensor) -> Any:  # noqa: A002 (torch.numel'
     return math.prod(shape_of(input))
 
 
+def _stride(original: Function, tensor: torch.Tensor, dim: int | None = None) -> Any:
+    if _C.has_fixed_sizes(tensor):
+        return original(tensor) if dim is None else original(tensor, dim)
+    shape, strides = shape_of(tensor), list(original(tensor))
+    for axis, stride in enumerate(strides):
+        if tensor.is_contiguous():
+            strides[axis] = math.prod(shape[axis + 1 :])
+        elif stride > 1:
+            with paused():
+                strides[axis] = make_number(torch.tensor(stride, device="cpu"))
+            problem = "the stride of a view with dynamic sizes is not followed"
+            _C.poison(strides[axis], "Tensor.stride", problem, "Call contiguous() first.")
+    return tuple(strides) if dim is None else strides[dim]
+
+
+def _size_numel(size: torch.Size) -> Any:
+    return math.prod(size)
+
+
+def _new(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
+    if any(map(is_number, sizes)):
+        return tensor.new_empty(sizes, **kwargs)
+    return original(tensor, *args, **kwargs)
+
+
 def _len(original: Function, value: Any, /) -> Any:
     if isinstance(value, torch.Tensor) and value.dim() > 0:
         return shape_of(value)[0]
@@ -135,6 +161,11 @@ def install(patches: Patches) -> None:
     patches.while_listening(torch.Tensor, "size", _size)
     for owner, name in ((torch.Tensor, "numel"), (torch.Tensor, "nelement"), (torch, "numel")):
         patches.while_listening(owner, name, _numel)
+    patches.while_listening(torch.Tensor, "stride", _stride)
+    patches.while_listening(torch.Tensor, "new", _new)
+    patches.set(torch.Tensor, "nbytes", property(lambda x: x.numel() * x.element_size()))
+    patches.callback(_C.set_in_builtin_type, torch.Size, "numel", vars(torch.Size)["numel"])
+    _C.set_in_builtin_type(torch.Size, "numel", _size_numel)
     patches.while_listening(builtins, "len", _len)
     patches.while_listening(torch.Tensor, "__len__", _tensor_len)
     patches.while_listening(torch.Tensor, "__iter__", _iterate)

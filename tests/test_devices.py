@@ -1,0 +1,192 @@
+"""A model on CUDA gives the file that it gives on the CPU."""
+
+import copy
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import test_autograd
+import test_training
+import torch
+import torch.nn.functional as F
+from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, script, session
+from torch import nn
+from torch.autograd import grad
+from torch.nn.utils import rnn
+
+import onnx_grad_ext
+
+
+def cuda(test):
+    return pytest.mark.cuda(
+        pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")(test)
+    )
+
+
+def slopes(self, x):
+    x = leaf(x)
+    y = self.net(x)
+    y = y[0] if isinstance(y, tuple) else y
+    return grad(y.sin().sum(), [x, *self.parameters()])
+
+
+def packed_slopes(self, x, lengths):
+    x = leaf(x)
+    self.net.flatten_parameters()
+    packed = rnn.pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False)
+    y = rnn.pad_packed_sequence(self.net(packed)[0])[0]
+    return grad(y.sin().sum(), [x, *self.parameters()])
+
+
+def convolutional():
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.SiLU(), nn.MaxPool2d(2)]
+    layers += [nn.GroupNorm(2, 8), nn.ConvTranspose2d(8, 2, 2, 2), nn.Upsample(scale_factor=2)]
+    return Fn(slopes, net=nn.Sequential(*layers)), (torch.randn(2, 3, 12, 12),)
+
+
+def attention():
+    return Fn(slopes, net=nn.TransformerEncoderLayer(32, 4, 32, 0.0)), (torch.randn(6, 2, 32),)
+
+
+def recurrent():
+    # cuDNN has no backward for a recurrent layer in evaluation mode.
+    return Fn(slopes, net=nn.GRU(4, 5, 2)).train(), (torch.randn(6, 2, 4),)
+
+
+def packed():
+    model = Fn(packed_slopes, net=nn.LSTM(4, 5, bidirectional=True)).train()
+    return model, (torch.randn(6, 3, 4), torch.tensor([2, 6, 3]))
+
+
+def on_cuda(model, args):
+    return copy.deepcopy(model).cuda(), tuple(x.cuda() for x in args)
+
+
+@cuda
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("build", [convolutional, attention, recurrent, packed])
+def test_the_file_is_the_cpus(build, route):
+    torch.manual_seed(0)
+    model, args = build()
+    options = {"training": torch.onnx.TrainingMode.PRESERVE}
+    expected = check(model, [args], {0: {0: "n"}}, route, 1e-3, **options)
+    proto = export(*on_cuda(model, args), {0: {0: "n"}}, route, **options)
+    assert proto.SerializeToString() == expected.SerializeToString()
+
+
+@cuda
+def test_a_recurrent_layer_in_evaluation_mode():
+    model, args = recurrent()
+    runtime = session(export(*on_cuda(model, args), route="legacy"))
+    for got, want in zip(run(runtime, args), model(*args), strict=True):
+        assert_close(got, want)
+
+
+@cuda
+def test_moves_between_devices():
+    def moving(self, x):
+        x = leaf(x)
+        hidden = self.net(x.to("cuda", non_blocking=True)) + torch.arange(3, device="cuda")
+        hidden = hidden.cpu().mul_(2).cuda() / x.shape[0]
+        return grad((hidden * x.sum().cuda()).square().sum().cpu(), x)[0].cuda()
+
+    model = Fn(moving, net=nn.Linear(3, 3).cuda())
+    check(model, [(torch.randn(n, 3),) for n in (2, 5)], {0: {0: "n"}}, "legacy")
+
+
+@cuda
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast(dtype):
+    def mixed(self, x):
+        x = leaf(x)
+        with torch.autocast("cuda", dtype):
+            loss = F.mse_loss(self.net(x).log_softmax(1), x[:, :2, 0, 0].detach())
+        return loss, grad(loss, [x, self.net[0].weight])
+
+    layers = [nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.GELU(), nn.Flatten(), nn.Linear(32, 2)]
+    model = Fn(mixed, net=nn.Sequential(*layers)).cuda()
+    inputs = [(torch.randn(n, 3, 4, 4, device="cuda"),) for n in (2, 5)]
+    check(model, inputs, {0: {0: "n"}}, "legacy", 16 * torch.finfo(dtype).eps)
+
+
+@cuda
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("function", test_autograd.PROGRAMS)
+def test_hooks_and_functions(function):
+    net = nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 3), nn.Tanh())
+    inputs = [(torch.randn(n, 3, device="cuda"),) for n in (2, 5)]
+    check(Fn(function, net=net).cuda(), inputs, {0: {0: "n"}}, "legacy")
+
+
+@cuda
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_training_step(fused):
+    model = test_training.trainer(lambda p: torch.optim.AdamW(p, 0.01, fused=fused)).cuda()
+    steps = [tuple(x.cuda() for x in args) for args in test_training.batches(5, 5, 5)]
+    with onnx_grad_ext.options(state="io"):
+        proto = export(model, steps[0], route="legacy", **test_training.TRAINING)
+    runtime, state = session(proto), {}
+    for x, label in steps:
+        feeds = {"in0": x.cpu().numpy(), "in1": label.cpu().numpy(), **state}
+        loss, *following = runtime.run(None, feeds)
+        state = dict(zip([v.name for v in proto.graph.input[2:]], following, strict=True))
+        assert_close(loss, model(x, label))
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(3, 3)
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        y = self.net(x) + torch.ones(3, device=x.device)
+        slope = torch.autograd.grad([y.sin().sum()], [x])[0]
+        assert slope is not None
+        return slope
+
+
+EXPORT_WITHOUT_A_GPU = """
+import sys, torch, onnx_grad_ext
+from torch.jit._serialization import load
+assert not torch.cuda.is_available()
+model = load(sys.argv[1], map_location="cpu")
+torch.onnx.export(model, (torch.ones(2, 3),), sys.argv[2], dynamo=False, input_names=["in0"])
+"""
+
+
+@cuda
+@pytest.mark.parametrize("how", ["script", "trace"])
+def test_a_file_saved_from_cuda_exports_without_a_gpu(how, tmp_path):
+    import onnx
+
+    model, x = Scripted().cuda().eval(), torch.randn(2, 3, device="cuda")
+    saved = script(model) if how == "script" else onnx_grad_ext.trace(model, (x,))
+    assert_close(saved(x).detach().cpu().numpy(), model(x))
+    saved.save(tmp_path / "model.pt")
+    program = EXPORT_WITHOUT_A_GPU
+    if how == "trace":  # It holds no gradient call any more.
+        program = program.replace(
+            "torch.onnx", "with onnx_grad_ext.options(portable=True): torch.onnx"
+        )
+    command = [sys.executable, "-c", program, tmp_path / "model.pt", tmp_path / "model.onnx"]
+    subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True)
+    assert_close(run(session(onnx.load(tmp_path / "model.onnx")), (x,))[0], model(x))
+
+
+def test_the_engine_is_kept_on_the_recording_thread():
+    """For CUDA tensors it would otherwise call hooks from a thread of its own."""
+
+    def hooked(x):
+        def hook(g):
+            assert threading.current_thread() is threading.main_thread()
+            return g * (3 if torch._C._is_multithreading_enabled() else 2)
+
+        x = leaf(x)
+        x.register_hook(hook)
+        return grad(x.sum(), x)
+
+    assert run(session(export(hooked, (torch.ones(1),))), (torch.ones(1),))[0] == 2
+    assert torch._C._is_multithreading_enabled()
