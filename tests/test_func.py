@@ -7,7 +7,7 @@ from torch import nn
 from torch.autograd import forward_ad, functional, grad
 from torch.func import functional_call, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
-from helpers import check, export, run, session
+from helpers import ROUTES, assert_close, check, export, run, script, session
 from onnx_grad_ext import ExportError
 
 BATCH = {0: {0: "n"}}
@@ -143,6 +143,7 @@ COMPOSITIONS = {
     "batched_seeds": batched_seeds,
     "duals": duals,
     "duals_under_no_grad": torch.no_grad()(duals),
+    "inference_mode": torch.inference_mode()(lambda net, x: vmap(jacrev(net))(x * 2)),
     "jacobian": lambda net, x: functional.jacobian(lambda a, b: (net(a), a * b), (x, x[0]))[1],
     "jacobian_vectorised": lambda net, x: functional.jacobian(net, x, vectorize=True),
     "jacobian_forward": lambda net, x: functional.jacobian(
@@ -236,6 +237,27 @@ def test_jacobian_through_the_loops_of_a_recurrent_layer():
     check(model, rows(3), dynamic=BATCH)
 
 
+def iterate(x: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    y, scale = torch.ones(3), torch.ones(())
+    while bool(scale < steps):
+        y = y.sin() * x if bool(scale > 1) else y + x
+        scale = scale + 1
+    return y
+
+
+def test_branches_and_loops_that_all_samples_share():
+    scripted = script(iterate)
+
+    def model(x, steps):
+        return vmap(jacrev(scripted), (0, None))(x, steps)
+
+    inputs = [(x, torch.tensor(k)) for (x,), k in zip(rows(3), (3, 5, 0), strict=True)]
+    proto = export(model, inputs[0], dynamic=BATCH)
+    for x, steps in inputs:
+        want = vmap(jacrev(iterate), (0, None))(x, steps)
+        assert_close(run(session(proto), (x, steps))[0], want)
+
+
 def test_hooks_see_each_row_of_a_jacobian():
     def body(net, x):
         seen = []
@@ -290,6 +312,31 @@ def test_randomness(randomness):
     noise, error = run(session(export(model, rows(3)[0], dynamic=BATCH)), (torch.ones(6, 3),))
     assert abs(error).max() < 1e-6
     assert len(set(noise[:, 0].tolist())) == (1 if randomness == "same" else 6)
+
+
+def test_forward_mode_allows_writes_to_what_backward_would_need():
+    check(lambda x: jvp(lambda p: p.tanh().mul_(p), (x,), (x.cos(),)), rows(3), dynamic=BATCH)
+
+
+def test_no_samples():
+    check(Model(COMPOSITIONS["vmap_of_jacrev"]), rows(3, sizes=(0, 3, 0)), dynamic=BATCH)
+
+
+def test_a_view_as_itself_is_a_view():
+    def model(x):
+        y = x * 1
+        y.view_as(y)[:, 0] = 2
+        with torch.no_grad():
+            y[:, 1:] *= 3
+        return y
+
+    check(lambda x: slope(model, x), rows(3), dynamic=BATCH)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", ["jvp", "vmap_of_jacrev", "duals"])
+def test_both_calls_come_to_us(name, route):
+    check(Model(COMPOSITIONS[name]), rows(3), dynamic=BATCH, route=route)
 
 
 def test_forward_mode_through_no_grad_is_refused():

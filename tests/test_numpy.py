@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import from_numpy
 
-from helpers import check, export
+from helpers import ROUTES, check, export
 from onnx_grad_ext import ExportError
 
 DYNAMIC = {0: {0: "n"}}
@@ -63,7 +63,8 @@ CALLS = {
                         np.take_along_axis(a, a.argmax(1)[:, None], 1)),
     "indexing": lambda a: (a[-1], a[1:, None, ::2], a[a > 0], a[:, [3, 0]], a[::-1].copy(),
                            a[..., 2:0:-1].copy(), a[np.where(a > 0)], a[:, None][0, :, [1, 2]],
-                           np.take(a, [0, -1], 1), a[a.sum(1).argmax()]),
+                           np.take(a, [0, -1], 1), a[a.sum(1).argmax()],
+                           np.take(np.eye(4), a.argmax(1), axis=0)),
     "shapes": lambda a: (a.T, a.reshape(-1, 2, 2).transpose(2, 0, 1), a.reshape(a.shape[0] * 2, 2),
                          np.expand_dims(a, (0, -1)).squeeze(0), a.flatten(), np.tile(a, (2, 1)),
                          np.repeat(a, 2, 0), np.roll(a, 1, 0), np.flip(a).copy(), np.diff(a)),
@@ -97,6 +98,8 @@ def test_every_way_back():
             *(way(a) for way in (*ways, torch.asarray, x.new_tensor)),
             torch.tensor([a.min(), a.max()]),
             x * a.max(),
+            a.max() * x,
+            x * a,
             x[a > 0],
         )
 
@@ -122,6 +125,12 @@ def test_memory_is_shared():
         return y, shared, copied, torch.from_numpy(a + 1)
 
     check(model, inputs(), dynamic=DYNAMIC)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_numpy_alone_brings_a_model_to_us(route):
+    check(lambda x: torch.from_numpy(np.exp(x.numpy())), inputs(), dynamic=DYNAMIC, route=route)
+    assert torch.tensor([torch.tensor(1), torch.tensor(2)]).tolist() == [1, 2]
 
 
 def test_no_gradient_passes():
@@ -175,6 +184,7 @@ def stale_reversed_view(a):
         (np.fft.fft, "numpy.fft.fft"),
         (lambda a: np.fill_diagonal(a, 0) or a, "numpy.fill_diagonal"),
         (lambda a: np.asarray_chkfinite(a.T).T, "numpy"),
+        (lambda a: np.frombuffer(a, np.float32), "compiled code"),
         (accumulated, "numpy.add"),
         (assigned, "numpy.asarray"),
         (through_a_reversed_view, "reversed view"),

@@ -107,6 +107,9 @@ void bindMaps(pybind11::module_& module) {
       .def("enter", &Map::enter)
       .def("exit", &Map::exit)
       .def("close", &Map::close);
+  // Tensor._version is missing under inference mode.
+  module.def("write_count",
+             [](const at::Tensor& x) { return recorder().variableOf(x)->root->state.version; });
   module.def("has_hooks", &hasHooks);
   module.def("has_functions", &hasFunctions);
   module.def("push_forward", &pushForward);

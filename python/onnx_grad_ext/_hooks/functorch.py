@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import stateless
 from torch.utils import _pytree as pytree
 
+from .. import _C
 from . import forward_mode, jacobians, maps
 from .patches import Function, Patches, paused, probing, refuse, reroute, tripwire, when_listening
 from .transforms import (
@@ -22,6 +23,8 @@ from .transforms import (
     push_forward,
     released,
     standard_basis,
+    trackable,
+    tracking,
 )
 
 
@@ -35,10 +38,11 @@ class _Call:
         self.inputs = [self.transform.variable(x) for x in leaves]
         chosen = pytree.tree_unflatten(self.inputs, self.input_structure)
         numbers = real._validate_and_wrap_argnums(numbers, len(args))
-        versions = [x._version for x in self.inputs]
-        with torch.enable_grad():
+        versions = [_C.write_count(x) for x in self.inputs]
+        args = pytree.tree_map_only(Tensor, trackable, args)
+        with tracking():
             self.value = func(*real._replace_args(args, chosen, numbers))
-        if versions != [x._version for x in self.inputs]:
+        if versions != [_C.write_count(x) for x in self.inputs]:
             advice = "Let it work on a clone() of the argument."
             problem = "the function writes to an argument that it is differentiated for"
             refuse("torch.func", problem, advice)
@@ -63,8 +67,7 @@ def _grad_and_value(
     call = _Call(functools.partial(func, **kwargs), args, argnums, has_aux)
     if not isinstance(call.value, Tensor) or call.value.dim() != 0:
         raise RuntimeError("torch.func.grad needs a function that returns a scalar tensor")
-    with torch.enable_grad():
-        gradients = call.pull([None], create_graph=True)
+    gradients = call.pull([None], create_graph=True)
     return call.transform.result((gradients, (call.value, *call.aux) if has_aux else call.value))
 
 

@@ -49,7 +49,7 @@ def map_samples(
         samples = [_first_sample(whole) for whole in mapped]
         for whole, sample in zip(mapped, samples, strict=True):
             level.enter(whole, sample)
-        versions = [sample._version for sample in samples]
+        versions = [_C.write_count(sample) for sample in samples]
         results = one(samples)
     finally:
         _nesting.depth -= 1
@@ -61,7 +61,7 @@ def map_samples(
         level.exit(sample, whole)
         return whole
 
-    written = [i for i, sample in enumerate(samples) if sample._version != versions[i]]
+    written = [i for i, sample in enumerate(samples) if _C.write_count(sample) != versions[i]]
     with paused():
         # Memory that the recorder knows must not change behind its back.
         inputs = [whole.clone() if i in written else whole for i, whole in enumerate(mapped)]

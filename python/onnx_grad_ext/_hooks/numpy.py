@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import operator
 import sys
+import traceback
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -26,9 +28,9 @@ from .numpy_array import (
 )
 from .patches import Function, Patches, paused, probing, reroute
 
-# These take no array through which NumPy could hand us the call.
+# NumPy does not hand these calls to the traced values that they may be given.
 _UNDISPATCHED = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
-prod zeros"""
+prod take zeros"""
 # Given a tensor, these try its method of the same name, and return a tensor.
 _DELEGATING = """argmax argmin argsort around clip cumprod cumsum moveaxis nonzero repeat reshape
 round squeeze swapaxes take transpose"""
@@ -104,14 +106,8 @@ def _tensor_function(_: Tensor, function: Any, types: Any, args: Any, kwargs: An
 
 def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     first = inputs[0]
-    is_scalar = not isinstance(first, TracedArray) and isinstance(first, np.generic | np.ndarray)
-    if (
-        is_scalar
-        and first.ndim == 0
-        and ufunc in _OPERATORS
-        and method == "__call__"
-        and not kwargs
-    ):
+    is_scalar = isinstance(first, np.generic | np.ndarray) and first.ndim == 0
+    if is_scalar and ufunc in _OPERATORS and method == "__call__" and not kwargs:
         # Without this hook, `np.float64(2) * tensor` is the tensor's own operator.
         return _OPERATORS[ufunc](first.item(), inputs[1])
     tensors = [x for x in inputs if isinstance(x, Tensor) and not is_number(x)]
@@ -130,6 +126,19 @@ def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwarg
     )
 
 
+def _explain_rejection(_: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+    """Compiled code that wants an ndarray's memory rejects a traced array by its name."""
+    if not isinstance(error, TypeError) or TracedArray.__name__ not in str(error):
+        return
+    frames = traceback.extract_tb(trace)
+    place = next((f for f in reversed(frames) if not origin.is_library(f.filename)), frames[-1])
+    raise _C.ExportError(
+        f"cannot export this NumPy call: compiled code needs a plain array ({error}).\n"
+        f"  {place.filename}:{place.lineno} in {place.name}:  {place.line}\n"
+        "Write this step with PyTorch's operators, or move it out of the exported model."
+    ) from error
+
+
 def install(patches: Patches) -> None:
     functions = [(torch, "from_numpy"), *((np, name) for name in _UNDISPATCHED.split())]
     originals = {id(getattr(owner, name)): (owner, name) for owner, name in functions}
@@ -146,6 +155,7 @@ def install(patches: Patches) -> None:
                 patches.set(module, alias, getattr(*originals[id(value)]))
         return TracedArray(tensor.detach().cpu())
 
+    patches.push(_explain_rejection)
     patches.while_listening(Tensor, "numpy", to_numpy)
     patches.while_listening(Tensor, "__array__", _tensor_array)
     patches.set(Tensor, "__array_function__", _tensor_function)

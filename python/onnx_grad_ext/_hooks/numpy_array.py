@@ -241,10 +241,10 @@ def escape(tensor: Tensor) -> None:
 
 class _Version:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor, tensor._version
+        self._tensor, self._version = tensor, _C.write_count(tensor)
 
     def is_current(self) -> bool:
-        return self._tensor._version == self._version
+        return not _C.listening() or _C.write_count(self._tensor) == self._version
 
 
 def _method(function: Function) -> Function:
@@ -299,6 +299,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     size = property(lambda self: self.tensor.numel())
     ndim = property(lambda self: self.tensor.dim())
     itemsize = property(lambda self: self.dtype.itemsize)
+    #: The name under which the other hooks look for the tensor behind an object.
+    source_tensor = property(read)
     real = property(lambda self: self)
     T = property(lambda self: self.transpose())
     reshape = _method_with_sizes(np.reshape)
@@ -360,6 +362,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return call_function(function, args, dict(kwargs))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Tensor) and not is_number(x) for x in inputs) and _C.listening():
+            return NotImplemented  # The tensor's turn: it decides the type of the result.
         return call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:

@@ -17,6 +17,17 @@ from .patches import paused
 _RETIRED = "_onnx_grad_ext_retired"
 
 
+def tracking() -> Any:
+    """Turns autograd on, as a transform does even under inference mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
+
+
+def trackable(tensor: Tensor) -> Tensor:
+    """Autograd cannot save a tensor that was made under inference mode."""
+    with tracking():
+        return tensor.clone() if tensor.is_inference() else tensor
+
+
 def _reaches_a_live_leaf(tensor: Tensor) -> bool:
     if tensor.grad_fn is None:
         return not hasattr(tensor, _RETIRED)
@@ -44,9 +55,10 @@ class Transform:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"a transform differentiates for tensors, not for {type(tensor)}")
         if tensor.requires_grad and self.outer_grad_mode:
-            with torch.enable_grad():
+            with tracking():
                 return tensor.clone()
-        self._leaves.append(tensor.detach().requires_grad_())
+        with tracking():
+            self._leaves.append(trackable(tensor).detach().requires_grad_())
         return self._leaves[-1]
 
     def result(self, tree: Any) -> Any:
@@ -78,7 +90,8 @@ def _gradients(
         return [None] * len(inputs)
     ys: Any = [y for y, _ in live]
     gs: Any = [g for _, g in live]
-    return torch.autograd.grad(ys, inputs, gs, True, create_graph, allow_unused=True)
+    with tracking():
+        return torch.autograd.grad(ys, inputs, gs, True, create_graph, allow_unused=True)
 
 
 def _or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
@@ -106,7 +119,7 @@ def push_forward(
     The results hold `examples`, which PyTorch's forward mode gave. That mode ignores no_grad and
     has its own rule in a Function. If this makes a difference, the self-check finds it.
     """
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(False):
+    with tracking(), forward_ad._set_fwd_grad_enabled(False):
         if not _C.has_functions(outputs):
             with paused():
                 results = [example.clone() for example in examples]
