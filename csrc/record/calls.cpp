@@ -36,8 +36,12 @@ bool comparesElements(const std::string& name) {
 
 /// Some schemas, such as dropout's, do not say that the result may be the argument itself.
 void markUndeclaredAlias(Call& call, const Variable* source) {
+  // In x.view_as(x), only the first is looked at.
+  bool found = false;
   for (auto& [name, argument] : call.arguments) {
-    if (!argument.written) argument.aliased = argument.variable == source;
+    if (argument.written) continue;
+    argument.aliased = !found && argument.variable == source;
+    found = found || argument.aliased;
   }
 }
 
