@@ -58,6 +58,10 @@ def test_expansions_sink():
     check_gradients(function, batches(4), ROWS, order=1)
 
 
+def test_an_expansion_to_nothing():
+    check(lambda x: x.exp()[:, None].expand(-1, 0, 4).sum(1) + x, batches(4), ROWS)
+
+
 def test_the_sum_of_no_copies_of_infinity_is_zero():
     inputs = [(torch.zeros(n), torch.tensor([math.inf])) for n in (2, 0)]
     check(lambda x, y: y.expand(x.shape[0]).sum(), inputs, ROWS)

@@ -5,6 +5,7 @@
 #include "ir/rewriter.h"
 #include "passes/simplify_rules.h"
 #include "passes/walk.h"
+#include "primitives/movement.h"
 #include "primitives/nodes.h"
 
 namespace oge {
@@ -61,6 +62,9 @@ bool Usage::recurs(Expr a, Expr b) const {
 Expr tidied(Expr x, const Usage& usage) {
   const Node& node = x.node();
   if (node.inputs.empty() || node.outputs.size() != 1 || !node.blocks.empty()) return x;
+  // ONNX Runtime's optimiser mishandles tensors that it knows to be empty: it drops an Expand to 0.
+  const auto isZero = [](Expr size) { return size.integer() == 0; };
+  if (std::any_of(x.shape().begin(), x.shape().end(), isZero)) return zerosLike(x);
   for (const auto rule : {sinkExpand, mergeMovement, narrowWork, regroupArithmetic}) {
     if (const Expr better = rule(node, usage); canReplace(x, better)) return better;
   }

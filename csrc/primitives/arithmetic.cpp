@@ -169,7 +169,7 @@ const Primitive prim::add = {
     .fold = foldAdd,
     .gradient = [](const Node&, size_t, Expr g) { return g; },
     .legalise = widenIntegers,
-    .onnx = onnxAs<"Add">,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Add", n)}; },
     .aten = atenAs<"aten::add.Tensor">,
 };
 
@@ -180,7 +180,7 @@ const Primitive prim::subtract = {
     .fold = foldSubtract,
     .gradient = [](const Node&, size_t i, Expr g) { return i == 0 ? g : -g; },
     .legalise = widenIntegers,
-    .onnx = onnxAs<"Sub">,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Sub", n)}; },
     .aten = atenAs<"aten::sub.Tensor">,
 };
 

@@ -4,6 +4,7 @@
 
 #include "onnx/emitter.h"
 #include "primitives/all.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -44,7 +45,9 @@ Names convInputToOnnx(const Node& node, OnnxEmitter& onnx) {
   }
   OnnxAttributes attributes = onnxAttributesOf(node, window);
   attributes["output_padding"] = outputPadding;
-  const std::string whole = onnx.node("ConvTranspose", {node[0], node[1]}, attributes);
+  const bool square = node[1].size(0) == node.result().size(1) && isStored(node[1]);
+  const std::string weight = square ? secondCopy(onnx, node[1]) : onnx.name(node[1]);
+  const std::string whole = onnx.node("ConvTranspose", {node[0], weight}, attributes);
   if (exact) return {whole};
   onnx.needOpset(10);
   return {onnx.node("Slice", {whole, integerVector(Ints(sizes.size(), 0)), onnx.vector(sizes),

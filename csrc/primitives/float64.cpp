@@ -53,7 +53,33 @@ Expr integratedErf(Expr x) {
          radius * weighted * (2 * std::numbers::inv_sqrtpi / 9);
 }
 
+namespace {
+
+/// ONNX Runtime drops an operation whose constant, rounded to float32, is this neutral element.
+bool looksNeutral(Expr x, float neutral) {
+  const auto number = x.number();
+  return x.dtype() == DType::Double && number && *number != neutral && std::abs(*number) < 2 &&
+         static_cast<float>(*number) == neutral;
+}
+
+}  // namespace
+
+std::string shiftingNode(OnnxEmitter& out, const char* type, const Node& node) {
+  const bool adds = node.op == &prim::add;
+  for (size_t i = adds ? 0 : 1; i < 2; ++i) {
+    if (!looksNeutral(node[i], 0)) continue;
+    return out.node("Sub", {adds ? node[i] : -node[i], out.node("Neg", {node[1 - i]})});
+  }
+  return out.node(type, {node[0], node[1]});
+}
+
 std::string scalingNode(OnnxEmitter& out, const char* type, const Node& node) {
+  if (looksNeutral(node[0], 1)) {
+    return out.node("Neg", {out.node(type, {-node[0], copyOf(out, node[1])})});
+  }
+  if (looksNeutral(node[1], 1)) {
+    return out.node("Neg", {out.node(type, {copyOf(out, node[0]), -node[1]})});
+  }
   std::vector<OnnxOperand> operands{node[0], node[1]};
   for (size_t i = 0; i < 2 && node[0].dtype() == DType::Double; ++i) {
     if (beforeMovement(node[i]).is(prim::matmul) && isFixedFactor(node[1 - i])) {

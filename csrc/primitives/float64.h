@@ -19,5 +19,7 @@ Expr integratedErf(Expr x);
 std::string scalingNode(OnnxEmitter& out, const char* type, const Node& node);
 /// The name of an operand of a MatMul.
 std::string matmulOperand(OnnxEmitter& out, Expr x);
+/// An Add or Sub whose float64 constant is kept, however small.
+std::string shiftingNode(OnnxEmitter& out, const char* type, const Node& node);
 
 }  // namespace oge

@@ -25,6 +25,11 @@ Expr matmulGradient(const Node& n, size_t i, Expr g) {
   return sumTo(reshape(full, withSize(full.shape(), inner, n[i].size(inner))), n[i].shape());
 }
 
+std::string operandName(OnnxEmitter& out, Expr x) {
+  const bool transposedSquare = x.is(prim::permute) && x.rank() == 2 && x.size(0) == x.size(1);
+  return transposedSquare && isStored(x) ? secondCopy(out, x) : matmulOperand(out, x);
+}
+
 }  // namespace
 
 const Primitive prim::matmul = {
@@ -33,7 +38,7 @@ const Primitive prim::matmul = {
     .gradient = matmulGradient,
     .legalise = widenIntegers,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("MatMul", {matmulOperand(out, n[0]), matmulOperand(out, n[1])})};
+      return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};
     },
     .aten = atenAs<"aten::matmul">,
 };

@@ -51,6 +51,14 @@ std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOp
 std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype);
 std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x);
 
+/// Whether a runtime can compute x once, when it loads the file.
+inline bool isStored(Expr x) { return (x.value()->varies & ~kWithWeights) == 0; }
+/// OpenVINO caches a weight by its address and shape, and so takes a square one and its transpose
+/// for the same. This copy, which runtimes make when they load the file, keeps the two apart.
+inline std::string secondCopy(OnnxEmitter& out, Expr x) {
+  return out.node("Neg", {out.node("Neg", {x})});
+}
+
 /// A string as a template argument.
 template <size_t N>
 struct Spelling {

@@ -122,7 +122,8 @@ Exprs padByJoining(const Node& n) {
 Exprs legalisePad(const Node& n, const Target& target) {
   const DType dtype = n[0].dtype();
   const bool hasKernel = dtype >= DType::Int32 && !isReducedFloat(dtype);
-  return target.opset >= 11 && hasKernel ? Exprs{} : padByJoining(n);
+  // OpenVINO pads with zeros if the fill is not a constant.
+  return target.opset >= 11 && hasKernel && n[3].number() ? Exprs{} : padByJoining(n);
 }
 
 Names padInOnnx(const Node& n, OnnxEmitter& out) {
