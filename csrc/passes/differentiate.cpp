@@ -94,8 +94,11 @@ struct Backward::State {
       }
     } catch (const Refusal& refusal) {
       // It only matters if an output needs this gradient, or a derivative of it.
+      Exprs sources = inputs;
+      std::copy_if(g.begin(), g.end(), std::back_inserter(sources),
+                   [](Expr x) { return static_cast<bool>(x); });
       for (size_t i = 0; i < inputs.size(); ++i) {
-        if (wanted[i]) accumulate(inputs[i], poison(refusal, {typeOf(inputs[i])}, inputs).front());
+        if (wanted[i]) accumulate(inputs[i], poison(refusal, {typeOf(inputs[i])}, sources).front());
       }
     }
   }
