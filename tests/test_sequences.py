@@ -6,7 +6,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.nn.utils import rnn
 
-from helpers import assert_close, check, export, session
+from helpers import assert_close, check, export, operator_types, script, session
 from helpers import run as run_file
 
 AXES = {0: {0: "batch", 1: "time"}, 1: {0: "batch"}}
@@ -21,6 +21,18 @@ class With(nn.Module):
 
     def forward(self, *args):
         return self.run(self.net, *args)
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.LSTM(3, 4, batch_first=True, bidirectional=True)
+
+    def forward(self, x, lengths):
+        x = x.detach().requires_grad_()
+        outputs, (_, c) = self.net(rnn.pack_padded_sequence(x, lengths, True, False))
+        padded, _ = rnn.pad_packed_sequence(outputs, True, 1.0, x.size(1))
+        return padded, torch.autograd.grad([padded.sin().sum() + c.sum()], [x])[0]
 
 
 def batches(*lengths, spare=1, dtype=torch.float32):
@@ -116,6 +128,33 @@ def test_padding_is_never_read():
     for x, lengths in inputs:
         x[torch.arange(x.size(1)) >= lengths[:, None]] = torch.nan
     check(With(LAYERS["lstm"](), with_gradients(packed_outputs)), inputs, dynamic=AXES)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_empty_batch(name):
+    inputs = [*batches(), (torch.randn(0, 2, 3), torch.zeros(0, dtype=torch.int64))]
+    check(With(LAYERS[name](), with_gradients(padded_outputs)), inputs, dynamic=AXES)
+
+
+def test_packed_sequence_as_input_and_output():
+    inputs = [(pack(*args),) for args in batches()]
+    dynamic = {0: {0: "tokens"}, 1: {0: "time"}, 2: {0: "batch"}, 3: {0: "batch"}}
+    check(LAYERS["gru"](), inputs, dynamic=dynamic, route="legacy")
+
+
+def test_scripted_model():
+    check(script(Scripted()), batches(), dynamic=AXES, route="legacy")
+
+
+def test_dropout_between_layers():
+    model = With(LAYERS["gru"](num_layers=2, dropout=1.0), with_gradients(packed_outputs)).train()
+    check(model, batches(), dynamic=AXES, training=torch.onnx.TrainingMode.TRAINING)
+
+
+def test_graph_keeps_the_fused_operator():
+    model = With(LAYERS["lstm"](num_layers=2, bidirectional=True), packed_outputs)
+    types = operator_types(export(model, batches()[0], AXES))
+    assert (types.count("LSTM"), types.count("Loop")) == (2, 0)
 
 
 def test_unbatched_input():

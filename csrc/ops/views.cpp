@@ -160,7 +160,9 @@ Exprs chunk(const Call& c) {
 }
 
 /// numpy.array_split: by a number of sections, or at a list of positions.
-Exprs splitAt(Expr x, int64_t axis, const Argument& how) {
+Exprs splitAt(const Call& c, int64_t axis) {
+  Expr x = c["self"];
+  const Argument& how = c.arguments.at(1).second;
   Exprs cuts;
   if (how.isList) {
     for (const Argument& item : how.items) cuts.push_back(item.value);
@@ -168,7 +170,11 @@ Exprs splitAt(Expr x, int64_t axis, const Argument& how) {
     const int64_t count = fixedSize(how.value.size(0), "the number of positions to split at");
     for (int64_t i = 0; i < count; ++i) cuts.push_back(select(how.value, 0, i));
   } else {
-    const int64_t sections = fixedSize(asSize(how.value), "the number of sections");
+    const Expr asked = asSize(how.value);
+    if (!asked.integer() && !c.exampleResults) refuseVaryingCount();
+    const int64_t sections =
+        asked.integer().value_or(static_cast<int64_t>(c.exampleResults.value_or(0)));
+    x = checked(x, eq(asked, sections), "a split no longer gives as many parts as at export");
     Shape lengths;
     for (int64_t i = sections; i-- > 0;) lengths.push_back(divideSizes(x.size(axis) + i, sections));
     return splitInto(x, axis, lengths);
@@ -202,13 +208,10 @@ void addSplits(OpTable& ops) {
     return parts;
   });
 
-  static constexpr auto kSplit = [](const Call& c, int64_t axis) {
-    return splitAt(c["self"], axis, c.arguments.at(1).second);
-  };
-  ops.add("tensor_split", [](const Call& c) { return kSplit(c, c.integer("dim")); });
-  ops.add("vsplit", [](const Call& c) { return kSplit(c, 0); });
-  ops.add("hsplit", [](const Call& c) { return kSplit(c, c["self"].rank() == 1 ? 0 : 1); });
-  ops.add("dsplit", [](const Call& c) { return kSplit(c, 2); });
+  ops.add("tensor_split", [](const Call& c) { return splitAt(c, c.integer("dim")); });
+  ops.add("vsplit", [](const Call& c) { return splitAt(c, 0); });
+  ops.add("hsplit", [](const Call& c) { return splitAt(c, c["self"].rank() == 1 ? 0 : 1); });
+  ops.add("dsplit", [](const Call& c) { return splitAt(c, 2); });
 }
 
 void addShuffles(OpTable& ops) {

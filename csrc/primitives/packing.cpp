@@ -73,10 +73,11 @@ Expr Sequences::tokenAt(bool reversed) const {
 }
 
 Expr Sequences::placeOf(bool reversed) const {
-  const Expr places = reshape(nonzero(flatten(live())), {tokenCount_});
-  if (!reversed) return places;
-  const Expr mirrored = (lengths() - 1 - unsqueeze(iota(steps()), 1)) * batch_ + iota(batch_);
-  return gather(flatten(mirrored), 0, places);
+  // All places without a token go to one spare element.
+  const Expr tokens = tokenAt(reversed), count = tokens.size(0);
+  const Expr unplaced = full({tokenCount_ + 1}, count, DType::Int64);
+  return slice(scatterElements(unplaced, 0, tokens, iota(count), Combine::Replace), 0, 0,
+               tokenCount_);
 }
 
 Expr Sequences::toSteps(Expr tokens, bool reversed) const {

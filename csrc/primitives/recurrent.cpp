@@ -21,7 +21,7 @@ Exprs runAsLoops(const Layer& layer) {
     const Expr gates = sequences.toSteps(weights.inputGates(layer.tokens), reversed);
     const Exprs results =
         loop(sequences.steps(), layer.statesOf(direction), [&](Expr step, const Exprs& states) {
-          const Exprs next = stepCell(layer.cell, weights, select(gates, 0, step), states);
+          const Exprs next = stepCell(layer.cell, weights, gather(gates, 0, step), states);
           return Step{next, next, {}};
         });
     outputs.push_back(sequences.toTokens(results[last.size()], reversed));
@@ -66,14 +66,19 @@ Exprs legaliseRecurrent(const Node& node, const Target& /*target*/) {
     return runAsLoops(layer);
   }
   const Sequences sequences = layer.sequences();
-  Exprs operands = {sequences.toSteps(layer.tokens), onnxWeights(layer, &CellWeights::input),
+  // ONNX Runtime ends the process on an empty batch, so such a one gets a sequence of zeros.
+  const Expr batch = layer.states[0].size(1);
+  const Expr spare = sequences.ragged() ? 0 : largerSize(1 - batch, 0);
+  Exprs operands = {pad(sequences.toSteps(layer.tokens), 1, 0, spare),
+                    onnxWeights(layer, &CellWeights::input),
                     onnxWeights(layer, &CellWeights::hidden),
                     concat({onnxWeights(layer, &CellWeights::inputBias),
                             onnxWeights(layer, &CellWeights::hiddenBias)},
                            1)};
-  operands.insert(operands.end(), layer.states.begin(), layer.states.end());
+  for (Expr state : layer.states) operands.push_back(pad(state, 1, 0, spare));
   if (sequences.ragged()) operands.push_back(cast(sequences.lengths(), DType::Int32));
   Exprs results = emitAll(prim::fused_recurrent, operands, node.attributes);
+  for (Expr& result : results) result = slice(result, -2, 0, batch);
   results[0] = sequences.toTokens(flatten(transpose(results[0], 1, 2), 2, 3));
   return results;
 }

@@ -48,8 +48,8 @@ Exprs runBackwards(const Pass& pass, const Exprs& factors, const BackwardStep& b
   const size_t states = pass.gLast.size();
   const Exprs results = loop(sequences.steps(), pass.gLast, [&](Expr step, Exprs g) {
     Exprs present;
-    for (Expr factor : laidOut) present.push_back(select(factor, 0, step));
-    if (gOutput) g[0] = g[0] + select(gOutput, 0, step);
+    for (Expr factor : laidOut) present.push_back(gather(factor, 0, step));
+    if (gOutput) g[0] = g[0] + gather(gOutput, 0, step);
     Step next = body(present, g);
     next.scanned.insert(next.scanned.begin(), next.carried.begin(), next.carried.end());
     return next;
@@ -70,7 +70,7 @@ Expr cellSteps(const Pass& pass, Expr forget, Expr written) {
   const Expr kept = pass.sequences.toSteps(forget, pass.reversed);
   const Expr added = pass.sequences.toSteps(written, pass.reversed);
   return loop(pass.sequences.steps(), {pass.initial[1]}, [&](Expr step, const Exprs& c) {
-    const Expr next = select(kept, 0, step) * c[0] + select(added, 0, step);
+    const Expr next = gather(kept, 0, step) * c[0] + gather(added, 0, step);
     return Step{{next}, {next}, {}};
   })[1];
 }

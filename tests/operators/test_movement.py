@@ -1,11 +1,14 @@
 """Operators that only make or move elements, on a matrix whose two sizes are dynamic."""
 
+import numpy as np
+import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import check, check_gradients
-from onnx_grad_ext import ExportError
+from helpers import check, check_gradients, export, session
+from helpers import run as run_file
+from onnx_grad_ext import ExportError, options
 
 AXES = {0: {0: "n", 1: "m"}}
 SIZES = [(4, 6), (5, 3), (3, 8)]
@@ -166,3 +169,44 @@ def test_as_strided_in_a_contiguous_tensor():
 def test_what_depends_on_the_example_is_refused(function, problem):
     with pytest.raises(ExportError, match=problem):
         check_gradients(function, matrices([(1, 6)]), dynamic=AXES)
+
+
+def test_a_refused_operator_is_not_taken_for_zero_in_a_second_derivative():
+    def run(x, seed):
+        x, seed = x.detach().requires_grad_(), seed.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(x.as_strided((2,), (2,)), x, seed, create_graph=True)
+        return torch.autograd.grad(slope.sum(), seed)
+
+    with options(check=False), pytest.raises(ExportError, match="as_strided"):
+        check(run, [(torch.randn(2, 3), torch.randn(2))], dynamic=AXES)
+
+
+DRAWS = {
+    "rand": lambda x: torch.rand(x.shape),
+    "randn_like": torch.randn_like,
+    "randint": lambda x: torch.randint(-2, 5, x.shape),
+    "randperm": lambda x: torch.randperm(x.size(0)),
+    "normal": lambda x: torch.normal(x, 2.0),
+    "uniform": lambda x: x.clone().uniform_(1, 4),
+    "bernoulli": lambda x: torch.bernoulli(x),
+    "exponential": lambda x: x.clone().exponential_(2),
+    "geometric": lambda x: x.clone().geometric_(0.4),
+    "log_normal": lambda x: x.clone().log_normal_(0, 0.3),
+    "cauchy": lambda x: x.clone().cauchy_(1, 2).atan(),
+    "multinomial": lambda x: (x[:, None] * torch.arange(4)).multinomial(2)[:, 1],
+    "multinomial_replacing": lambda x: (x[:4] * torch.arange(4)).multinomial(x.size(0), True),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_have_the_distribution_of_eager(name):
+    torch.manual_seed(0)
+    ort.set_seed(0)
+    runtime = session(export(DRAWS[name], (torch.full((5,), 0.3),), {0: {0: "n"}}))
+    x = torch.full((20_000,), 0.3)
+    (drawn,), expected = run_file(runtime, (x,)), DRAWS[name](x).numpy()
+    assert drawn.dtype == expected.dtype
+    # The largest gap between the two distribution functions. Chance exceeds 0.025 once in 100,000.
+    below = [np.sort(each).searchsorted(expected, "right") for each in (drawn, expected)]
+    assert np.abs(below[0] - below[1]).max() / len(x) < 0.025
+    assert (drawn != run_file(runtime, (x,))[0]).any()
