@@ -75,6 +75,17 @@ Results convolution(const Call& c, bool transposed) {
                  [&](Expr x) { return transposed ? convolveTransposed(c, x) : convolve(c, x); });
 }
 
+/// The modules that trace() makes call this, and they can be exported in turn.
+Results convolutionBackward(const Call& c) {
+  if (c.flag("transposed")) refuse("it is only supported for a convolution that is not transposed");
+  const Expr g = c["grad_output"];
+  Window window = stridesOf(c, spatialSizes(g).size());
+  window.before = window.after = fixedPerAxis(c, "padding", window.axes(), 0);
+  return Exprs{convInput(g, c["weight"], spatialSizes(c["input"]), window, c["groups"]),
+               convWeight(c["input"], g, spatialSizes(c["weight"]), window, c["groups"]),
+               sum(sum(g, spatialAxes(g)), Ints{0})};
+}
+
 /// (taps, outputs): the positions in the flattened, padded image that im2col reads.
 Expr columnPositions(const Call& c, const Window& window, const Shape& sizes) {
   const Shape kernel = sizesPerAxis(c, "kernel_size", 2);
@@ -110,6 +121,7 @@ void addConvolution(OpTable& ops) {
           [](const Call& c) { return convolution(c, c.flag("transposed")); });
   ops.add({"conv_transpose1d", "conv_transpose2d", "conv_transpose3d"},
           [](const Call& c) { return convolution(c, true); });
+  ops.add("convolution_backward", convolutionBackward);
 
   // The input is (time, batch, channels) and the weight (taps, in, out).
   ops.add("conv_tbc", [](const Call& c) {

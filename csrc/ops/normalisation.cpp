@@ -154,11 +154,6 @@ void addNormalisation(OpTable& ops) {
   ops.add("rms_norm", [](const Call& c) { return rmsNorm(c).front(); });
   ops.add("_fused_rms_norm", rmsNorm);
 
-  ops.add("norm_except_dim", [](const Call& c) {
-    return cast(normExcept(inWorkingPrecision(c["v"]), c.number("pow"), c.integer("dim")),
-                c["v"].dtype());
-  });
-  ops.add("_weight_norm", [](const Call& c) { return weightNorm(c).front(); });
   ops.add("_weight_norm_interface", weightNorm);
 }
 

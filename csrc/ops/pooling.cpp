@@ -26,13 +26,65 @@ Window poolingWindow(const Call& c, const Ints& kernel, const Shape& sizes) {
   return window;
 }
 
+/// Where the kernel or the stride is dynamic, a table of each axis's windows. Otherwise nothing.
+Exprs dynamicWindows(const Call& c, const Shape& sizes) {
+  const Shape kernel = sizesPerAxis(c, "kernel_size", sizes.size());
+  const Shape stride = c.list("stride").empty() ? kernel : sizesPerAxis(c, "stride", sizes.size());
+  if (staticSizes(kernel) && staticSizes(stride)) return {};
+  const Window plain = Window::plain(sizes.size());
+  if (fixedPerAxis(c, "padding", sizes.size(), 0) != plain.before ||
+      fixedPerAxis(c, "dilation", sizes.size(), 1) != plain.dilation ||
+      (c.flag("ceil_mode") && kernel != sizes)) {
+    refuse("a dynamic kernel size or stride does not go with padding, dilation or ceil_mode",
+           "Pad the input first, or use adaptive pooling.");
+  }
+  Exprs positions;
+  for (size_t a = 0; a < sizes.size(); ++a) {
+    const Expr outputs = divideSizes(sizes[a] - kernel[a], stride[a]) + 1;
+    positions.push_back(unsqueeze(iota(outputs) * stride[a], 1) + iota(kernel[a]));
+  }
+  return positions;
+}
+
+bool coverWholeImage(const Exprs& windows, Expr x) {
+  Shape kernel;
+  for (const Expr table : windows) kernel.push_back(table.size(1));
+  return kernel == spatialSizes(x);
+}
+
+Exprs maximaAt(Expr x, Expr indices) { return {readPixels(x, indices), indices}; }
+
+Exprs globalMaxPooling(Expr x) {
+  return maximaAt(x,
+                  unflatten(argmax(flatten(x, 2), 2, true), 2, Shape(spatialSizes(x).size(), 1)));
+}
+
+Expr averageOverWindows(const Call& c, Expr x, const Exprs& windows) {
+  Expr total = inWorkingPrecision(x);
+  Expr count = 1;
+  for (size_t a = 0; a < windows.size(); ++a) {
+    const int64_t axis = imageAxis(a);
+    count = count * windows[a].size(1);
+    total = windows[a].size(1) == x.size(axis) ? sum(total, {axis}, true)
+                                               : sum(gather(total, axis, windows[a]), {axis + 1});
+  }
+  return cast(total / (c.has("divisor_override") ? c["divisor_override"] : count), x.dtype());
+}
+
 Exprs maxPooling(const Call& c, Expr x) {
+  if (const Exprs windows = dynamicWindows(c, spatialSizes(x)); !windows.empty()) {
+    return coverWholeImage(windows, x) ? globalMaxPooling(x)
+                                       : maximaAt(x, indicesOfMaxima(x, windows));
+  }
   const Ints kernel = fixedPerAxis(c, "kernel_size", spatialSizes(x).size());
   const Window window = poolingWindow(c, kernel, spatialSizes(x));
   return {maxPool(x, kernel, window), maxPoolIndices(x, kernel, window)};
 }
 
 Expr averagePooling(const Call& c, Expr x) {
+  if (const Exprs windows = dynamicWindows(c, spatialSizes(x)); !windows.empty()) {
+    return averageOverWindows(c, x, windows);
+  }
   const Ints kernel = fixedPerAxis(c, "kernel_size", spatialSizes(x).size());
   const Window window = poolingWindow(c, kernel, spatialSizes(x));
   Expr y = avgPool(x, kernel, window);
@@ -96,11 +148,7 @@ Expr adaptiveAveragePooling(const Call& c, Expr x) {
 Exprs adaptiveMaxPooling(const Call& c, Expr x) {
   const Shape sizes = spatialSizes(x);
   const Shape outputs = sizesPerAxis(c, "output_size", sizes.size());
-  if (numel(outputs) == 1) {
-    const Expr first = argmax(flatten(x, 2), 2, true);
-    const Expr indices = unflatten(first, 2, outputs);
-    return {readPixels(x, indices), indices};
-  }
+  if (numel(outputs) == 1) return globalMaxPooling(x);
   if (const auto kernel = tilingKernel(sizes, outputs)) {
     return {maxPool(x, *kernel, tiling(*kernel)), maxPoolIndices(x, *kernel, tiling(*kernel))};
   }
@@ -108,8 +156,7 @@ Exprs adaptiveMaxPooling(const Call& c, Expr x) {
   for (size_t a = 0; a < sizes.size(); ++a) {
     positions.push_back(adaptiveTaps(sizes[a], outputs[a], DType::Float).positions);
   }
-  const Expr indices = indicesOfMaxima(x, positions);
-  return {readPixels(x, indices), indices};
+  return maximaAt(x, indicesOfMaxima(x, positions));
 }
 
 /// (batch, channels, outputs): where each window starts, given a sample in [0, 1) for each channel.
@@ -135,8 +182,7 @@ Exprs fractionalMaxPooling(const Call& c, Expr x) {
   const Exprs taps = windowPositions(Window::plain(sizes.size()), Shape(sizes.size(), 1), kernel);
   const Expr offsets = flatten(joinPositions(taps, sizes));
   const Expr best = argmax(readPixels(x, unsqueeze(corners, 3) + offsets), 3);
-  const Expr indices = unflatten(corners + gather(offsets, 0, best), 2, outputs);
-  return {readPixels(x, indices), indices};
+  return maximaAt(x, unflatten(corners + gather(offsets, 0, best), 2, outputs));
 }
 
 Expr maxUnpooling(const Call& c, Expr x) {

@@ -100,7 +100,7 @@ class Snapshot:
             self._later(_restore_items, value, list(value))
             return list(value)
         if isinstance(value, tuple):
-            return list(value)
+            return list(tuple.__iter__(value))  # A subclass, such as e3nn's Irrep, may have no len.
         if isinstance(value, torch.Generator):
             self._later(value.set_state, value.get_state())
             return []

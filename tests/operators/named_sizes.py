@@ -1,6 +1,7 @@
 """Table rows whose shapes name their dynamic axes, as in ("n", 3, "h", "w")."""
 
 import torch
+
 from helpers import check_gradients
 
 # The first is the example. Each size is both odd and even, since strides leave a remainder.

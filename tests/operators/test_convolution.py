@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check, leaf
 from named_sizes import IMAGES, SIGNALS, SIZES, VOLUMES, check_row, doubles, inputs_for
+
+from helpers import check, leaf
 
 WIDE = ("n", 8, "h", "w")
 
@@ -36,6 +37,11 @@ ROWS = {
     "dynamic_kernel": (partial(F.conv1d, padding="same"), SIGNALS, (2, 4, "c")),
     "dynamic_channels": (partial(F.conv1d, stride=2), ("n", "c", "w"), ("d", "c", 3)),
     "dynamic_groups": (kernel_for_each_image, IMAGES, ("n", 2, 4, 3, 3)),
+    "dynamic_padding": (
+        lambda x, w: F.conv_transpose1d(x, w, None, 2, w.size(2) // 2, 1),
+        SIGNALS,
+        (4, 2, "d"),
+    ),
     "transposed": (
         partial(F.conv_transpose2d, stride=2, padding=1, output_padding=(1, 0)),
         IMAGES,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+
 from helpers import assert_close, check_gradients, export, leaf, run, session
 
 DROPOUTS = [F.dropout, F.dropout2d, F.alpha_dropout, F.feature_alpha_dropout]

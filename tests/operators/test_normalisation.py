@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
 from named_sizes import IMAGES, SIGNALS, check_row, doubles, inputs_for
+
+from helpers import check
 
 MEAN = torch.tensor([0.5, -1.0, 2.0, 0.0])
 VARIANCE = torch.tensor([1.0, 0.3, 2.0, 4.0])

@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check
 from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row, doubles, inputs_for, with_ties
+
+from helpers import check
 
 WIDE = ("n", 8, "h", "w")
 
@@ -32,6 +33,8 @@ MAXIMA = {
     "adaptive": (lambda x: F.adaptive_max_pool2d(x, (3, 6)), IMAGES),
     "adaptive_tiles": (lambda x: F.adaptive_max_pool1d(x, 3), ("n", 2, 9)),
     "global": (lambda x: F.adaptive_max_pool3d(x, 1), VOLUMES),
+    "over_time": (lambda x: F.max_pool1d(x, x.size(2)), SIGNALS),
+    "dynamic_kernel": (lambda x: F.max_pool2d(x, (x.size(2) // 2, 2)), IMAGES),
     "fractional": (fractional, IMAGES),
     "unpool": (unpooled, IMAGES),
 }
@@ -49,6 +52,9 @@ AVERAGES = {
     "adaptive": (lambda x: F.adaptive_avg_pool2d(x, (4, 11)), IMAGES),
     "adaptive_partly": (lambda x: F.adaptive_avg_pool3d(x, (1, None, 2)), VOLUMES),
     "global": (lambda x: F.adaptive_avg_pool2d(x, 1), IMAGES),
+    "dynamic_kernel": (lambda x: F.avg_pool2d(x, x.size(3) // 2, stride=2), IMAGES),
+    "whole_image": (lambda x: F.avg_pool2d(x, x.shape[2:]), IMAGES),
+    "dynamic_output": (lambda x: F.adaptive_avg_pool1d(x, x.size(2) - 2), SIGNALS),
     "lp": (lambda x: F.lp_pool2d(x, 2, 2), IMAGES),
 }
 

@@ -14,6 +14,7 @@ from . import (
     sizes,
     tensors,
     ties,
+    windows,
 )
 from .patches import Patches
 
@@ -30,6 +31,7 @@ def install(patches: Patches) -> None:
     sizes.install(patches)
     tensors.install(patches)
     ties.install(patches)
+    windows.install(patches)
     # These wrap some of the hooks above.
     functorch.install(patches)
     numpy.install(patches)

@@ -29,6 +29,7 @@ class _Flow:
     def landing(self, i: int) -> int:
         """The first instruction from here on that does something."""
         for _ in self.steps:
+            i = self._after_layout_change(i)
             name = self.steps[i].opname
             if name not in ("NOP", "NOT_TAKEN") and not (
                 name.startswith("JUMP") and "IF" not in name
@@ -36,6 +37,16 @@ class _Flow:
                 break
             (i,) = self.successors(i)
         return i
+
+    def _after_layout_change(self, i: int) -> int:
+        """Skips `x = x.contiguous()`, which libraries do for some sizes and which keeps all values."""
+        rest = [
+            k for k in range(i, i + 5)[: len(self.steps) - i] if self.steps[k].opname != "PRECALL"
+        ]
+        found = [(self.steps[k].opname, self.steps[k].argval) for k in rest[:4]]
+        if len(found) < 4 or not found[0][0].startswith("LOAD_FAST") or found[1][1] != "contiguous":
+            return i
+        return rest[3] + 1 if found[2:] == [("CALL", 0), ("STORE_FAST", found[0][1])] else i
 
     def raises_or_joins(self, start: int, other: int) -> bool:
         """Whether each path from `start` raises, or comes to `other` having only tested or warned."""
