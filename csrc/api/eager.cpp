@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
 #include <sstream>
@@ -107,9 +108,9 @@ void flattenResult(const c10::IValue& value, Tensors& tensors) {
   }
 }
 
-/// A deep copy whose parameters are leaves again.
+/// A deep copy on the CPU, whose parameters are leaves again.
 torch::jit::Module moduleCopy(const torch::jit::Module& module) {
-  const torch::jit::Module copy = module.deepcopy();
+  const torch::jit::Module copy = module.deepcopy(at::Device(at::kCPU));
   for (const c10::IValue& attribute : copy.attributes()) {
     if (attribute.isTensor() && attribute.toTensor().defined() &&
         attribute.toTensor().requires_grad()) {
@@ -117,6 +118,27 @@ torch::jit::Module moduleCopy(const torch::jit::Module& module) {
     }
   }
   return copy;
+}
+
+/// A script that was made on a GPU names that device, which this machine may lack.
+void moveToCpu(torch::jit::Block& block) {
+  namespace jit = torch::jit;
+  // A copy of the list, since nodes are added.
+  for (jit::Node* node : std::vector<jit::Node*>(block.nodes().begin(), block.nodes().end())) {
+    for (jit::Block* nested : node->blocks()) moveToCpu(*nested);
+    if (node->outputs().size() != 1) continue;
+    const jit::WithInsertPoint here(node);
+    jit::Graph& graph = *block.owningGraph();
+    if (node->output()->type()->cast<c10::DeviceObjType>()) {
+      node->output()->replaceAllUsesWith(graph.insertConstant(at::Device(at::kCPU)));
+    } else if (node->kind() == c10::Symbol::aten("cuda")) {
+      node->output()->replaceAllUsesWith(node->input(0));
+      node->destroy();
+    } else if (node->kind() == c10::prim::Constant && node->hasAttribute(c10::attr::value) &&
+               node->kindOf(c10::attr::value) == jit::AttributeKind::t) {
+      node->t_(c10::attr::value, node->t(c10::attr::value).cpu());
+    }
+  }
 }
 
 /// The interpreter puts a traceback before the cause.
@@ -134,18 +156,22 @@ std::string causeOf(const std::exception& error) {
 Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* module,
                     const Tensors& inputs) {
   const c10::ArrayRef<c10::Argument> arguments = function.getSchema().arguments();
+  const auto graph = torch::jit::toGraphFunction(function).graph()->copy();
+  torch::jit::Inline(*graph);
+  moveToCpu(*graph->block());
+  torch::jit::GraphFunction onCpu(function.qualname(), graph, nullptr);
   const auto attempt = [&](const std::function<bool(size_t)>& needsGrad) {
     Tensors copies;
     for (const at::Tensor& x : inputs) {
       const bool needed = x.is_floating_point() && needsGrad(copies.size());
-      copies.push_back(privateCopy(x, needed || x.requires_grad()));
+      copies.push_back(privateCopy(x.cpu(), needed || x.requires_grad()));
     }
     std::vector<c10::IValue> stack =
         Dealer(copies).deal(arguments.slice(module != nullptr ? 1 : 0));
     if (module != nullptr) stack.insert(stack.begin(), moduleCopy(*module)._ivalue());
     const torch::jit::GraphOptimizerEnabledGuard asWritten(false);
     try {
-      function.run(stack);
+      onCpu.run(stack);
     } catch (const std::exception& error) {
       throw onnx_grad_ext::ExampleError("the inputs do not fit: on them the model fails with " +
                                         causeOf(error));
@@ -181,7 +207,7 @@ Tensors runEagerly(const torch::jit::Module& module, const std::string& method,
 }
 
 Tensors runEagerly(const std::shared_ptr<torch::jit::Graph>& graph, const Tensors& inputs) {
-  torch::jit::GraphFunction function("graph", graph->copy(), nullptr);
+  torch::jit::GraphFunction function("graph", graph, nullptr);
   return runFunction(function, nullptr, inputs);
 }
 

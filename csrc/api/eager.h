@@ -1,4 +1,5 @@
-// Runs TorchScript as libtorch does, with the real autograd engine, for the self-check.
+// Runs TorchScript as libtorch does, on the CPU and with the real autograd engine, for the
+// self-check.
 #pragma once
 
 #include "onnx_grad_ext/onnx_grad_ext.h"

@@ -105,6 +105,18 @@ def forward(self, scale, x):
   expectClose(infer(rewritten, {scale, x}), forward(module, {scale.clone(), leafCopy(x)}));
 }
 
+TEST_F(Script, NeedsNoGpuForAScriptThatNamesOne) {
+  const auto module = scriptModule(R"(
+def forward(self, x):
+    offset = torch.ones([4], device=torch.device("cuda:0"))
+    (x.cuda() @ self.w.to("cuda") + offset).sin().sum().backward()
+    return x.grad.cpu()
+)");
+  const Tensor x = leafCopy(normal({2, 3}));
+  expectClose(infer(rewrite(module, batchOf(x)), {x.detach()}),
+              {gradientOfSum((x.matmul(module.attr("w").toTensor()) + 1).sin(), x)});
+}
+
 TEST_F(Script, WorksUnderInferenceMode) {
   const auto module = scriptModule(kForces);
   const Tensor x = normal({2, 3});

@@ -12,6 +12,7 @@
 #include "onnx_grad_ext/error.h"
 #include "onnx_grad_ext/function.h"
 #include "onnx_grad_ext/model.h"
+#include "onnx_grad_ext/operators.h"
 #include "onnx_grad_ext/version.h"
 
 namespace onnx_grad_ext {
