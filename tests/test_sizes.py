@@ -4,7 +4,9 @@ PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
 """
 
 import math
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
 
 import pytest
@@ -37,7 +39,23 @@ def checked(x):
     return x + 1
 
 
+def in_a_pool(x):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(torch.sin, [x, x * 2]))
+
+
+def cached(x):
+    ramps = {}
+    for _ in range(2):
+        if x.shape[1] not in ramps:
+            ramps[x.shape[1]] = torch.arange(x.shape[1])
+        x = x * ramps[x.shape[1]]
+    return x
+
+
 FOLLOWED = {
+    "thread pool": in_a_pool,
+    "cache": cached,
     "len": lambda x: x / len(x),
     "numel": lambda x: x / x.numel() + torch.numel(x),
     "math": lambda x: x / math.sqrt(x.size(-1)) + math.log(x.size(0)) * x.size(0) ** -0.5,
@@ -87,7 +105,26 @@ def loop_then_slice(x):
     return x
 
 
+def handled(x):
+    try:
+        if x.sum() > 100:
+            raise ValueError
+    except ValueError:
+        return -x
+    return x
+
+
+def on_a_thread(x):
+    threading.Thread(target=x.sin).start()
+    return x
+
+
 REFUSED = {
+    "a raise that is handled": handled,
+    "thread": on_a_thread,
+    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    "in a set": lambda x: x if x.shape[0] in {7, 8} else -x,
+    "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
     "iteration": lambda x: sum(row for row in x),
     "range": lambda x: sum(x[i] for i in range(x.shape[0])),
     "range before a slice": loop_then_slice,
@@ -139,3 +176,23 @@ def test_what_the_graph_assumes_is_checked_at_run_time():
     assert run(runtime, (torch.ones(4), torch.ones(4)))[0].shape == (4,)
     with pytest.raises(Exception, match="does not broadcast"):
         run(runtime, (torch.ones(1), torch.ones(4)))
+
+
+@pytest.mark.parametrize("copy", [lambda t: t.reshape(-1), lambda t: t.contiguous()])
+def test_memory_that_only_a_size_of_one_shares(copy):
+    def written(x, returns_the_source):
+        source = x.requires_grad_() * 2
+        result = copy(source.t()).add_(1)
+        return source if returns_the_source else result
+
+    sizes = [(torch.randn(n, 3),) for n in (1, 4)]
+    check(lambda x: written(x, False), sizes, {0: {0: "n"}})
+    with pytest.raises(ExportError, match="differs from eager"):
+        export(lambda x: written(x, True), sizes[0], {0: {0: "n"}})
+
+
+def test_squeeze_to_a_vector_holds_for_one_row():
+    def slope(x):
+        return torch.autograd.grad(x.requires_grad_().sum(1, True).squeeze().sin().sum(), x)
+
+    check(slope, [(torch.randn(n, 3),) for n in (3, 1, 5)], {0: {0: "n"}})

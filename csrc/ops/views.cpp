@@ -28,6 +28,7 @@ Expr squeezeAxes(const Call& c) {
   for (int64_t& axis : axes) axis = wrapAxis(axis, x.rank());
 
   Shape kept;
+  Expr noneIsOne;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const Expr size = x.size(axis);
     if (std::find(axes.begin(), axes.end(), axis) == axes.end() || provablyDifferent(size, 1)) {
@@ -35,7 +36,7 @@ Expr squeezeAxes(const Call& c) {
     } else if (size == 1) {
       continue;
     } else if (exampleOf(size) != 1) {
-      x = checked(x, ne(size, 1), "squeeze() met a size of 1 on an axis that it kept at export");
+      noneIsOne = noneIsOne ? noneIsOne & ne(size, 1) : ne(size, 1);
       kept.push_back(size);
     } else if (named) {
       x = checked(x, eq(size, 1), "squeeze() met a size other than 1 on an axis that it dropped");
@@ -44,6 +45,10 @@ Expr squeezeAxes(const Call& c) {
                  " is dynamic but has size 1 in the example, so the result's rank would vary",
              "Name the axes to drop, as in squeeze(-1).");
     }
+  }
+  // PyTorch treats a vector of one element and a scalar alike, so only higher ranks can go wrong.
+  if (noneIsOne && kept.size() > 1) {
+    x = checked(x, noneIsOne, "squeeze() met a size of 1 on an axis that it kept at export");
   }
   return reshape(x, kept);
 }

@@ -45,6 +45,25 @@ void markUndeclaredAlias(Call& call, const Variable* source) {
   }
 }
 
+/// Whether a reshape has not copied, perhaps only because a dynamic size is 1 in the example. It is
+/// then taken for a copy. If a later write makes the difference, the self-check shows it.
+bool sharesByLuck(const Call& call, const at::Tensor& source, Expr value) {
+  if (call.name != "aten::reshape" && call.name != "aten::reshape_as" &&
+      call.name != "aten::flatten" && call.name != "aten::ravel") {
+    return false;
+  }
+  bool degenerate = false;
+  bool dense = true;
+  int64_t stride = 1;
+  for (int64_t axis = source.dim() - 1; axis >= 0; --axis) {
+    const bool dynamic = !value.size(axis).integer();
+    degenerate = degenerate || (dynamic && source.size(axis) == 1);
+    dense = dense && (source.stride(axis) == stride || (!dynamic && source.size(axis) == 1));
+    stride *= source.size(axis);
+  }
+  return degenerate && !dense;
+}
+
 /// Autocast casts an operator's floating operands to the dtype that its result then has.
 void castOperands(Argument& argument, DType dtype, Functionaliser& functionaliser) {
   for (Argument& item : argument.items) castOperands(item, dtype, functionaliser);
@@ -301,6 +320,8 @@ std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at:
     const auto shares = [&](const at::Tensor& result) { return sharedWith(result, tensor); };
     if (!source.defined() && std::any_of(results.begin(), results.end(), shares)) source = tensor;
   }
+  if (source.defined() && sharesByLuck(call.call, source, recorder_.valueOf(source)))
+    source.reset();
   if (source.defined() && call.written.empty()) {
     markUndeclaredAlias(call.call, recorder_.bindings().find(source));
   }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import (
     autograd,
     branches,
+    concurrency,
     functorch,
     layers,
     numbers,
@@ -24,6 +25,7 @@ def install(patches: Patches) -> None:
     patches.callback(tensors.keep_from_being_a_sequence)
     autograd.install(patches)
     branches.install(patches)
+    concurrency.install(patches)
     layers.install(patches)
     numbers.install(patches)
     script.install(patches)

@@ -18,6 +18,15 @@ class _Flow:
     def __init__(self, code: types.CodeType) -> None:
         self.steps = list(dis.get_instructions(code))
         self.index = {step.offset: i for i, step in enumerate(self.steps)}
+        self.handlers = getattr(dis.Bytecode(code), "exception_entries", ())
+
+    def is_caught(self, i: int) -> bool:
+        """Whether the instruction stands in a `try` of this function, rather than just a `with`."""
+        for entry in self.handlers:
+            if entry.start <= self.steps[i].offset < entry.end:
+                first, second = self.steps[self.index[entry.target] :][:2]
+                return first.opname == "PUSH_EXC_INFO" and second.opname != "WITH_EXCEPT_START"
+        return False
 
     def successors(self, i: int) -> list[int]:
         step = self.steps[i]
@@ -63,7 +72,10 @@ class _Flow:
             if i == other or step.opname.startswith(_ENDS):
                 if effect or not (i == other or self._both_return_none(i, other)):
                     return False
-            elif step.opname not in _RAISES:
+            elif step.opname in _RAISES:
+                if self.is_caught(i):
+                    return False
+            else:
                 if step.opname == "POP_TOP":
                     effect, message = effect or not message, False
                 effect = effect or step.opname.startswith(_EFFECTS)
@@ -124,3 +136,10 @@ def _only_warns(flow: _Flow, taken: int, other: int) -> bool:
     first = flow.steps[flow.landing(taken) : flow.landing(taken) + 3]
     warns = any(isinstance(step.argval, str) and step.argval in _MESSAGES for step in first)
     return warns and flow.raises_or_joins(taken, other)
+
+
+def is_a_test_for_constants(frame: types.FrameType) -> bool:
+    """Whether the frame is at `x in {...}`, and that is more than a check."""
+    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    tests = steps[-1].opname == "CONTAINS_OP" and isinstance(steps[-2].argval, frozenset)
+    return tests and not is_only_a_check(frame, True)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from .. import _C
-from .patches import Function, Patches, paused, when_listening
+from . import origin
+from .bytecode import is_a_test_for_constants
+from .patches import Function, Patches, paused, refuse, when_listening
 
 
 class Number(torch.Tensor):
@@ -23,7 +25,16 @@ class Number(torch.Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    __hash__ = torch.Tensor.__hash__
+
+    def __hash__(self) -> int:
+        """A dict or a set that holds the example's value then compares, which is a branch."""
+        if _C.listening() and is_a_test_for_constants(origin.caller()):
+            refuse(
+                "a Python branch",
+                "it looks for a dynamic number in a set, and the graph would keep the example's answer",
+                "Remove the branch, script the function, or do not declare that axis dynamic.",
+            )
+        return hash(example_of(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

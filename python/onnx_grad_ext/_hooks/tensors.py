@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .numbers import is_number
+from .numbers import example_of, is_number
 from .patches import Function, Patches, paused, refuse, unrecorded
 
 _real_data: Any = torch._C.TensorBase.data
@@ -53,7 +53,11 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 def _contiguous(original: Function, tensor: torch.Tensor, **kwargs: Any) -> Any:
     # Where nothing is to be done, the binding talks to the tracer itself.
-    return tensor if tensor.is_contiguous(**kwargs) else original(tensor, **kwargs)
+    if not tensor.is_contiguous(**kwargs):
+        return original(tensor, **kwargs)
+    # A dynamic size of 1 may be the only reason, which reshape takes into account.
+    lucky = any(is_number(size) and example_of(size) == 1 for size in tensor.shape)
+    return tensor.reshape(tensor.shape) if lucky and not tensor.is_leaf else tensor
 
 
 def _holds_tensors(data: Any) -> bool:
