@@ -149,6 +149,14 @@ def test_broadcasting_that_only_run_time_decides():
         check_gradients(lambda a, b: (a * b).sin(), inputs, dynamic, opset_version=opset)
 
 
+def test_a_large_sum_that_may_have_nothing_to_do_is_skipped():
+    inputs = [
+        (torch.randn(a, 128, 64), torch.randn(b, 128, 1)) for a, b in ((2, 2), (1, 3), (1, 0))
+    ]
+    proto = check_gradients(lambda a, b: a * b, inputs, {0: {0: "a"}, 1: {0: "b"}}, order=1)
+    assert "If" in operator_types(proto)
+
+
 def test_batched_products_with_empty_axes():
     sizes = [(2, 3, 4), (0, 3, 4), (2, 0, 4), (2, 3, 0), (1, 1, 1)]
     inputs = [(torch.randn(each),) for each in sizes]

@@ -75,6 +75,24 @@ Expr extremeGradient(const Node& n, size_t, Expr g) {
   return g / sum(chosen, n.integers("axes"), true) * chosen;
 }
 
+/// Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
+/// as long as a copy. A large sum of that kind is skipped at run time.
+Exprs legaliseSum(const Node& n, const Target& target) {
+  constexpr int64_t kLarge = 1 << 14;
+  const Ints& axes = n.integers("axes");
+  const auto isUncertain = [&](int64_t axis) { return n[0].size(axis).is(prim::where); };
+  if (target.portable || target.opset < 11 || n.has("guarded") ||
+      !std::all_of(axes.begin(), axes.end(), isUncertain) ||
+      exampleOf(numel(n.result().shape())).value_or(0) < kLarge) {
+    return widenIntegers(n, target);
+  }
+  return branch(
+      eq(countOver(n[0], axes), 1), [&] { return Exprs{reshape(n[0], n.result().shape())}; },
+      [&] {
+        return emitAll(prim::sum, {n[0]}, {{"axes", axes}, {"guarded", 1}});
+      });
+}
+
 /// Runtimes skip NaN when they compare. This sum is NaN just where the reduction meets one.
 std::string nanWitness(const Node& n, OnnxEmitter& out) {
   return nodeWithAxes(out, "ReduceSum", out.node("Abs", {n[0]}), axesOf(n));
@@ -161,7 +179,7 @@ const Primitive prim::sum = {
     .infer = inferReduced,
     .fold = foldUnitAxes,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::expand(g, n[0].shape()); },
-    .legalise = widenIntegers,
+    .legalise = legaliseSum,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {nodeWithAxes(out, "ReduceSum", n[0], n.integers("axes"))};
     },
@@ -306,21 +324,22 @@ Expr sumTo(Expr x, const Shape& shape) {
   const int64_t added = x.rank() - static_cast<int64_t>(shape.size());
   expect(added >= 0, "a gradient has a lower rank than its tensor");
   Shape split;
-  Ints axes;
+  Ints certain, uncertain;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const Expr have = x.size(axis), want = axis < added ? Expr(1) : shape[axis - added];
     if (isAll(want, 1)) {
-      axes.push_back(static_cast<int64_t>(split.size()));
-      split.push_back(have);
+      certain.push_back(axis);
+      split.push_back(want);
     } else if (have == want || isAll(have, 1) || provablyDifferent(want, 1)) {
       split.push_back(have);
     } else {
       // Only run time can tell. The axis becomes [copies, want], of which one is 1.
-      axes.push_back(static_cast<int64_t>(split.size()));
-      split.insert(split.end(), {where(eq(want, 1), have, 1), want});
+      const Expr copies = where(eq(want, 1), have, 1);
+      uncertain.push_back(std::ssize(split));
+      split.insert(split.end(), {copies, want});
     }
   }
-  return reshape(sum(reshape(x, split), axes, true), shape);
+  return reshape(sum(reshape(sum(x, certain, true), split), uncertain, true), shape);
 }
 
 }  // namespace oge
