@@ -97,6 +97,11 @@ class Sweep {
   }
 
   Exprs rewrite(const Node& old, const Exprs& inputs) {
+    // Loops and expansions, as an earlier sweep built them, bring these back.
+    if (old.op == &prim::tap || old.op == &prim::stop || old.op == &prim::custom) {
+      if (const Expr own = levelOf(old[0])) axisOf_[old.result()] = own;
+      return {inputs[0]};
+    }
     const bool boundary = old.op == &prim::enter_map || old.op == &prim::exit_map;
     if (boundary && levels_.contains(old[1].node().id)) {
       const Expr own = levelOf(old[0]);

@@ -5,7 +5,7 @@
 namespace oge {
 
 /// Turns what vmap computed for one sample into operations on all samples at once, which leaves no
-/// node of primitives/map.h. The autograd identities must be gone. A program that maps nothing is
+/// node of primitives/map.h. It cannot be differentiated afterwards. A program that maps nothing is
 /// returned as it is.
 Program batchMaps(const Program& program);
 

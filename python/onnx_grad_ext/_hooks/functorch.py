@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -109,10 +109,10 @@ def _jacrev(original: Function, *args: Any, **options: Any) -> Any:
 
 def _basis_in_chunks(
     original: Function, tensors: Any, numels: Any, chunk_size: int | None = None
-) -> Iterator[Any]:
+) -> Any:
     """A graph gains nothing from chunks. Only for a size of 1 does the caller count on them."""
     if chunk_size == 1:
-        return iter(original(tensors, numels, chunk_size))
+        return original(tensors, numels, chunk_size)
     return iter([standard_basis(tensors)])
 
 

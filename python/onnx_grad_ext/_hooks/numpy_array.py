@@ -287,7 +287,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
             return _example(self)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         # For the model's isinstance().
         return self.dtype.type if self.scalar else np.ndarray
 

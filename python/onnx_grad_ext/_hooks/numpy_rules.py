@@ -167,7 +167,7 @@ def _take(t: Rule, a: Any, indices: Any, axis: int | None = None) -> Tensor:
     return index(a, (*before, t(indices, torch.int64)))
 
 
-def _take_along_axis(t: Rule, arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+def _take_along_axis(t: Rule, arr: Any, indices: Any, axis: int | None = -1) -> Any:
     arr, axis = _along(t(arr), axis)
     return arr.take_along_dim(t(indices, torch.int64) % arr.shape[axis], axis)
 
