@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+
 from helpers import (
     ROUTES,
     ExportError,
@@ -16,7 +17,6 @@ from helpers import (
     session,
     tensors,
 )
-
 from onnx_grad_ext import register_decomposition, register_gradient
 
 torch.manual_seed(0)

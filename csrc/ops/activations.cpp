@@ -39,7 +39,12 @@ Expr hardTanh(Expr x, Expr low, Expr high) {
   });
 }
 
-Expr hardSigmoid(Expr x) { return hardTanh(x + 3, 0, 6) / 6; }
+Expr hardSigmoid(Expr x) {
+  // PyTorch's slope is the float32 nearest to 1/6, in float64 too.
+  return withGradient(clamp(x + 3, 0, 6) / 6, {x}, [](const Exprs& in, Expr, Expr g) {
+    return Exprs{masked(g * (1.0F / 6), abs(in[0]) < 3)};
+  });
+}
 
 Expr softplusWithThreshold(Expr x, const Call& c) {
   const Expr beta = c["beta"], smooth = softplus(x * beta) / beta;
@@ -86,7 +91,7 @@ void addRectifiers(OpTable& ops) {
   ops.add("relu6", [](const Call& c) { return hardTanh(c.at(0), 0, 6); });
   ops.add("hardtanh", [](const Call& c) { return hardTanh(c.at(0), c["min_val"], c["max_val"]); });
   ops.add("hardsigmoid", realFunction(hardSigmoid));
-  ops.add("hardswish", realFunction([](Expr x) { return x * hardSigmoid(x); }));
+  ops.add("hardswish", realFunction([](Expr x) { return x * hardTanh(x + 3, 0, 6) / 6; }));
   ops.add("leaky_relu",
           realFunction([](Expr x, const Call& c) { return leakyRelu(x, c["negative_slope"]); }));
   ops.add("prelu", realFunction([](Expr x, const Call& c) {
@@ -153,6 +158,8 @@ void addBackwardKernels(OpTable& ops) {
           [](const Call& c) { return c["grad_output"] * c["output"] * (1 - c["output"]); });
   ops.add("tanh_backward",
           [](const Call& c) { return c["grad_output"] * (1 - square(c["output"])); });
+  ops.add("native_dropout_backward",
+          [](const Call& c) { return c["grad_output"] * c["mask"] * c["scale"]; });
   ops.add("threshold_backward",
           [](const Call& c) { return masked(c["grad_output"], ~(c["self"] <= c["threshold"])); });
 }

@@ -187,8 +187,6 @@ void addSignsAndRounding(OpTable& ops) {
   ops.add("angle", realFunction([](Expr x) {
             return where(isNan(x), stopGradient(x), cast(x < 0, x.dtype()) * pi);
           }));
-  ops.refuseAll({"complex", "polar", "view_as_complex", "view_as_real", "imag"},
-                "ONNX has no arithmetic on complex numbers");
 }
 
 }  // namespace

@@ -170,7 +170,8 @@ Expr matrixPower(const Call& c) {
 
 /// x^0, x^1, ... along a new last axis.
 Expr powers(const Call& c) {
-  const Expr x = isFloating(c["x"].dtype()) ? c["x"] : cast(c["x"], DType::Int64);
+  const Expr given = c["x"].rank() == 0 ? unsqueeze(c["x"], 0) : c["x"];
+  const Expr x = isFloating(given.dtype()) ? given : cast(given, DType::Int64);
   const Expr count = c.has("N") ? c["N"] : x.size(-1);
   return pow(unsqueeze(x, -1), cast(iota(count), x.dtype()));
 }

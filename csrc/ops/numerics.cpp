@@ -80,8 +80,14 @@ Expr covariance(const Call& c) {
   return matmul(centred, transpose(centred * weights)) / masked(freedom, freedom > 0);
 }
 
-/// Of a single variable, PyTorch returns a scalar.
-Expr squeezed(Expr matrix) { return matrix.size(0).integer() == 1 ? reshape(matrix, {}) : matrix; }
+/// Of a single variable, PyTorch returns a scalar. A graph has one rank, so it keeps the example's.
+Expr squeezed(Expr matrix) {
+  const Expr count = matrix.size(0);
+  const bool single = exampleOf(count) == 1;
+  const Expr same = checked(matrix, single ? eq(count, 1) : ne(count, 1),
+                            "a covariance is of one variable, or of several, as in the example");
+  return single ? reshape(same, {}) : same;
+}
 
 Expr correlation(const Call& c) {
   const Expr matrix = squeezed(covariance(c));

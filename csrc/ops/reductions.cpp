@@ -151,6 +151,7 @@ void addReductions(OpTable& ops) {
   ops.add("sum", accumulating(sum));
   ops.add("mean", accumulating(mean));
   ops.add("prod", accumulating(prod));
+  ops.add("sum_to_size", [](const Call& c) { return sumTo(accumulated(c), c.list("size")); });
   ops.add("nansum", accumulating(nanSum));
   ops.add("nanmean", accumulating(nanMean));
   ops.add({"logsumexp", "special_logsumexp"},

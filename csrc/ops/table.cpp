@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <stdexcept>
 #include <string_view>
 
 #include "ops/extension.h"
@@ -102,7 +103,11 @@ Exprs applyToEach(const Call& call, const std::string& name, const Rule& rule) {
 
 }  // namespace
 
-void OpTable::add(const std::string& name, Rule rule) { rules_[qualified(name)] = std::move(rule); }
+void OpTable::add(const std::string& name, Rule rule) {
+  if (!rules_.emplace(qualified(name), std::move(rule)).second) {
+    throw std::logic_error("two rules are given for " + name);
+  }
+}
 
 void OpTable::add(std::initializer_list<const char*> names, const Rule& rule) {
   for (const char* name : names) add(std::string(name), rule);

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from domains import CUBE, INF, MATRIX, between, each_of, with_slopes
-from helpers import check, export, run, session
 from named_sizes import check_row
+
+from helpers import check, export, run, session
 
 aten = torch.ops.aten
 
@@ -41,6 +42,7 @@ SMOOTH = {
         aten._log_softmax_backward_data(x, x.log_softmax(1), 1, x.dtype),
         aten.sigmoid_backward(x, x.sigmoid()),
         aten.tanh_backward(x, x.tanh()),
+        aten.native_dropout_backward(x, x > 0, 2.0),
         aten.threshold_backward(x, x.sin(), 0),
     ),
 }
@@ -60,7 +62,7 @@ def test_gradients_at_kinks():
 
 
 def test_hardsigmoid():
-    check_row(with_slopes(F.hardsigmoid), MATRIX, make=between(-4, 4, torch.float32), order=0)
+    check_row(F.hardsigmoid, MATRIX, make=between(-4, 4), order=1, tolerance=1e-10)
 
 
 @pytest.mark.parametrize("shapes", [(CUBE, ("c",)), (MATRIX, (1,)), (("w",), ())])

@@ -3,9 +3,10 @@ from functools import partial
 import pytest
 import torch
 from domains import each_of, with_slopes
-from helpers import ExportError, check, export
 from named_sizes import check_row, doubles
 from torch import linalg
+
+from helpers import ExportError, check, export
 
 SQUARE, SIDES = ("n", "c", "c"), ("c", 4)
 

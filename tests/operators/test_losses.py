@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from domains import INF, MATRIX, with_slopes
-from helpers import check, check_gradients
 from named_sizes import check_row, doubles
+
+from helpers import check, check_gradients
 
 aten = torch.ops.aten
 SCORES = ("h", "w")

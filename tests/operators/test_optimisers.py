@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from helpers import check
 from named_sizes import check_row
+
+from helpers import check
 
 
 def on_lists(x, y):
@@ -27,7 +28,14 @@ def on_lists(x, y):
 
 
 def test_foreach_forms():
-    check_row(on_lists, ("n", "w"), ("n", "w"), order=1)
+    check_row(on_lists, ("n", "w"), ("n", "w"), order=0)
+
+
+def test_gradients_of_foreach_forms():
+    def norms(x, y):
+        return torch._foreach_norm(torch._foreach_mul([x, y], [y, x.sin()]))
+
+    check_row(norms, ("n", "w"), ("n", "w"))
 
 
 @pytest.mark.parametrize("form", ["foreach", "fused"])

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from domains import INF, MATRIX, NAN, all_pairs, between, each_of, with_slopes
-from helpers import check, export, run, session
 from named_sizes import check_row
 from torch import special
+
+from helpers import check, export, run, script, session
 
 ANY, POSITIVE, UNIT, SIGNED_UNIT = (-4, 4), (0.1, 6), (0.02, 0.98), (-0.95, 0.95)
 
@@ -146,6 +147,14 @@ def test_nextafter_and_frexp_are_exact(dtype):
     check(lambda x, y: (torch.nextafter(x, y), torch.frexp(x)), [inputs], tolerance=0)
 
 
+def test_float64_constants_that_float32_takes_for_0_or_1():
+    def shifted(x):
+        x = -x
+        return [y.abs() for y in (x + 1e-300, x - 1e-300, x * (1 + 1e-9), x / (1 - 1e-9))]
+
+    check(shifted, [(torch.tensor([0, 3], dtype=torch.float64),)], tolerance=0)
+
+
 def test_logarithms_of_powers_are_whole():
     steps = torch.arange(10.0)
     check(lambda x, y: (x.log2(), y.log10()), [(2 ** (3 * steps), 10**steps)], tolerance=0)
@@ -216,3 +225,14 @@ def test_in_place_and_out_forms():
             return z, torch.add(x, y, out=torch.empty(0)), torch.sum(x, 0, out=torch.empty(0))
 
     check_row(forms, MATRIX, MATRIX)
+
+
+def test_scripts_compare_whole_tensors():
+    def compare(x, y):
+        return torch.equal(x, y), torch.allclose(x[:2], y[:2], atol=0.1)
+
+    x = torch.tensor([1.0, 2, 3])
+    dynamic = {0: {0: "m"}, 1: {0: "n"}}
+    runtime = session(export(script(compare), (x, x + 1), dynamic))
+    for y in (x, x + 0.05, x[:2], x + 1):
+        assert [bool(each) for each in run(runtime, (x, y))] == list(compare(x, y))

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from domains import NAN, each_of
-from helpers import check
 from named_sizes import check_row
+
+from helpers import check
 
 
 def einsum(equation, *shapes):
@@ -34,6 +35,10 @@ ROWS = {
     "cross": (torch.linalg.cross, ("n", 3), (1, 3)),
     # Without `dim`, it takes the batch axis when that has three elements.
     "cross_first_triple": (torch.cross, ("n", 3), ("n", 3)),
+    "stft": (
+        lambda x, w: x.repeat(1, 3).stft(8, 3, 5, w, normalized=True, return_complex=False),
+        *(("n", "w"), (5,)),
+    ),
     "attention": einsum("bqd,bkd->bqk", ("n", "h", "c"), ("n", "w", "c")),
     "implicit": einsum("ji, Aj", ("c", "h"), ("w", "c")),
     "ellipsis": einsum("...ij,...j->i...", ("n", 1, 2, "c"), ("d", "c")),

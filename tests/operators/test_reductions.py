@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from domains import CUBE, INF, MATRIX, NAN, each_of, with_slopes
-from helpers import ExportError, check, check_gradients, export
 from named_sizes import check_row, doubles, with_ties
 from torch import linalg
+
+from helpers import ExportError, check, check_gradients, export
 
 aten = torch.ops.aten
 
@@ -36,6 +37,7 @@ def increasing(x):
 ROWS = {
     "sum": (over_axes(torch.sum, torch.mean), CUBE),
     "prod": (each_of(torch.prod, along_axis(torch.prod)), ("n", "c")),
+    "sum_to_size": (lambda x: x.sum_to_size(x.shape[1], 1), CUBE),
     "amax": (over_axes(torch.amax, torch.amin), CUBE),
     "max": (each_of(torch.max, torch.min, along_axis(torch.max, torch.min)), CUBE),
     "binary_max": (each_of(torch.max, torch.min), MATRIX, MATRIX),
