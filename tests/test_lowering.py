@@ -22,7 +22,7 @@ from helpers import (
     session,
 )
 
-OPSETS = [9, 10, 11, 12, 13, 14, 16, 17, 18, 20, 23]
+OPSETS = [9, 10, 11, 12, 13, 14, 16, 17, 18, 20, 23, 26]
 MATRIX = {0: {0: "n", 1: "m"}}
 SPECIAL = [-math.inf, -2.5, -1.0, -0.5, 0.0, 0.5, 1.5, 2.5, math.inf, math.nan]
 
@@ -108,6 +108,7 @@ def test_infinities_and_nans(opset):
             *(x.relu(), x.clamp(min=-1), x.clamp(-1, 1), torch.maximum(x, x.flip(0)), x.sign()),
             *(x.log1p(), x.expm1(), F.softplus(x), x.erf(), x.atan(), x.isinf(), x <= x, x == x),
             *(x.round(), x.trunc(), rows.amax(1), rows.amin(1), rows.argmax(1), rows.argmin(1)),
+            *(x**0.5, x**-0.5, x**-2, x**2.5),
             *(x.sort(stable=True)[1], x.sort(descending=True, stable=True)[1]),
         ]
 
@@ -127,6 +128,14 @@ def test_integers(dtype, opset):
 
     a, b = torch.tensor([-100, -7, 0, 7, 100, 7]), torch.tensor([3, -2, 5, -3, 90, 7])
     check(function, [(a.to(dtype), b.to(dtype))], opset_version=opset)
+
+
+def test_integer_sums_are_exact_and_wrap_around():
+    def function(x):
+        return x.sum(), x.sum(0), x.sum(1, keepdim=True), x.int().sum(dtype=torch.int32)
+
+    x = torch.tensor([[2**62 + 1, 2**31 - 1, 5], [2**53 + 1, 2**31 - 1, -7]])
+    check(function, [(x,), (x[:0],), (x[:1, :0],)], MATRIX)
 
 
 @pytest.mark.parametrize("opset", [9, 13, 20])

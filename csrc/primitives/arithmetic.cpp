@@ -268,7 +268,13 @@ const Primitive prim::pow = {
     .gradient = powGradient,
     .legalise = legalisePow,
     .onnx = onnxAs<"Pow">,
-    .aten = atenAs<"aten::pow.Tensor_Tensor">,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          // The two differ at infinities: with a number, PyTorch takes roots as legalisePow does.
+          const bool fixed = n[1].is(constant) && n[1].rank() == 0;
+          return out.call(fixed ? "aten::pow.Tensor_Scalar" : "aten::pow.Tensor_Tensor",
+                          {n[0], n[1]});
+        },
 };
 
 const Primitive prim::maximum = {

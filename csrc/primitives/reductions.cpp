@@ -75,16 +75,30 @@ Expr extremeGradient(const Node& n, size_t, Expr g) {
   return g / sum(chosen, n.integers("axes"), true) * chosen;
 }
 
+/// ONNX Runtime's ReduceSum adds integers in float64, which rounds beyond 53 bits and does not wrap
+/// around. Its CumSum is exact.
+Exprs legaliseIntegerSum(const Node& n, const Target& target) {
+  Expr x = n[0];
+  if (x.dtype() != DType::Int64) return computedIn(n, x.dtype(), DType::Int64);
+  const bool small = x.is(prim::cast) && !isFloating(x.node()[0].dtype());
+  if (small || target.opset < 11) return {};
+  for (const int64_t axis : n.integers("axes")) {
+    x = slice(cumsum(pad(x, axis, 1, 0), axis), axis, x.size(axis), 1);
+  }
+  return {x};
+}
+
 /// Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
 /// as long as a copy. A large sum of that kind is skipped at run time.
 Exprs legaliseSum(const Node& n, const Target& target) {
+  if (!isFloating(n[0].dtype())) return legaliseIntegerSum(n, target);
   constexpr int64_t kLarge = 1 << 14;
   const Ints& axes = n.integers("axes");
   const auto isUncertain = [&](int64_t axis) { return n[0].size(axis).is(prim::where); };
   if (target.portable || target.opset < 11 || n.has("guarded") ||
       !std::all_of(axes.begin(), axes.end(), isUncertain) ||
       exampleOf(numel(n.result().shape())).value_or(0) < kLarge) {
-    return widenIntegers(n, target);
+    return {};
   }
   return branch(
       eq(countOver(n[0], axes), 1), [&] { return Exprs{reshape(n[0], n.result().shape())}; },
