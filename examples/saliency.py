@@ -18,8 +18,8 @@ from PIL import Image
 
 import onnx_grad_ext  # noqa: F401
 
-# Rounding can flip a ReLU or a maximum, which moves a few pixels by about 1% of the largest.
-TOLERANCE = 0.05
+# Rounding flips a few ReLUs and maxima. Eager PyTorch is as far from its own float64 result.
+TOLERANCE = 0.02
 
 
 class Saliency(torch.nn.Module):
@@ -48,7 +48,7 @@ def load(path: Path, longest_side: int) -> torch.Tensor:
 
 
 def draw(image: torch.Tensor, saliency: np.ndarray, label: int, path: Path) -> None:
-    figure = Figure(figsize=(8, 4.8), layout="constrained")
+    figure = Figure(figsize=(8, 5.2), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.imshow(image.permute(1, 2, 0))
     left.set_title(f"ImageNet class {label}")
@@ -84,8 +84,8 @@ def main() -> None:
     # Neither the batch nor the image has the size that was exported.
     labels, saliency = onnxruntime.InferenceSession(graph).run(None, {"images": image.numpy()})
     eager_labels, eager_saliency = (value.numpy() for value in model(image))
-    distance = np.abs(saliency - eager_saliency).max() / eager_saliency.max()
-    print(f"distance from eager PyTorch at {tuple(image.shape)}: {distance:.1e} of the largest")
+    distance = np.linalg.norm(saliency - eager_saliency) / np.linalg.norm(eager_saliency)
+    print(f"relative distance from eager PyTorch at {tuple(image.shape)}: {distance:.1e}")
     if labels[0] != eager_labels[0] or not distance < TOLERANCE:
         raise SystemExit("ONNX Runtime and eager PyTorch disagree")
     draw(image[0], saliency[0], labels[0], picture)

@@ -21,16 +21,22 @@ constexpr double kShakeUlps = 16;
 /// A difference counts as rounding up to this multiple of the largest movement that was seen.
 constexpr double kMargin = 16;
 
+/// Copies in float64 of a large model's gradients would cost more than the model does.
+at::Tensor comparable(const at::Tensor& x) {
+  return x.scalar_type() == at::kFloat ? x : x.to(at::kDouble);
+}
+
 double largestMagnitude(const at::Tensor& x) {
-  return x.numel() == 0 ? 0 : at::nan_to_num(x.to(at::kDouble), 0, 0, 0).abs().max().item<double>();
+  return x.numel() == 0 ? 0 : at::nan_to_num(comparable(x), 0, 0, 0).abs_().max().item<double>();
 }
 
 /// The largest difference. It is infinite if the sizes, the NaNs or the infinities differ.
 double distance(const at::Tensor& a, const at::Tensor& b) {
   if (a.sizes() != b.sizes()) return std::numeric_limits<double>::infinity();
   if (a.numel() == 0) return 0;
-  const at::Tensor x = a.to(at::kDouble);
-  const at::Tensor y = b.to(at::kDouble);
+  const at::Tensor x = comparable(a);
+  const at::Tensor y = comparable(b);
+  if (const auto plain = (x - y).abs_().max().item<double>(); !std::isnan(plain)) return plain;
   const at::Tensor same = x.eq(y).logical_or(x.isnan().logical_and(y.isnan()));
   const auto largest = (x - y).abs().masked_fill(same, 0).max().item<double>();
   return std::isnan(largest) ? std::numeric_limits<double>::infinity() : largest;
@@ -46,14 +52,21 @@ at::Tensor shaken(const at::Tensor& x, double least, at::Generator& generator) {
   return (x * (1 + amount * at::randn(x.sizes(), generator, at::kDouble))).to(x.scalar_type());
 }
 
-/// For each output, the most that a change on the order of rounding moves it. Near a kink, a tie or
-/// a cancellation that is far more than the rounding itself.
-std::vector<double> sensitivity(const Program& program, const std::vector<at::Tensor>& inputs,
-                                const std::vector<at::Tensor>& results) {
-  std::vector<double> moved(results.size());
+/// An output that differs from eager PyTorch's by more than plain rounding.
+struct Suspect {
+  size_t output = 0;
+  double difference = 0;
+  double scale = 0;
+};
+
+/// Drops the suspects that a change on the order of rounding moves as far. Near a kink, a tie or a
+/// cancellation that is far more than the rounding itself. Each try costs a run, so it stops early.
+void clearSensitive(const Program& program, const std::vector<at::Tensor>& inputs,
+                    const std::vector<at::Tensor>& results, std::vector<Suspect>& suspects) {
   const auto compare = [&](const std::vector<at::Tensor>& others) {
-    for (size_t i = 0; i < moved.size(); ++i)
-      moved[i] = std::max(moved[i], distance(results[i], others[i]));
+    std::erase_if(suspects, [&](const Suspect& each) {
+      return each.difference <= kMargin * distance(results[each.output], others[each.output]);
+    });
   };
   compare(evaluate(program, inputs, at::kCPU, true));
 
@@ -63,7 +76,7 @@ std::vector<double> sensitivity(const Program& program, const std::vector<at::Te
     if (isFloating(x.dtype())) coarsest = std::max(coarsest, epsilonOf(x.dtype()));
   }
   at::Generator generator = at::detail::createCPUGenerator(0);
-  for (int shake = 0; shake < kShakes; ++shake) {
+  for (int shake = 0; shake < kShakes && !suspects.empty(); ++shake) {
     Rewriter shakeWeights([&](const Node& node, const Exprs& /*inputs*/) -> Exprs {
       if (node.op != &prim::weight) return {};
       const Ints& sizes = node.integers("sizes");
@@ -82,7 +95,6 @@ std::vector<double> sensitivity(const Program& program, const std::vector<at::Te
       continue;  // Shaking took the data out of an operator's domain.
     }
   }
-  return moved;
 }
 
 [[noreturn]] void refuseMismatch(const std::string& name, double difference, double scale) {
@@ -117,7 +129,7 @@ void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& 
   for (const at::Tensor& input : inputs) onHost.push_back(input.cpu());
   const std::vector<at::Tensor> results = evaluate(program, onHost);
 
-  std::vector<double> moved;
+  std::vector<Suspect> suspects;
   double largest = 1;
   for (const at::Tensor& each : wanted) largest = std::max(largest, largestMagnitude(each));
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -127,9 +139,12 @@ void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& 
     // Terms that cancel exactly in the graph leave rounding errors in eager.
     if (largestMagnitude(results[i]) < scale / 2 && difference <= 64 * epsilon(wanted[i]) * largest)
       continue;
-    if (moved.empty()) moved = sensitivity(program, onHost, results);
-    if (difference > kMargin * moved[i]) refuseMismatch(program.outputNames[i], difference, scale);
+    suspects.push_back({i, difference, scale});
   }
+  if (!suspects.empty()) clearSensitive(program, onHost, results, suspects);
+  if (suspects.empty()) return;
+  const Suspect& first = suspects.front();
+  refuseMismatch(program.outputNames[first.output], first.difference, first.scale);
 }
 
 }  // namespace oge
