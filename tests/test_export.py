@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import random
 import sys
 import threading
 
@@ -312,3 +313,8 @@ def test_a_lazy_module_must_have_run():
     model.net = nn.LazyLinear(2)
     with pytest.raises(ExportError, match="no weights yet"):
         export(model, (torch.randn(2, 3),))
+
+
+def test_random_numbers_from_outside_pytorch_are_warned_of():
+    with pytest.warns(UserWarning, match="keeps the example's"):
+        export(lambda x: x * random.random(), (torch.ones(2),))

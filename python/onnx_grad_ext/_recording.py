@@ -19,7 +19,7 @@ from ._hooks.entry import pytree
 from ._hooks.patches import Patches
 from ._options import settings
 from ._signature import Input, complete_names, reject_hidden_tensors
-from ._snapshot import Snapshot, is_uninitialised
+from ._snapshot import Snapshot, is_uninitialised, outside_random_state
 from ._state import Plan, State
 
 #: Hooks are seen by all threads, so exports take turns.
@@ -37,6 +37,8 @@ class Recording:
     dropped: list[str]
     #: Library lines whose branch on a size is checked at run time.
     guards: list[str]
+    #: Whether the model drew from the `random` module or from NumPy.
+    drew_outside: bool
     plan: Plan
 
 
@@ -123,9 +125,11 @@ def _record_once(
                 layers.uncompile(patches, snapshot.functions)
                 conversions.shadow(patches, shadowed)
                 patches.callback(_C.stop)
+                random_state = outside_random_state()
                 _C.start()
                 result = model(*args, **kwargs)
                 _C.stop()
+                drew_outside = outside_random_state() != random_state
                 outputs = _output_tensors(result, {id(leaves[x.position]): x.name for x in inputs})
 
             names = complete_names(
@@ -147,7 +151,13 @@ def _record_once(
         if settings().check:
             _C.check_against_eager(program, expected)
         yield Recording(
-            program, names, result, dropped, sorted(set(branches.guards.lines)), next_plan
+            program,
+            names,
+            result,
+            dropped,
+            sorted(set(branches.guards.lines)),
+            drew_outside,
+            next_plan,
         )
 
 
@@ -205,6 +215,11 @@ def warn_about(recording: Recording) -> None:
         messages.append(
             f"library code branches on a dynamic size at {', '.join(recording.guards)}. The file "
             "fails at run time for sizes that would take the other branch."
+        )
+    if recording.drew_outside:
+        messages.append(
+            "forward draws from Python's or NumPy's random numbers, and the file keeps the "
+            "example's. Use torch.rand and the like to draw in the graph."
         )
     for message in messages:
         warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)

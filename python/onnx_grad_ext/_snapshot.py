@@ -46,6 +46,12 @@ def _globals_used(function: types.FunctionType) -> list[str]:
     return names
 
 
+def outside_random_state() -> object:
+    """Changes whenever Python's or NumPy's global generator draws."""
+    state: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
 def is_uninitialised(module: Any) -> bool:
     lazy: Any = torch.nn.modules.lazy.LazyModuleMixin
     return isinstance(module, lazy) and bool(module.has_uninitialized_params())
