@@ -1,4 +1,6 @@
 // Searching, counting and finding distinct values. None of these has a gradient.
+#include <limits>
+
 #include "ops/families.h"
 #include "ops/positions.h"
 
@@ -24,9 +26,10 @@ Expr bincount(const Call& c) {
 Expr histogram(const Call& c) {
   const Expr x = flatten(stopGradient(c["self"])), bins = asSize(c["bins"]);
   Expr low = cast(c["min"], x.dtype()), high = cast(c["max"], x.dtype());
-  if (c.number("min") == c.number("max") && x.size(0) != 0) {
-    low = amin(x, {0});
-    high = amax(x, {0});
+  if (c.number("min") == c.number("max")) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    low = amin(pad(x, 0, 0, 1, kInfinity), {0});
+    high = amax(pad(x, 0, 0, 1, -kInfinity), {0});
   }
   const Expr margin = cast(eq(low, high), x.dtype());
   low = low - margin;
@@ -49,7 +52,9 @@ Expr rowOrder(Expr rows) {
 /// The distinct slices along `dim`, or elements; which of them each one is; and their counts.
 Exprs distinct(const Call& c, bool sorts) {
   const Expr self = stopGradient(c["self"]);
-  const bool slices = c.has("dim") && self.rank() > 0;
+  // unique_consecutive takes axis 0 of a vector for no axis, and then skips unwanted results.
+  const bool asFlat = c.name == "aten::unique_consecutive" && self.rank() == 1 && c["dim"] == 0;
+  const bool slices = c.has("dim") && self.rank() > 0 && !asFlat;
   const Expr x = slices ? self : flatten(self);
   const int64_t axis = slices ? axisOf(c, "dim", x) : 0;
   const Expr size = x.size(axis);
