@@ -13,7 +13,8 @@ using namespace formulas;
 
 Expr logit(Expr x, const Call& c) {
   const double eps = c.number("eps", -1);
-  const Expr p = eps < 0 ? x : clamp(x, eps, 1 - eps);
+  // Unlike in clamp, the lower bound wins if the two cross.
+  const Expr p = eps < 0 ? x : where(x < eps, eps, clamp(x, {}, 1 - eps));
   return withGradient(log(p / (1 - p)), {x}, [eps](const Exprs& in, Expr, Expr g) {
     const Expr x = in[0], slope = g / (x * (1 - x));
     if (eps < 0) return Exprs{where((x >= 0) & (x <= 1), slope, kNan)};

@@ -3,6 +3,8 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "helpers.h"
 
 namespace oge::test {
@@ -55,8 +57,11 @@ class OwnOperator : public Seeded {
   torch::Library library_{torch::Library::DEF, "own", std::nullopt, __FILE__, __LINE__};
 };
 
-TEST_F(OwnOperator, IsRefusedWithoutARule) {
-  EXPECT_THAT([] { onnx_grad_ext::trace(slope<opaqueCube>, batch()); }, isRefused("own::cube"));
+TEST_F(OwnOperator, WithoutARuleCanBeTracedButNotLowered) {
+  const auto function = [](const Tensor& x) { return opaqueCube(slope<cube>(x).detach(), 3); };
+  const Tensor x = normal({5, 3});
+  expectClose(infer(onnx_grad_ext::trace(function, batch()), {x}), {function(x)});
+  EXPECT_THAT([&] { onnx_grad_ext::lower(function, batch()); }, isRefused("own::cube"));
 }
 
 TEST_F(OwnOperator, TakesADecomposition) {
@@ -76,9 +81,15 @@ TEST_F(OwnOperator, TakesADecompositionInAScript) {
   decompose();
   const torch::jit::Module module = scriptModule(R"(
 def forward(self, x):
-    y = ops.own.cube(x, 2.0).sin().sum()
+    y = torch.celu(x, 2.0).sin().sum()
     return torch.autograd.grad([y], [x])[0]
 )");
+  // Source that is compiled without Python can name only ATen's operators.
+  auto nodes = module.get_method("forward").graph()->nodes();
+  torch::jit::Node* placeholder = *std::find_if(
+      nodes.begin(), nodes.end(), [](const auto* node) { return node->kind() == c10::aten::celu; });
+  placeholder->replaceWithNewSymbol(c10::Symbol::fromQualString("own::cube"));
+  placeholder->destroy();
   // libtorch cannot differentiate the operator, so there is nothing to check against.
   expectSlopeOfCube(onnx_grad_ext::rewrite(module, batch(), {.check = false}));
 }

@@ -37,7 +37,7 @@ UNARY = {
     "erfcx": ((-1, 9), special.erfcx, special.log_ndtr),
     "erfinv": (SIGNED_UNIT, torch.erfinv, special.erfinv),
     "ndtri": (UNIT, special.ndtri, special.entr),
-    "logit": (UNIT, torch.logit, partial(special.logit, eps=0.2)),
+    "logit": (UNIT, torch.logit, partial(special.logit, eps=0.2), lambda x: x.logit(0.6)),
     "polygamma": (POSITIVE, partial(torch.polygamma, 2)),
     "i0": (ANY, torch.i0, special.i0, special.i1, special.i0e, special.i1e),
     "clamp": (ANY, lambda x: x.clamp(-1, 2), lambda x: x.clip(max=1), lambda x: x.clamp_min(0)),

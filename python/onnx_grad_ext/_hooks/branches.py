@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
+from types import FrameType
 from typing import Any
 
 import torch
+from torch.distributions import Distribution, constraints
 
 from .. import _C
 from . import origin
@@ -23,12 +25,22 @@ class _Guards(threading.local):
 guards = _Guards()
 
 
+def _validates_a_distribution(frame: FrameType | None) -> bool:
+    """Such code branches on sizes and values only to find out whether to raise."""
+    inner = frame
+    while frame is not None and frame.f_globals.get("__name__") == constraints.__name__:
+        frame = frame.f_back
+    if frame is None or frame.f_globals.get("__name__") != Distribution.__module__:
+        return False
+    return frame is not inner or frame.f_code.co_name == "_validate_sample"
+
+
 def _decide(test: torch.Tensor, truth: bool) -> bool:
     if is_fixed(test):
         return truth
     frame = origin.caller()
     code = frame.f_code
-    if is_only_a_check(frame, truth):
+    if is_only_a_check(frame, truth) or _validates_a_distribution(frame):
         return truth
     if _C.varies(test) & ~_C.WITH_WEIGHTS != _C.WITH_SIZES:
         refuse(
