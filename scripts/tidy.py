@@ -21,9 +21,11 @@ ROOT = Path(__file__).resolve().parents[1]
 WITHOUT_TORCH = {"ir", "onnx", "ops", "passes", "primitives"}
 
 PRIVATE_PART = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | re.S)
-# In formatted code, only a definition at namespace scope starts in the first column.
+# In formatted code, only a definition at namespace scope starts in the first column. An alias may
+# be repeated.
 DEFINITION = re.compile(
-    r"^(?:struct|class|enum class|enum|using) (\w+)|^(?!template|TEST)\w[^(={\n]*?(\w+) ?[(={\[]",
+    r"^(?:struct|class|enum class|enum) (\w+)"
+    r"|^(?!template|using|namespace|TEST)\w[^(={\n]*?(\w+) ?[(={\[]",
     re.M,
 )
 
@@ -67,27 +69,29 @@ def group(paths: list[Path]) -> list[list[Path]]:
     return [members for members, _ in groups]
 
 
-def check(paths: list[Path]) -> str:
+def run_tidy(paths: list[Path], *options: str) -> str:
     """Returns the findings."""
     with tempfile.TemporaryDirectory() as folder:
         unit = Path(folder, "group.cpp")
         unit.write_text("".join(f'#include "{path.as_posix()}"\n' for path in paths))
         program = shutil.which("clang-tidy-14") or "clang-tidy"
-        command = [program, "--quiet", f"--config-file={ROOT}/.clang-tidy", str(unit), "--"]
-        done = subprocess.run(
-            command + flags_for(kind_of(paths[0])), capture_output=True, text=True, check=False
-        )
-    if done.returncode == 0:
-        return ""
-    # A file may fail to compile only in company, as when a private name hides a public one.
-    failing = re.findall(r"^(\S+):\d+:\d+: error: .*\[clang-diagnostic-error", done.stdout, re.M)
-    if failing and len(paths) > 1:
-        apart = [path for path in paths if path.as_posix() in failing]
-        if not 0 < len(apart) < len(paths):
-            apart = paths[: len(paths) // 2]
-        print("Checking apart:", *(path.name for path in apart), flush=True)
-        return check(apart) + check([path for path in paths if path not in apart])
-    return done.stdout or done.stderr
+        command = [program, "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, str(unit)]
+        command += ["--", "-ferror-limit=0", *flags_for(kind_of(paths[0]))]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+    return (done.stdout or done.stderr) if done.returncode else ""
+
+
+def check(paths: list[Path]) -> str:
+    # A file may fail to compile only in company, as when a private name hides a public one. A run
+    # with one cheap check finds that out.
+    errors = run_tidy(paths, "--checks=-*,modernize-use-override") if len(paths) > 1 else ""
+    failing = re.findall(r"^(\S+):\d+:\d+: error: .*\[clang-diagnostic-error", errors, re.M)
+    if not failing:
+        return run_tidy(paths)
+    apart = [path for path in paths if path.as_posix() in failing]
+    if not 0 < len(apart) < len(paths):
+        apart = paths[: len(paths) // 2]
+    return check(apart) + check([path for path in paths if path not in apart])
 
 
 def main() -> int:

@@ -110,7 +110,7 @@ void flattenResult(const c10::IValue& value, Tensors& tensors) {
 
 /// A deep copy on the CPU, whose parameters are leaves again.
 torch::jit::Module moduleCopy(const torch::jit::Module& module) {
-  const torch::jit::Module copy = module.deepcopy(at::Device(at::kCPU));
+  torch::jit::Module copy = module.deepcopy(at::Device(at::kCPU));
   for (const c10::IValue& attribute : copy.attributes()) {
     if (attribute.isTensor() && attribute.toTensor().defined() &&
         attribute.toTensor().requires_grad()) {

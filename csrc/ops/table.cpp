@@ -43,7 +43,8 @@ template <class T>
 const T* lookUp(const std::map<std::string, T>& entries, const std::string& name,
                 const std::string& overload) {
   const std::string plain = overload == "out" ? "Tensor" : withoutSuffix(overload, "_out");
-  for (const std::string& key : {name + "." + overload, name + "." + plain, name}) {
+  const std::string stem = name + ".";
+  for (const std::string& key : {stem + overload, stem + plain, name}) {
     if (const auto found = entries.find(key); found != entries.end()) return &found->second;
   }
   return nullptr;

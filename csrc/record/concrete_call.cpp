@@ -90,7 +90,7 @@ at::Tensor standIn(Expr value) {
   constexpr int64_t kUnknownSize = 2;
   Ints sizes;
   for (const Expr size : value.shape()) sizes.push_back(exampleOf(size).value_or(kUnknownSize));
-  const at::Tensor zeros = at::zeros(sizes, toScalarType(value.dtype()));
+  at::Tensor zeros = at::zeros(sizes, toScalarType(value.dtype()));
   if (!isFloating(value.dtype())) return zeros;
   // In (0, 1) and without a pattern, which suits most functions. No random number is drawn.
   const at::Tensor steps = at::arange(zeros.numel(), at::kDouble).reshape(sizes);

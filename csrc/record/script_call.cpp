@@ -238,7 +238,7 @@ class ScriptCall {
     for (size_t i = 0; i < parts.size(); ++i) parts[i] = bind(items[i], parts[i]);
     if (real.isTuple()) return c10::ivalue::Tuple::createNamed(parts, real.type());
     const bool retyped = real.isList() && numbers_.size() != numbersBefore;
-    const c10::IValue result = retyped ? c10::impl::GenericList(c10::AnyType::get()) : real;
+    c10::IValue result = retyped ? c10::impl::GenericList(c10::AnyType::get()) : real;
     setParts(result, parts);
     return result;
   }

@@ -23,6 +23,7 @@ template <class T>
 const torch::jit::Value* take(const std::shared_ptr<tracer::TracingState>& state,
                               const std::string& argument, const T& placeholder) {
   torch::jit::Node* node = state->graph->create(c10::prim::Print, 0);
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): what it refers to changes.
   const auto before = tracer::getTracingState();
   setStateAlone(state);
   tracer::addInputs(node, argument.c_str(), placeholder);

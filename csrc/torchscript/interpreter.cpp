@@ -83,11 +83,11 @@ Item Interpreter::lift(const c10::IValue& value, const std::string& path, bool f
       fromHost && found != liftedByAddress_.end()) {
     return found->second;
   }
-  const Item item = memory_.create(isObject          ? Container::Kind::Object
-                                   : value.isList()  ? Container::Kind::List
-                                   : value.isTuple() ? Container::Kind::Tuple
-                                                     : Container::Kind::Dict,
-                                   value.type());
+  Item item = memory_.create(isObject          ? Container::Kind::Object
+                             : value.isList()  ? Container::Kind::List
+                             : value.isTuple() ? Container::Kind::Tuple
+                                               : Container::Kind::Dict,
+                             value.type());
   item.container->path = path;
   if (fromHost) {
     liftedByAddress_.emplace(value.internalToPointer(), item);
