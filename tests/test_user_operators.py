@@ -171,6 +171,13 @@ def test_a_wrong_symbolic_is_refused():
         export(slope_of(op), INPUTS[0])
 
 
+def test_pytorch_operators_without_a_rule_may_compute_constants():
+    def smoothed(x):
+        return x * torch.linalg.eigvalsh(torch.eye(3) + 0.5) * torch.kaiser_window(3)
+
+    check_gradients(smoothed, INPUTS, BATCH)
+
+
 def test_an_operator_without_a_rule_is_refused_by_name():
     op = define("unknown", with_autograd=True)
     with pytest.raises(ExportError, match=r"(?s)user::unknown.*register_decomposition"):

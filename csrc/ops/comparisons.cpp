@@ -121,7 +121,9 @@ void addPredicates(OpTable& ops) {
   });
   ops.add("equal", [](const Call& c) { return allEqual(c.at(0), c.at(1)); });
   ops.add("isin", [](const Call& c) {
-    const Expr found = any(eq(unsqueeze(c.at(0), -1), flatten(c.at(1))), {-1});
+    const DType dtype = resultType({c.at(0), c.at(1)});
+    const Expr found =
+        any(eq(unsqueeze(cast(c.at(0), dtype), -1), flatten(cast(c.at(1), dtype))), {-1});
     return c.flag("invert") ? ~found : found;
   });
 }

@@ -60,6 +60,17 @@ Exprs foreignCall(const ConcreteCall& call, const std::string& problem) {
   if (!std::ranges::all_of(results, isPlain) || !std::ranges::all_of(examples, isPlain)) {
     refuse(problem);
   }
+  // Of constants, eager PyTorch has computed a constant. Only ATen's operators are known to be
+  // pure.
+  const auto isConstant = [](Expr x) {
+    return x.value()->varies == 0 && x.value()->levels.empty() && !x.active();
+  };
+  if (!call.results.empty() && call.op.schema().name().starts_with("aten::") &&
+      std::ranges::all_of(call.operands, isConstant)) {
+    Exprs constants;
+    for (const at::Tensor& result : results) constants.push_back(toConstant(result));
+    return constants;
+  }
   for (at::Tensor& tensor : examples) tensor = tensor.detach().clone();
   const Arguments arguments = withTensors(call.arguments, examples);
   std::vector<Ints> dynamic;

@@ -218,6 +218,10 @@ def test_dtypes_promote_as_in_pytorch():
     check(mixed, [(i, torch.tensor([0.5, -1, 2]), torch.tensor([True, False, True]))])
 
 
+def test_isin_rounds_a_number_to_the_tensor():
+    check(lambda x: (torch.isin(x, 0.1), torch.isin(0.1, x)), [(torch.tensor([0.1, 0.2]),)])
+
+
 def test_in_place_and_out_forms():
     def forms(x, y):
         z = x.clone().mul_(y).add_(y, alpha=2).clamp_(-1, 1).lerp_(x, 0.3)
