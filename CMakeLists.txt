@@ -8,7 +8,7 @@ option(ONNX_GRAD_EXT_PYTHON "Build the extension module, and install as the Pyth
 option(ONNX_GRAD_EXT_TESTS "Build the GoogleTest suite" OFF)
 option(ONNX_GRAD_EXT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(ONNX_GRAD_EXT_WRITER AUTO CACHE STRING "Build the ONNX writer and the command: ON, OFF or AUTO")
-set(ONNX_GRAD_EXT_COMMAND_RPATH "" CACHE STRING "More folders where the command finds libraries")
+set(ONNX_GRAD_EXT_COMMAND_RPATH "" CACHE STRING "From setup.py: the folders of its libraries")
 
 include(cmake/compiler.cmake)
 include(cmake/torch_hint.cmake)

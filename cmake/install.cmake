@@ -9,8 +9,16 @@ else()
 endif()
 set(package_dir lib/cmake/onnx_grad_ext)
 
-set_target_properties(${libraries} PROPERTIES
-  INSTALL_RPATH "${origin};${origin}/../../torch/lib" INSTALL_RPATH_USE_LINK_PATH ON)
+# A wheel may be installed anywhere, so it holds no path to the libtorch of its build.
+if(ONNX_GRAD_EXT_PYTHON)
+  set(torch_libraries "${origin}/../../torch/lib")
+  set(command_libraries "${ONNX_GRAD_EXT_COMMAND_RPATH}")
+else()
+  set(torch_libraries "${ONNX_GRAD_EXT_TORCH_LIBDIR}")
+  set(command_libraries "${origin}/../lib;${ONNX_GRAD_EXT_TORCH_LIBDIR}")
+endif()
+
+set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${origin};${torch_libraries}")
 install(TARGETS ${libraries} EXPORT onnx_grad_ext
   LIBRARY DESTINATION lib ARCHIVE DESTINATION lib RUNTIME DESTINATION bin)
 install(DIRECTORY csrc/include/ DESTINATION include)
@@ -23,8 +31,12 @@ install(FILES third_party/torch.cmake ${PROJECT_BINARY_DIR}/onnx_grad_extConfig.
   ${PROJECT_BINARY_DIR}/onnx_grad_extConfigVersion.cmake DESTINATION ${package_dir})
 
 if(TARGET onnx-grad-export)
-  set_target_properties(onnx-grad-export PROPERTIES
-    INSTALL_RPATH "${ONNX_GRAD_EXT_COMMAND_RPATH};${origin}/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
+  # The folder of an onnx that is not the system's, such as conda's.
+  get_filename_component(onnx_libraries "${ONNX_DIR}/../.." ABSOLUTE)
+  if(NOT onnx_libraries IN_LIST CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES)
+    set_property(TARGET oge_writer APPEND PROPERTY INSTALL_RPATH "${onnx_libraries}")
+  endif()
+  set_target_properties(onnx-grad-export PROPERTIES INSTALL_RPATH "${command_libraries}")
   install(TARGETS onnx-grad-export DESTINATION bin COMPONENT command)
 endif()
 
