@@ -1,4 +1,4 @@
-"""Exports a small interatomic potential whose forward returns forces, and runs it in ONNX Runtime."""
+"""Exports an interatomic potential whose forward returns forces, and runs it in ONNX Runtime."""
 
 import tempfile
 from pathlib import Path

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from helpers import ROUTES, ExportError, Fn, check, export, leaf
 from torch import nn
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+
+from helpers import ROUTES, ExportError, Fn, check, export, leaf
 
 PROGRAMS = []
 

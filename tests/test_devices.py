@@ -7,16 +7,16 @@ import sys
 import threading
 
 import pytest
-import test_autograd
-import test_training
 import torch
 import torch.nn.functional as F
-from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, script, session
 from torch import nn
 from torch.autograd import grad
 from torch.nn.utils import rnn
 
 import onnx_grad_ext
+import test_autograd
+import test_training
+from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, script, session
 
 
 def cuda(test):

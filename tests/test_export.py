@@ -10,12 +10,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
 from torch import nn
 from torch.autograd import grad
 from torch.export import Dim
 
 import onnx_grad_ext
+from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

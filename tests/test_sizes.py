@@ -12,8 +12,9 @@ from math import sqrt
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ExportError, check, export, run, session
 from torch import numel
+
+from helpers import ExportError, check, export, run, session
 
 AXES = {0: {0: "n", 1: "m"}}
 

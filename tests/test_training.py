@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
 from torch import nn
 
 import onnx_grad_ext
+from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
 
 BATCH = {0: {0: "n"}, 1: {0: "n"}}
 TRAINING = {"training": torch.onnx.TrainingMode.PRESERVE}

@@ -6,7 +6,18 @@
 
 namespace oge {
 
-enum class DType : uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Half, BFloat16, Float, Double };
+enum class DType : uint8_t {
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Half,
+  BFloat16,
+  Float,
+  Double
+};
 
 inline bool isFloating(DType dtype) { return dtype >= DType::Half; }
 inline bool isInteger(DType dtype) { return dtype != DType::Bool && !isFloating(dtype); }

@@ -15,7 +15,8 @@ namespace prim {
 extern const Primitive input;
 /// A parameter or buffer. Attributes "name" and "sizes"; Bytes. Never folded: it is stored once.
 extern const Primitive weight;
-/// A scalar has the attribute "value" (int64, or double if floating). Others have "sizes" and Bytes.
+/// A scalar has the attribute "value" (int64, or double if floating). Others have "sizes" and
+/// Bytes.
 extern const Primitive constant;
 /// A parameter of a block.
 extern const Primitive parameter;
@@ -47,7 +48,8 @@ std::shared_ptr<const Bytes> bytesOf(const Node& constant);
 /// The elements of an int64 `constant`.
 std::optional<Ints> integersOf(Expr x);
 
-/// Values of these types that raise `refusal` if used. A gradient through them to `operands` does too.
+/// Values of these types that raise `refusal` if used. A gradient through them to `operands` does
+/// too.
 Exprs poison(const Refusal& refusal, const Types& types, const Exprs& operands = {});
 [[noreturn]] void raisePoison(const Node& poison);
 

@@ -22,8 +22,8 @@ class Rewriter {
   Exprs operator()(const Exprs& old);
   Program operator()(const Program& old);
 
-  /// Builds the nodes of a block here, with `arguments` for its parameters, and returns its results.
-  /// Values from outside the block stay as they are, unless substituted.
+  /// Builds the nodes of a block here, with `arguments` for its parameters, and returns its
+  /// results. Values from outside the block stay as they are, unless substituted.
   Exprs inlineBlock(const Block& block, const Exprs& arguments);
 
  private:

@@ -1,7 +1,8 @@
 // Arithmetic on int64 scalars, in a canonical form, so that equal sizes are the same value.
 //
-// A size is a polynomial over atoms: size_of, size_quotient, size_relu, size_broadcast, or any other
-// int64 scalar. The ordinary operators of primitives/elementwise.h come here for such operands.
+// A size is a polynomial over atoms: size_of, size_quotient, size_relu, size_broadcast, or any
+// other int64 scalar. The ordinary operators of primitives/elementwise.h come here for such
+// operands.
 #pragma once
 
 #include <optional>

@@ -21,8 +21,9 @@ struct OnnxTensor {
 };
 
 /// A double is written as a float attribute.
-using OnnxAttribute = std::variant<int64_t, double, std::string, Ints, std::vector<double>,
-                                   std::vector<std::string>, OnnxTensor, std::shared_ptr<OnnxGraph>>;
+using OnnxAttribute =
+    std::variant<int64_t, double, std::string, Ints, std::vector<double>, std::vector<std::string>,
+                 OnnxTensor, std::shared_ptr<OnnxGraph>>;
 using OnnxAttributes = std::map<std::string, OnnxAttribute>;
 
 struct OnnxNode {

@@ -21,7 +21,8 @@ class Variable {
   /// All that changes over time. Control flow saves and restores it.
   struct State {
     Expr value;
-    /// The tap that gradients with respect to this tensor arrive at. Undefined unless it requires one.
+    /// The tap that gradients with respect to this tensor arrive at. Undefined unless it requires
+    /// one.
     Expr edge;
     bool isLeaf = true;
     /// For a root, the number of writes. For a view, that number when `value` was computed.
@@ -62,8 +63,9 @@ class Functionaliser {
 
   /// Says whether result `i` shares memory with the argument that the schema lets it alias.
   using SharesMemory = std::function<bool(size_t i)>;
-  /// Runs a call whose tensor arguments have their `variable` set. Returns one entry for each result:
-  /// a variable for a tensor, a weak value for a number, or None. Nothing is written if it refuses.
+  /// Runs a call whose tensor arguments have their `variable` set. Returns one entry for each
+  /// result: a variable for a tensor, a weak value for a number, or None. Nothing is written if it
+  /// refuses.
   std::vector<Argument> call(Call call, bool gradMode, const SharesMemory& sharesMemory);
 
   /// Called before a variable's state changes, if set.

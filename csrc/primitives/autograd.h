@@ -31,7 +31,8 @@ Expr stripped(Expr x);
 /// Gives one cotangent for each input; undefined means zero. It must capture no Expr: blocks are
 /// rebuilt, so all that it needs comes through `inputs`.
 using GradientRule = std::function<Exprs(const Exprs& inputs, Expr result, Expr g)>;
-/// `result` with a gradient of its own: for kinks, ties, stability or speed. Inputs may be undefined.
+/// `result` with a gradient of its own: for kinks, ties, stability or speed. Inputs may be
+/// undefined.
 Expr withGradient(Expr result, const Exprs& inputs, GradientRule rule);
 
 /// `values`, whose gradient with respect to `inputs` is given later, to Backward::resolve.

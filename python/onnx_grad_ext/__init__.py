@@ -7,8 +7,8 @@ from ._export import install as _install
 from ._export_aten import export_aten
 from ._operators import register_decomposition, register_gradient
 from ._options import disabled, options
-from ._verify import verify
 from ._trace import trace
+from ._verify import verify
 
 __all__ = [
     "ExportError",

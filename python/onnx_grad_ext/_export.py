@@ -64,7 +64,7 @@ def _parse(given: Mapping[str, Any], legacy: bool) -> _Request:
 
 
 def _needs_us_after_all(request: _Request) -> bool:
-    """PyTorch's attempt may fail before it comes to a tripwire. A plain run shows if there is one."""
+    """PyTorch's attempt may fail before it reaches a tripwire. A plain run shows if it has one."""
     args, kwargs = entry.pytree.tree_map_only(
         torch.Tensor,
         lambda x: x.detach().clone().requires_grad_(x.requires_grad),

@@ -88,7 +88,7 @@ class Snapshot:
         self._later(torch.set_grad_enabled, torch.is_grad_enabled())
         self._later(torch.set_default_dtype, torch.get_default_dtype())
         self._later(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized():
             self._later(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 
     def _save(self, value: Any) -> list[Any]:

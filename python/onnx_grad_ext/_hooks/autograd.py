@@ -71,7 +71,7 @@ def _hook_functions(patches: Patches) -> None:
 
 
 def _without_checkpoint(function: Function, _preserve_rng_state: bool, *args: Any) -> Any:
-    """A checkpoint changes no value. The reentrant kind passes no gradient unless an input has one."""
+    """A checkpoint changes no value. A reentrant one passes a gradient only if an input has one."""
     tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
     with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
         return function(*args)

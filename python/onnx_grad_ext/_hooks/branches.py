@@ -45,7 +45,8 @@ def _decide(test: torch.Tensor, truth: bool) -> bool:
     if _C.varies(test) & ~_C.WITH_WEIGHTS != _C.WITH_SIZES:
         refuse(
             "a Python branch",
-            "its condition depends on the inputs' values, and the graph would keep the example's side",
+            "its condition depends on the inputs' values, and the graph would keep the example's "
+            "side",
             "Use torch.where, or script the function that branches.",
         )
     if not origin.is_library(code.co_filename):

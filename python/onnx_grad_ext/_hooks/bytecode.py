@@ -48,7 +48,7 @@ class _Flow:
         return i
 
     def _after_layout_change(self, i: int) -> int:
-        """Skips `x = x.contiguous()`, which libraries do for some sizes and which keeps all values."""
+        """Skips `x = x.contiguous()`, which libraries do for some sizes. It keeps all values."""
         rest = [
             k for k in range(i, i + 5)[: len(self.steps) - i] if self.steps[k].opname != "PRECALL"
         ]
@@ -58,10 +58,11 @@ class _Flow:
         return rest[3] + 1 if found[2:] == [("CALL", 0), ("STORE_FAST", found[0][1])] else i
 
     def raises_or_joins(self, start: int, other: int) -> bool:
-        """Whether each path from `start` raises, or comes to `other` having only tested or warned."""
+        """Whether each path from `start` raises, or only tests or warns on its way to `other`."""
         other = self.landing(other)
         # A path is where it is, whether it has had an effect, and whether it is writing a message.
-        paths, seen = [(start, False, False)], set()
+        paths = [(start, False, False)]
+        seen: set[tuple[int, bool, bool]] = set()
         while paths and len(seen) < _LONGEST_SEARCH:
             i, effect, message = paths.pop()
             i = self.landing(i)

@@ -33,7 +33,7 @@ class _StandIn(type):
         number = args[0] if is_number(args[0]) else item(args[0])
         if not is_number(number):
             return real(number)
-        return number * 1.0 if real is float else math.trunc(number) + 0
+        return number * 1.0 if real is float else math.trunc(number) + 0  # type: ignore[arg-type]
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, cls.__bases__[0])

@@ -39,5 +39,5 @@ def is_script(model: Any) -> bool:
 
 def parameter_names(model: Any) -> list[str]:
     """The names of a script's arguments."""
-    schema = (model.forward if isinstance(model, torch.nn.Module) else model).schema
-    return [argument.name for argument in schema.arguments if argument.name != "self"]
+    function: Any = model.forward if isinstance(model, torch.nn.Module) else model
+    return [argument.name for argument in function.schema.arguments if argument.name != "self"]

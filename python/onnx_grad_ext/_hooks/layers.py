@@ -61,7 +61,7 @@ def install(patches: Patches) -> None:
     _set(patches, GLOBALS, "in_onnx_export", True)
     _set(patches, GLOBALS, "autograd_inlining", False)
     # The self-check compares with the example's results, which TensorFloat-32 would blur.
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         _set(patches, torch.backends.cuda.matmul, "fp32_precision", "ieee")
         # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second derivative.
         patches.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())

@@ -31,7 +31,8 @@ class Number(torch.Tensor):
         if _C.listening() and is_a_test_for_constants(origin.caller()):
             refuse(
                 "a Python branch",
-                "it looks for a dynamic number in a set, and the graph would keep the example's answer",
+                "it looks for a dynamic number in a set, and the graph would keep the example's "
+                "answer",
                 "Remove the branch, script the function, or do not declare that axis dynamic.",
             )
         return hash(example_of(self))
@@ -55,7 +56,8 @@ class Number(torch.Tensor):
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None:
-            return round(self * 10.0**digits) / 10.0**digits
+            scaled: Any = self * 10.0**digits
+            return round(scaled) / 10.0**digits
         return _to_integer(torch.round, self)
 
     def __floor__(self) -> Any:
@@ -95,7 +97,7 @@ def example_of(value: Any) -> Any:
 
 
 def as_number(scalar: torch.Tensor) -> Any:
-    """A new scalar of dtype bool, int64 or float64 as a Number, or as a plain one if it is fixed."""
+    """A new scalar of dtype bool, int64 or float64 as a Number, or a plain one if it is fixed."""
     if not _C.listening() or is_fixed(scalar):
         return example_of(scalar)
     return make_number(scalar)
@@ -178,7 +180,7 @@ for _name, _function in _ARITHMETIC.items():
     setattr(Number, f"__r{_name}__", _binary(_name, _function, reflected=True))
 for _name in _COMPARISONS:
     setattr(Number, f"__{_name}__", _binary(_name, getattr(torch, _name), reflected=False))
-Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[attr-defined]
+Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[operator]
 
 
 def _extreme(pairwise: Function) -> Function:

@@ -94,7 +94,7 @@ def when_listening(replacement: Function) -> Make:
 
 @functools.cache
 def _trampoline(cells: int) -> types.CodeType:
-    """Code that calls its `_diverted` argument. It must have as many cells as the code it replaces."""
+    """Code that calls its `_diverted` argument. It needs as many cells as the code it replaces."""
     names = "".join(f"cell{i}, " for i in range(cells))
     source = (
         f"def outer({names}):\n"

@@ -54,5 +54,5 @@ def save_attributes(module: torch.jit.ScriptModule) -> Function:
 
 
 def to_python_module(compiled: Any) -> torch.jit.ScriptModule:
-    module: torch.jit.ScriptModule = wrap_cpp_module(compiled)  # type: ignore[no-untyped-call]
+    module: torch.jit.ScriptModule = wrap_cpp_module(compiled)
     return module

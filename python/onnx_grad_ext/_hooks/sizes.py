@@ -24,7 +24,8 @@ def shape_of(tensor: torch.Tensor) -> torch.Size:
 
 
 def _as_size(sizes: list[Any]) -> torch.Size:
-    return torch.Size([size if type(size) is int else make_number(size) for size in sizes])
+    items: list[Any] = [size if type(size) is int else make_number(size) for size in sizes]
+    return torch.Size(items)
 
 
 def _size(_: Function, tensor: torch.Tensor, dim: int | None = None) -> Any:
@@ -93,7 +94,7 @@ def _tensor_len(original: Function, tensor: torch.Tensor) -> Any:
 
 
 class Elements(list[Any]):
-    """What `.tolist()` gives for a vector of dynamic length. Functions may take its tensor instead."""
+    """What `.tolist()` gives for a vector of dynamic length. Functions may take its tensor."""
 
     source_tensor: torch.Tensor
 

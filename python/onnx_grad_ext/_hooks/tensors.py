@@ -186,6 +186,7 @@ def keep_from_being_a_sequence(kind: type = torch.Tensor) -> None:
     torch.tensor would then fail on a list of scalar tensors.
     """
     _C.clear_item_slots(kind)
+    subclass: type
     for subclass in kind.__subclasses__():
         if not {"__getitem__", "__setitem__"} & vars(subclass).keys():
             keep_from_being_a_sequence(subclass)
