@@ -163,8 +163,9 @@ Exprs adaptiveMaxPooling(const Call& c, Expr x) {
 Expr fractionalStarts(Expr sample, Expr last, Expr outputs) {
   const Expr step = cast(last, sample.dtype()) / cast(largerSize(outputs - 1, 1), sample.dtype());
   const Expr o = iota(outputs);
-  const Expr starts = floor((cast(o, sample.dtype()) + sample) * step) - floor(sample * step);
-  return where(eq(o, outputs - 1), last, cast(starts, DType::Int64));
+  const Expr starts = cast((cast(o, sample.dtype()) + sample) * step, DType::Int64) -
+                      cast(sample * step, DType::Int64);
+  return where(eq(o, outputs - 1), last, starts);
 }
 
 Exprs fractionalMaxPooling(const Call& c, Expr x) {

@@ -159,7 +159,7 @@ Range Bounds::ofOther(const Node& n, size_t output) const {
   if (n.op == &prim::softmax) return {0, 1, all.trust};
   if (n.op == &prim::log_softmax) return {-kAny, 0, all.trust};
   if (n.op == &prim::standardise && n.number("eps") <= 0) return kUnknown;
-  const bool multiplies = weighted && isOneOf(n, {&prim::matmul, &prim::conv});
+  const bool multiplies = weighted && isOneOf(n, {&prim::matmul, &prim::conv, &prim::conv_input});
   return {-kAny, kAny, multiplies && all.trust == Trust::AsInputs ? Trust::Finite : all.trust};
 }
 

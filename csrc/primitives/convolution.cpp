@@ -26,32 +26,18 @@ OnnxAttributes onnxAttributesOf(const Node& node, const Window& window) {
   return attributes;
 }
 
-/// A stride leaves up to stride - 1 trailing positions unread, which ConvTranspose must be told of.
-/// Where only run time knows how many, it makes the most, and the result is cut to size.
 Names convInputToOnnx(const Node& node, OnnxEmitter& onnx) {
   Window window = Window::of(node);
-  const Shape sizes = node.inputsFrom(2);
-  const Shape padded = window.paddedSizes(sizes);
   Ints outputPadding;
-  bool exact = true;
-  for (size_t a = 0; a < window.axes(); ++a) {
-    const Expr read = (node[0].size(imageAxis(a)) - 1) * window.stride[a] +
-                      window.extent(a, node[1].size(imageAxis(a)));
-    const std::optional<int64_t> known = (padded[a] - read).integer();
-    exact = exact && (known || window.stride[a] == 1);
-    const int64_t unread = known.value_or(window.stride[a] - 1);
-    outputPadding.push_back(std::max<int64_t>(unread - window.after[a], 0));
-    window.after[a] = std::max<int64_t>(window.after[a] - unread, 0);
+  for (const Expr size : unreadPositions(node)) {
+    const int64_t unread = size.integer().value_or(0);
+    int64_t& after = window.after[outputPadding.size()];
+    outputPadding.push_back(std::max<int64_t>(unread - after, 0));
+    after = std::max<int64_t>(after - unread, 0);
   }
   OnnxAttributes attributes = onnxAttributesOf(node, window);
   attributes["output_padding"] = outputPadding;
-  const bool square = node[1].size(0) == node.result().size(1) && isStored(node[1]);
-  const std::string weight = square ? secondCopy(onnx, node[1]) : onnx.name(node[1]);
-  const std::string whole = onnx.node("ConvTranspose", {node[0], weight}, attributes);
-  if (exact) return {whole};
-  onnx.needOpset(10);
-  return {onnx.node("Slice", {whole, integerVector(Ints(sizes.size(), 0)), onnx.vector(sizes),
-                              integerVector(spatialAxes(node[0]))})};
+  return {onnx.node("ConvTranspose", {node[0], node[1]}, attributes)};
 }
 
 AtenValue atenEmpty(AtenEmitter& aten, Expr like, const Shape& shape) {
@@ -163,6 +149,16 @@ Expr convInput(Expr g, Expr w, const Shape& sizes, const Window& window, Expr gr
   const std::optional<int64_t> fixed = groups.integer();
   if (!fixed) return convInputByPatches(g, w, sizes, window, groups);
   return emitWindowed(prim::conv_input, {g, w}, sizes, window, *fixed);
+}
+
+Shape unreadPositions(const Node& node) {
+  const Window window = Window::of(node);
+  Shape unread = window.paddedSizes(node.inputsFrom(2));
+  for (size_t a = 0; a < unread.size(); ++a) {
+    const Expr lastStart = (node[0].size(imageAxis(a)) - 1) * window.stride[a];
+    unread[a] = unread[a] - lastStart - window.extent(a, node[1].size(imageAxis(a)));
+  }
+  return unread;
 }
 
 Expr convWeight(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups) {

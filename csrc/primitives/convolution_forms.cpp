@@ -66,6 +66,21 @@ Exprs inputAsConv(const Node& node) {
   return {reshape(x, node.result().shape())};
 }
 
+/// ConvTranspose takes the number of unread positions as an attribute. Where only run time knows
+/// it, this makes the most that there can be, and cuts the result to size.
+Exprs inputWithFixedMargin(const Node& node) {
+  const Window window = Window::of(node);
+  const Shape sizes = node.inputsFrom(2);
+  const Shape unread = unreadPositions(node);
+  Shape largest = sizes;
+  for (size_t a = 0; a < sizes.size(); ++a) {
+    if (!unread[a].integer()) largest[a] = sizes[a] - unread[a] + (window.stride[a] - 1);
+  }
+  if (largest == sizes) return {};
+  const Expr whole = convInput(node[0], node[1], largest, window, node.integer("groups"));
+  return {cropImage(whole, Ints(sizes.size(), 0), sizes)};
+}
+
 /// For each tap, in order, the pixels that it reads for all outputs: (batch, channels, outputs).
 Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window) {
   Exprs slices{padImage(x, window)};
@@ -99,7 +114,7 @@ Exprs weightBySlices(const Node& node) {
   const Expr patches =
       reshape(stack(slices, 2), {g.size(0), groups, shape[1] * slices.size(), g.size(2)});
   const Expr perGroup = unflatten(g, 1, {groups, divideSizes(shape[0], groups)});
-  return {reshape(sum(matmul(perGroup, transpose(patches)), Ints{0}), shape)};
+  return {reshape(transpose(sum(matmul(patches, transpose(perGroup)), Ints{0})), shape)};
 }
 
 }  // namespace
@@ -109,7 +124,8 @@ Exprs legaliseConv(const Node& node, const Target& /*target*/) { return withoutK
 Exprs legaliseConvInput(const Node& node, const Target& /*target*/) {
   if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
   if (Exprs form = inputAsConv(node); !form.empty()) return form;
-  return withoutKernel(node);
+  if (Exprs form = withoutKernel(node); !form.empty()) return form;
+  return inputWithFixedMargin(node);
 }
 
 Exprs legaliseConvWeight(const Node& node, const Target& /*target*/) {

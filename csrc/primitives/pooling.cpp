@@ -67,13 +67,7 @@ Expr avgPoolGradient(const Node& n, size_t /*i*/, Expr g) {
   const Ints& kernel = n.integers("kernel");
   const Shape sizes = spatialSizes(n[0]);
   g = g / numel(toShape(kernel));
-  if (kernel == window.stride && !window.padded()) {
-    Expr tiles = enlarge(g, kernel);
-    for (const int64_t axis : spatialAxes(g)) {
-      tiles = pad(tiles, axis, 0, n[0].size(axis) - tiles.size(axis));
-    }
-    return tiles;
-  }
+  if (kernel == window.stride && !window.padded()) return padToSizes(enlarge(g, kernel), sizes);
   // A convolution with ones, for each channel alone. Dynamic channels join the batch.
   const Expr channels = g.size(1).integer() ? g.size(1) : Expr(1);
   const Expr batch = divideSizes(g.size(0) * g.size(1), channels);
@@ -89,7 +83,8 @@ const Primitive prim::max_pool = {
     .infer = inferPooled,
     .gradient =
         [](const Node& n, size_t /*i*/, Expr g) {
-          return emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
+          const Expr tiled = spreadOverTiles(g, n[0], n.integers("kernel"), Window::of(n));
+          return tiled ? tiled : emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
         },
     .expand = [](const Node& n) -> Exprs { return {readPixels(n[0], indicesFor(n, n[0]))}; },
     .legalise =
@@ -174,6 +169,13 @@ Expr indicesOfMaxima(Expr x, const Exprs& positions) {
 
 Expr readPixels(Expr x, Expr indices) {
   return reshape(gatherElements(flatten(x, 2), 2, flatten(indices, 2)), indices.shape());
+}
+
+Expr padToSizes(Expr image, const Shape& sizes) {
+  for (size_t a = 0; a < sizes.size(); ++a) {
+    image = pad(image, imageAxis(a), 0, sizes[a] - image.size(imageAxis(a)));
+  }
+  return image;
 }
 
 Expr addToPixels(Expr values, Expr indices, const Shape& sizes) {

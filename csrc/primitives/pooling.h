@@ -29,6 +29,12 @@ Expr readPixels(Expr x, Expr indices);
 /// Its adjoint: adds `values` into an image of zeros that has these sizes.
 Expr addToPixels(Expr values, Expr indices, const Shape& sizes);
 
+/// Adds zeros at the end of each spatial axis.
+Expr padToSizes(Expr image, const Shape& sizes);
+
+/// The gradient of 2 x 2 pooling without overlap as a mask, which is faster than a scatter.
+/// Undefined for any other pooling.
+Expr spreadOverTiles(Expr g, Expr x, const Ints& kernel, const Window& window);
 /// The form of max_pool_spread that the target runs fastest.
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);
 

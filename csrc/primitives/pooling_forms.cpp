@@ -4,6 +4,7 @@
 
 #include "primitives/all.h"
 #include "primitives/pooling.h"
+#include "primitives/resizing.h"
 
 namespace oge {
 namespace {
@@ -11,11 +12,11 @@ namespace {
 /// Each tap costs one pooling. Beyond this, gathering the windows is as fast.
 constexpr int64_t kMostComparedTaps = 16;
 
-/// How far each window's first maximum lies from its first tap, in the flattened image.
+/// How far each window's first maximum lies from its first tap, if rows are `width` apart.
 ///
 /// The first maximum comes after tap (i, j) exactly if neither the rows above nor the rectangle up
 /// to that tap hold it, and the maximum of such a rectangle is a pooling with a smaller kernel.
-Expr offsetsOfMaxima(Expr x, const Ints& kernel, const Window& window) {
+Expr offsetsOfMaxima(Expr x, const Ints& kernel, const Window& window, Expr width) {
   const Expr largest = maxPool(x, kernel, window);
   const Expr padded = padImage(x, window, -std::numeric_limits<double>::infinity());
   const auto misses = [&](int64_t rows, int64_t columns) {
@@ -25,16 +26,26 @@ Expr offsetsOfMaxima(Expr x, const Ints& kernel, const Window& window) {
   Expr offset;
   for (int64_t rows = kernel[0]; rows > 0; --rows) {
     if (offset) {
-      offset = misses(rows, kernel[1]) * (offset + cast(x.size(3) - (kernel[1] - 1), DType::Float));
+      offset = misses(rows, kernel[1]) * (offset + cast(width - (kernel[1] - 1), DType::Float));
     }
     for (int64_t columns = 1; columns < kernel[1]; ++columns) {
       offset = offset ? offset + misses(rows, columns) : misses(rows, columns);
     }
   }
-  return cast(offset, DType::Int64);
+  return offset;
 }
 
 }  // namespace
+
+Expr spreadOverTiles(Expr g, Expr x, const Ints& kernel, const Window& window) {
+  const bool tiles =
+      kernel == Ints{2, 2} && window.stride == kernel && !window.dilated() && !window.padded();
+  if (!tiles || x.dtype() != DType::Float) return {};
+  const Expr winners = enlarge(offsetsOfMaxima(stopGradient(x), kernel, window, 2), kernel);
+  const Expr tile = reshape(floatVector({0, 1, 2, 3}, DType::Float), {2, 1, 2});
+  const Expr taps = reshape(expand(tile, {g.size(2), 2, g.size(3), 2}), spatialSizes(winners));
+  return padToSizes(masked(enlarge(g, kernel), eq(winners, taps)), spatialSizes(x));
+}
 
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& /*target*/) {
   const Window window = Window::of(node);
@@ -46,7 +57,8 @@ Exprs legaliseMaxPoolSpread(const Node& node, const Target& /*target*/) {
   }
   const Expr top = unsqueeze(iota(node[0].size(2)) * window.stride[0] - window.before[0], 1);
   const Expr left = iota(node[0].size(3)) * window.stride[1] - window.before[1];
-  Expr indices = offsetsOfMaxima(x, kernel, window) + (top * x.size(3) + left);
+  Expr indices =
+      cast(offsetsOfMaxima(x, kernel, window, x.size(3)), DType::Int64) + (top * x.size(3) + left);
   // Padding wins only where all is minus infinity. PyTorch then takes the first tap in the image.
   if (window.padded()) indices = maximum(indices, maximum(top, 0) * x.size(3) + maximum(left, 0));
   return {addToPixels(node[0], indices, spatialSizes(x))};

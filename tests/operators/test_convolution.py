@@ -81,7 +81,7 @@ def test_opset_9():
         x, w = leaf(x), leaf(w)
         return torch.autograd.grad(F.conv2d(x, w, stride=2).sin().sum(), (x, w))
 
-    inputs, dynamic = inputs_for([("n", 8, 8, 7), (4, 8, 3, 3)])
+    inputs, dynamic = inputs_for([WIDE, (4, 8, 3, 3)])
     check(slopes, inputs, dynamic, opset_version=9)
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row, doubles, inputs_for, with_ties
 
-from helpers import check
+from helpers import check, operator_types
 
 WIDE = ("n", 8, "h", "w")
 
@@ -72,6 +72,15 @@ def test_average(name):
 @pytest.mark.parametrize("row", [MAXIMA["ceil"], AVERAGES["ceil"], AVERAGES["tiles"]])
 def test_float64(row):
     check_row(*row, make=doubles)
+
+
+def test_tiles_need_no_scatter():
+    def slope(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(F.max_pool2d(x, 2).sin().sum(), x)[0]
+
+    inputs, dynamic = inputs_for([WIDE], make=with_ties)
+    assert "Loop" not in operator_types(check(slope, inputs, dynamic, opset_version=11))
 
 
 def test_indices():
