@@ -6,11 +6,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ExportError, leaf
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
 
+from helpers import ExportError, leaf, script
 from onnx_grad_ext import export_aten
 
 
@@ -141,6 +141,17 @@ def test_module_with_a_gradient_penalty():
     program = export_aten(model, x[:2], dynamic_shapes={"x": {0: BATCH}})
     got = program.module()(x)
     assert_close(got, (model(x), {name: p.grad for name, p in model.named_parameters()}))
+
+
+def test_scripted_branch():
+    def choose(x):
+        x = x.detach().requires_grad_()
+        y = x.sin() if bool(x.sum() > 0) else x * x
+        return torch.autograd.grad([y.sum()], [x])[0]
+
+    step = reloaded(export_aten(script(choose), torch.ones(3))).module()
+    for x in (torch.rand(3), -torch.rand(3)):
+        assert_close(step(x), (choose(x), {}))
 
 
 def test_unknown_name_in_dynamic_shapes():

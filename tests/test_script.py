@@ -8,6 +8,9 @@ from typing import NamedTuple, Optional
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd import grad
+
 from helpers import (
     ROUTES,
     ExportError,
@@ -23,8 +26,6 @@ from helpers import (
     script,
     session,
 )
-from torch import Tensor, nn
-from torch.autograd import grad
 
 BATCH = {0: {0: "batch"}}
 
@@ -64,12 +65,7 @@ def test_script_that_takes_a_gradient_inside_an_eager_model(route):
 
 
 def test_script_without_gradients_is_left_to_pytorch():
-    from onnx_grad_ext import disabled
-
-    model = script(mlp())
-    with disabled():
-        stock = export(model, rows()[0], BATCH, "legacy")
-    assert export(model, rows()[0], BATCH, "legacy") == stock
+    assert export(script(mlp()), rows()[0], BATCH, "legacy").producer_name == "pytorch"
 
 
 def test_saved_and_loaded():

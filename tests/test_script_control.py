@@ -4,8 +4,9 @@ from typing import Optional
 
 import pytest
 import torch
-from helpers import ExportError, check, export, operator_types, run, script, session
 from torch import Tensor
+
+from helpers import ExportError, check, export, operator_types, run, script, session
 
 BATCH = {0: {0: "batch"}}
 
@@ -263,7 +264,52 @@ def long_fixed_loop_over_a_list(x, n):
     return slope(total, x)
 
 
+def return_from_a_short_loop(x, n):
+    x = x.detach().requires_grad_()
+    y = x
+    for i in range(4):
+        y = y.sin() * x
+        if i >= int(n):
+            return slope(y, x)
+    return x
+
+
+def unused_on_one_path(x, n):
+    x = x.detach().requires_grad_()
+    v, w = x.detach().requires_grad_(), x.detach().requires_grad_()
+    y = x * v if int(n) > 1 else x * x
+    for _ in range(int(n)):
+        y = y * w
+    total = x
+    for g in torch.autograd.grad([y.sum()], [v, w], allow_unused=True):
+        total = total + (torch.ones_like(x) if g is None else g)
+    return total
+
+
+def rows_of_a_jacobian(x, n):
+    x = x.detach().requires_grad_()
+    y = x.sin() * x.sum(0)
+    rows = []
+    for i in range(y.size(0)):
+        rows.append(slope(y[i], x))  # noqa: PERF401 (a comprehension would be the same loop)
+    jacobian = torch.stack(rows)
+    return jacobian, slope(jacobian * jacobian, x)
+
+
+def list_of_weights(x, n):
+    a, b = x[0].detach().requires_grad_(), x[1].detach().requires_grad_()
+    weights = [a, b]
+    for _ in range(int(n)):
+        loss = ((x * weights[0]).tanh() * weights[1]).square()
+        weights = [w - 0.1 * slope(loss, w) for w in weights]
+    return slope(weights[0] * weights[1], a)
+
+
 PROGRAMS = [
+    return_from_a_short_loop,
+    unused_on_one_path,
+    rows_of_a_jacobian,
+    list_of_weights,
     branch,
     branch_with_other_sizes,
     branch_on_a_size,

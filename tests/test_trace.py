@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ExportError, Fn, assert_close, check, eager, jit_load, leaf, script, tensors
 from torch import nn
 from torch.autograd import grad
 
+from helpers import ExportError, Fn, assert_close, check, eager, jit_load, leaf, script, tensors
 from onnx_grad_ext import trace
 
 
@@ -20,7 +20,7 @@ def reloaded(module):
 
 
 def check_trace(model, inputs):
-    """Traces on the first inputs. The saved module must be right on all, also once it is optimised."""
+    """Traces on the first inputs. The saved module must be right on all, also once optimised."""
     loaded = reloaded(trace(model, inputs[0]))
     assert not {"aten::grad", "aten::backward"} & set(str(loaded.graph).replace("(", " ").split())
     for args in inputs * 2:
@@ -58,7 +58,7 @@ def test_convolutional_network_at_other_sizes():
 def test_transformer_at_other_sizes():
     torch.manual_seed(0)
     model = saliency(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
-    model.net.norm2 = nn.Identity()
+    nn.init.normal_(model.net.norm2.weight)  # Or the sum of squares would be constant.
     check_trace(model, [(torch.randn(2, 3, 8),), (torch.randn(1, 6, 8),)])
 
 
@@ -146,8 +146,8 @@ def test_weights_are_copied_into_buffers():
 
 
 def test_error_of_the_model_is_not_hidden_by_fixing_sizes():
-    with pytest.raises(ExportError, match="eig"):
-        trace(lambda x: torch.linalg.eigvalsh(x), torch.eye(3))
+    with pytest.raises(ExportError, match="Python branch"):
+        trace(lambda x: x if x.sum() > 0 else -x, torch.eye(3))
 
 
 def test_runs_without_this_package(tmp_path):

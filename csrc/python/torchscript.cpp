@@ -74,11 +74,18 @@ py::tuple call(const py::object& callee, const py::tuple& args, const py::dict& 
   return py::make_tuple(jit::toPyObject(result.value), result.numbers);
 }
 
+/// jit::tryToInferType would do, but calls a function that libtorch_python does not export.
+c10::IValue toConstant(py::handle value) {
+  if (value.is_none()) return {};
+  if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
+  if (py::isinstance<py::int_>(value)) return value.cast<int64_t>();
+  if (py::isinstance<py::float_>(value)) return value.cast<double>();
+  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  throw py::type_error("TorchScript cannot hold the constant " + std::string(py::repr(value)));
+}
+
 /// From (kind, constant, items, keys).
 Nesting toNesting(const py::tuple& given) {
-  const auto toConstant = [](py::handle value) {
-    return jit::toIValue(value, jit::tryToInferType(value).type());
-  };
   Nesting nesting{given[0].cast<Nesting::Kind>(), toConstant(given[1])};
   for (const py::handle item : given[2]) nesting.items.push_back(toNesting(item.cast<py::tuple>()));
   for (const py::handle key : given[3]) nesting.keys.push_back(toConstant(key));
@@ -132,7 +139,7 @@ void bindTorchScript(py::module_& module) {
       .value("IF", Instruction::Kind::If)
       .value("LOOP", Instruction::Kind::Loop);
   module.def("plan", [](const Program& program) {
-    const Plan plan = makePlan(program);
+    const Plan plan = makePlan(program, {.forExport = true});
     py::list stored;
     for (const StoredTensor& each : plan.stored)
       stored.append(py::make_tuple(each.where, each.name, each.tensor));

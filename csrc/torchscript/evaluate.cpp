@@ -129,7 +129,7 @@ std::vector<at::Tensor> evaluate(const Program& program, const std::vector<at::T
                                  at::Device device, bool inDouble) {
   const at::NoGradGuard noGrad;
   expect(inputs.size() == program.inputs.size(), "a program is given all of its inputs");
-  const Plan plan = makePlan(program, inDouble);
+  const Plan plan = makePlan(program, {.inDouble = inDouble});
   Values arguments;
   for (const at::Tensor& input : inputs) {
     const bool widen = inDouble && input.is_floating_point();

@@ -10,6 +10,7 @@
 
 #include "primitives/all.h"
 #include "record/tensors.h"
+#include "record/user_operators.h"
 #include "torchscript/interpreter.h"
 
 namespace oge {
@@ -216,6 +217,7 @@ class Import {
 
 Program importFunction(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
                        const jit::Module* module, const Exprs& inputs) {
+  prepareOperators();
   std::unordered_set<Expr> requiring;
   while (true) {
     const size_t before = requiring.size();

@@ -224,8 +224,20 @@ Items Interpreter::repeatAtRunTime(const JitNode& node, Expr count, const Progre
   const Expr starts = progress.proceed & (count > progress.step);
   const auto plain = [&] { return repeat(node, count, progress); };
   const auto peeled = [&] { return repeat(node, count, advance(node, progress)); };
+  std::optional<Refusal> firstRefusal;
+  bool plainRefused = false;
+  // A short loop that may break can have each of its steps in a branch inside the step before.
+  const std::function<Items(const Progress&)> stepByStep = [&](const Progress& at) {
+    const auto step = [&] {
+      if (!plainRefused || at.step > progress.step + kShortLoop) refuse("it has too many steps");
+      return stepByStep(advance(node, at));
+    };
+    const Expr goesOn = count.integer() == kEndless ? at.proceed : at.proceed & (count > at.step);
+    return choose(goesOn, step, [&] { return at.carried; });
+  };
   const std::vector<std::function<Items()>> ways = {
       plain, [&] { return choose(starts, peeled, [&] { return progress.carried; }); },
+      [&] { return stepByStep(progress); },
       [&] {
         assume(starts, "a loop whose first step changes a type makes no step");
         return peeled();
@@ -233,7 +245,6 @@ Items Interpreter::repeatAtRunTime(const JitNode& node, Expr count, const Progre
   const size_t before = failures_;
   const std::function<Items()>* best = nullptr;
   size_t fewest = std::numeric_limits<size_t>::max();
-  std::optional<Refusal> firstRefusal;
   for (const auto& way : ways) {
     try {
       Trial trial(memory_);
@@ -246,6 +257,7 @@ Items Interpreter::repeatAtRunTime(const JitNode& node, Expr count, const Progre
       if (failures_ < fewest) std::tie(best, fewest) = std::pair(&way, failures_);
     } catch (const Refusal& refusal) {
       if (!firstRefusal) firstRefusal = refusal;
+      plainRefused = plainRefused || &way == &ways.front();
     }
     failures_ = before;
   }

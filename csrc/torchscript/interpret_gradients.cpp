@@ -1,9 +1,11 @@
 // grad(), backward(), .grad, and what decides where gradients flow.
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 
 #include "passes/differentiate.h"
 #include "primitives/all.h"
+#include "primitives/control_nodes.h"
 #include "torchscript/interpreter.h"
 
 namespace oge::script {
@@ -20,6 +22,55 @@ bool flagOf(const Item& item) {
 Refusal needsRequiresGrad(const std::string& what) {
   return {Builder::current().origin(), what + " does not require a gradient",
           "Call requires_grad_() on the input, or on the example input, before it is used."};
+}
+
+/// The captures that a gradient reaches from one result of a block.
+std::unordered_set<Expr> reachedCaptures(const Block& block, Expr result) {
+  std::unordered_set<Expr> reached;
+  walkGradientPaths({result}, [&](Expr x) {
+    if (!isInside(x, block)) reached.insert(x);
+    return isInside(x, block);
+  });
+  return reached;
+}
+
+/// For each value, when a gradient gets there: a branch may take the side that does not use it, and
+/// a loop may make no step. Blocks inside those are not told apart.
+std::unordered_map<Expr, Expr> whenReached(const Exprs& outputs, const Backward& backward) {
+  std::map<int64_t, const Node*, std::greater<>> nodes;
+  walkGradientPaths(outputs, [&](Expr x) {
+    if (backward.reaches(x)) nodes.emplace(x.node().id, &x.node());
+    return backward.reaches(x);
+  });
+  std::unordered_map<Expr, Expr> when;
+  const auto add = [&](Expr x, Expr condition) {
+    if (!backward.reaches(x)) return;
+    Expr& known = when[x];
+    known = known ? known | condition : condition;
+  };
+  for (Expr output : outputs) add(output, true);
+  for (const auto& [id, node] : nodes) {
+    for (size_t k = 0; k < node->outputs.size(); ++k) {
+      if (!when.contains(node->outputs[k])) continue;
+      const Expr here = when[node->outputs[k]];
+      if (node->op == &prim::branch) {
+        const auto first = reachedCaptures(*node->blocks[0], node->blocks[0]->results[k]);
+        const auto second = reachedCaptures(*node->blocks[1], node->blocks[1]->results[k]);
+        for (Expr x : node->dependencies()) {
+          if (first.contains(x)) add(x, second.contains(x) ? here : here & (*node)[0]);
+          if (second.contains(x) && !first.contains(x)) add(x, here & ~(*node)[0]);
+        }
+        continue;
+      }
+      Expr runs = true;
+      if (const LoopView loop(*node); node->op == &prim::loop) {
+        if (k < loop.carriedCount()) add(loop.initial(k), here);
+        runs = loop.proceed() & (loop.count() > 0);
+      }
+      for (Expr x : node->dependencies()) add(x, here & runs);
+    }
+  }
+  return when;
 }
 
 }  // namespace
@@ -177,18 +228,19 @@ Item Interpreter::takeGradients(const JitNode& node, const Items& inputs) {
 
   const bool createGraph = flagOf(inputs[4]);
   Backward backward(edges, seeds, targets);
+  const bool allowUnused = flagOf(inputs[5]);
+  auto when = allowUnused ? whenReached(edges, backward) : std::unordered_map<Expr, Expr>();
   Items gradients;
   for (Expr target : targets) {
+    Item& gradient = gradients.emplace_back();
+    if (allowUnused && !when.contains(target)) continue;
     if (!backward.reaches(target)) {
-      if (!flagOf(inputs[5]))
-        refuse("the output does not depend on one of the tensors", "Pass allow_unused=True.");
-      gradients.emplace_back();
-      continue;
+      refuse("the output does not depend on one of the tensors", "Pass allow_unused=True.");
     }
     Expr g = backward.gradientOf(target);
     g = g ? g : zerosLike(target);
-    gradients.push_back(
-        Item::ofTensor(memory_.functionaliser().create(createGraph ? g : stopGradient(g))));
+    gradient = Item::ofTensor(memory_.functionaliser().create(createGraph ? g : stopGradient(g)));
+    if (allowUnused && when[target].integer() != 1) gradient.present = when[target];
   }
   for (Variable* tensor : holders(false)) {
     if (backward.reaches(tensor->state.edge))

@@ -23,6 +23,8 @@ struct Frozen {
   Ancestry ancestry;
   std::vector<Frozen> parts;
   std::vector<c10::IValue> keys;
+  /// The number of its snapshot.
+  size_t moment = 0;
 };
 using Samples = std::vector<const Frozen*>;
 

@@ -42,6 +42,11 @@ Frozen freeze(Memory& memory, const Item& item, int depth) {
   return frozen;
 }
 
+void stamp(Frozen& frozen, size_t moment) {
+  frozen.moment = moment;
+  for (Frozen& part : frozen.parts) stamp(part, moment);
+}
+
 }  // namespace
 
 Frozen freeze(Memory& memory, const Place& place) {
@@ -59,24 +64,31 @@ Snapshot takeSnapshot(Memory& memory, const Items& items, const std::vector<Plac
 }
 
 bool Merger::settle() {
-  failures_ = 0;
-  items_.clear();
-  for (size_t i = 0; i < snapshots_.front().items.size(); ++i) {
-    Samples samples;
-    for (const Snapshot& snapshot : snapshots_) samples.push_back(&snapshot.items[i]);
-    items_.push_back(unify(samples, nullptr));
-  }
   for (const Snapshot& snapshot : snapshots_) {
     for (const auto& entry : snapshot.places) places_.try_emplace(entry.first);
   }
+  size_t moment = 0;
+  for (Snapshot& snapshot : snapshots_) {
+    for (const auto& [place, form] : places_) {
+      if (!snapshot.places.contains(place)) snapshot.places.emplace(place, freeze(memory_, place));
+      stamp(snapshot.places.at(place), moment);
+    }
+    for (Frozen& item : snapshot.items) stamp(item, moment);
+    ++moment;
+  }
+
+  failures_ = 0;
+  items_.resize(snapshots_.front().items.size());
   std::vector<const Form*> forms;
-  for (const Form& form : items_) forms.push_back(&form);
+  for (size_t i = 0; i < items_.size(); ++i) {
+    Samples samples;
+    for (const Snapshot& snapshot : snapshots_) samples.push_back(&snapshot.items[i]);
+    items_[i] = unify(samples, nullptr);
+    forms.push_back(&items_[i]);
+  }
   for (auto& [place, form] : places_) {
     Samples samples;
-    for (Snapshot& snapshot : snapshots_) {
-      if (!snapshot.places.contains(place)) snapshot.places.emplace(place, freeze(memory_, place));
-      samples.push_back(&snapshot.places.at(place));
-    }
+    for (const Snapshot& snapshot : snapshots_) samples.push_back(&snapshot.places.at(place));
     form = unify(samples, place.kind == Place::Kind::Grad ? nullptr : &place);
     forms.push_back(&form);
   }

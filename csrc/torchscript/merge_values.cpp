@@ -50,30 +50,37 @@ Exprs valuesOf(const Form& form) {
   return values;
 }
 
-/// Whether `later` may be `earlier`, or may have been computed from it.
-bool descends(const Form& later, const Form& earlier) {
-  if (!later.requiresGrad || !earlier.requiresGrad || later.keepsEdge || earlier.keepsEdge)
-    return false;
-  std::unordered_set<Expr> edges;
-  for (const Frozen* sample : earlier.samples) {
-    if (sample->state.edge) edges.insert(sample->state.edge);
-    edges.insert(sample->ancestry.kin.begin(), sample->ancestry.kin.end());
-  }
+/// Whether a relation holds between two samples that were taken at one moment.
+bool ever(const Form& a, const Form& b, bool (*related)(const Frozen&, const Frozen&)) {
+  return std::ranges::any_of(a.samples, [&](const Frozen* x) {
+    return std::ranges::any_of(
+        b.samples, [&](const Frozen* y) { return x->moment == y->moment && related(*x, *y); });
+  });
+}
+
+bool descends(const Frozen& later, const Frozen& earlier) {
+  if (!earlier.state.edge) return false;
+  std::unordered_set<Expr> edges(earlier.ancestry.kin.begin(), earlier.ancestry.kin.end());
+  edges.insert(earlier.state.edge);
   int64_t firstId = std::numeric_limits<int64_t>::max();
   for (Expr edge : edges) firstId = std::min(firstId, edge.node().id);
   bool found = false;
-  walkGradientPaths(valuesOf(later), [&](Expr x) {
+  walkGradientPaths({later.value}, [&](Expr x) {
     found = found || edges.contains(x);
-    return !found && x.node().id > firstId;
+    return !found && x.node().id >= firstId;
   });
   return found;
 }
 
+/// Whether `later` may be `earlier`, or may have been computed from it.
+bool descends(const Form& later, const Form& earlier) {
+  return later.requiresGrad && !later.keepsEdge && !earlier.keepsEdge &&
+         ever(later, earlier, descends);
+}
+
 bool shareMemory(const Form& a, const Form& b) {
-  std::unordered_set<const Variable*> roots;
-  for (const Frozen* sample : a.samples) roots.insert(sample->roots.begin(), sample->roots.end());
-  return std::ranges::any_of(b.samples, [&](const Frozen* sample) {
-    return std::ranges::any_of(sample->roots, [&](const Variable* x) { return roots.contains(x); });
+  return ever(a, b, [](const Frozen& x, const Frozen& y) {
+    return std::ranges::find_first_of(x.roots, y.roots) != x.roots.end();
   });
 }
 

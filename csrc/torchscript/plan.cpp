@@ -1,7 +1,9 @@
 #include "torchscript/plan.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -19,6 +21,9 @@ using Kind = Instruction::Kind;
 
 bool isScalarConstant(Expr x) { return x.is(prim::constant) && x.rank() == 0; }
 
+/// PyTorch traces its recurrent layers step by step.
+bool fixesSizes(const Node& node) { return node.op->name == std::string_view("recurrent"); }
+
 Register registerOf(AtenValue value) { return static_cast<Register>(value.id); }
 
 AtenValues toValues(const Registers& registers) {
@@ -29,7 +34,7 @@ AtenValues toValues(const Registers& registers) {
 
 class Planner final : public AtenEmitter {
  public:
-  explicit Planner(bool inDouble) : inDouble_(inDouble) {}
+  explicit Planner(PlanOptions options) : options_(options) {}
 
   Plan plan(const Program& program) {
     Registers parameters;
@@ -112,7 +117,7 @@ class Planner final : public AtenEmitter {
   static c10::TypePtr tensorType() { return c10::TensorType::get(); }
 
   at::ScalarType scalarType(DType dtype) const {
-    return inDouble_ && isFloating(dtype) ? at::kDouble : toScalarType(dtype);
+    return options_.inDouble && isFloating(dtype) ? at::kDouble : toScalarType(dtype);
   }
 
   Register define(Expr x, Register where) {
@@ -195,10 +200,12 @@ class Planner final : public AtenEmitter {
       define(node.result(), store(node));
     } else if (const auto size = planSize(node)) {
       define(node.result(), *size);
+    } else if (const auto test = planTest(node)) {
+      define(node.result(), *test);
     } else if (op == &prim::tap || op == &prim::stop || op == &prim::custom ||
                op == &prim::opaque) {
       alias(node, node.inputs);
-    } else if (op->aten != nullptr) {
+    } else if (op->aten != nullptr && !(options_.forExport && fixesSizes(node))) {
       const AtenValues values = op->aten(node, *this);
       if (values.empty()) return planExpansion(node);
       expect(values.size() >= node.outputs.size(), "an ATen rule gives every output");
@@ -267,6 +274,29 @@ class Planner final : public AtenEmitter {
     return total;
   }
 
+  /// So do comparisons of sizes, and the choices that they decide.
+  std::optional<Register> planTest(const Node& node) {
+    static const std::map<std::string_view, const char*> overloads = {
+        {"equal", "aten::eq.int"},
+        {"less", "aten::lt.int"},
+        {"less_equal", "aten::le.int"},
+        {"logical_and", "aten::__and__.bool"},
+        {"logical_or", "aten::__or__.bool"},
+        {"logical_not", "aten::__not__"},
+        {"where", nullptr}};
+    const auto found = overloads.find(node.op->name);
+    if (found == overloads.end()) return {};
+    const DType wanted = found->first.starts_with("logical") ? DType::Bool : DType::Int64;
+    const auto isNumber = [&](Expr x) { return isScalarConstant(x) || formsOf(x).number; };
+    if (node.inputs.back().dtype() != wanted || !std::ranges::all_of(node.inputs, isNumber))
+      return {};
+    Registers operands;
+    for (Expr x : node.inputs) operands.push_back(numberOf(x));
+    if (found->second != nullptr) return out_.call(found->second, operands);
+    std::vector<Routine> sides{{.results = {operands[1]}}, {.results = {operands[2]}}};
+    return out_.control(Kind::If, {operands[0]}, std::move(sides)).front();
+  }
+
   /// The larger size, unless one is 0.
   Register broadcast(Register a, Register b) {
     const Register smaller = out_.call("prim::min.int", {a, b});
@@ -317,7 +347,7 @@ class Planner final : public AtenEmitter {
     return out_.list(element, items);
   }
 
-  bool inDouble_;
+  PlanOptions options_;
   PlanWriter out_;
   std::unordered_map<Expr, Forms> known_;
   /// What `known_` held before each change, to forget a block's registers at its end.
@@ -326,6 +356,8 @@ class Planner final : public AtenEmitter {
 
 }  // namespace
 
-Plan makePlan(const Program& program, bool inDouble) { return Planner(inDouble).plan(program); }
+Plan makePlan(const Program& program, PlanOptions options) {
+  return Planner(options).plan(program);
+}
 
 }  // namespace oge

@@ -60,8 +60,14 @@ struct Plan {
   std::vector<c10::TypePtr> types;
 };
 
-/// Plans an optimised program, whose builder must be the current one. With `inDouble`, all floating
-/// values are float64, and the inputs must be too.
-Plan makePlan(const Program& program, bool inDouble = false);
+struct PlanOptions {
+  /// All floating values are float64. The inputs must be too.
+  bool inDouble = false;
+  /// Avoid the operators that torch.export can only trace at fixed sizes.
+  bool forExport = false;
+};
+
+/// Plans an optimised program, whose builder must be the current one.
+Plan makePlan(const Program& program, PlanOptions options = {});
 
 }  // namespace oge

@@ -81,7 +81,7 @@ Register PlanWriter::call(const std::string& overload, const Registers& inputs) 
 }
 
 Register PlanWriter::scalarTensor(Register number, at::ScalarType dtype) {
-  return call("aten::scalar_tensor", {number, literal(dtype)});
+  return call("aten::scalar_tensor", {coerce(number, c10::NumberType::get()), literal(dtype)});
 }
 
 Register PlanWriter::coerce(Register given, const c10::TypePtr& type) {
@@ -126,10 +126,11 @@ Routine PlanWriter::routine(const Registers& parameters, const std::function<Reg
 }
 
 Registers PlanWriter::control(Kind kind, const Registers& inputs, std::vector<Routine> routines) {
+  std::vector<c10::TypePtr> types;
+  for (Register result : routines.front().results) types.push_back(plan_.types[result]);
   // A loop's first result is its condition.
-  const size_t count = routines.front().results.size() - (kind == Kind::Loop ? 1 : 0);
-  return append({.kind = kind, .inputs = inputs, .routines = std::move(routines)},
-                std::vector<c10::TypePtr>(count, c10::TensorType::get()));
+  if (kind == Kind::Loop) types.erase(types.begin());
+  return append({.kind = kind, .inputs = inputs, .routines = std::move(routines)}, types);
 }
 
 Plan PlanWriter::finish(Routine main) {

@@ -67,7 +67,7 @@ def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export
     module = _to_module(plan, modules, list(data), device_of(example, *modules.values()))
     # torch.export takes one tensor that is given twice for one input.
     example = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, example)
-    return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
+    return aten.export(module, example, shapes)
 
 
 def _name_modules(fn: Any, named: Mapping[str, Any]) -> _Modules:
