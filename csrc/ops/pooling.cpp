@@ -186,6 +186,12 @@ Exprs fractionalMaxPooling(const Call& c, Expr x) {
   return maximaAt(x, unflatten(corners + gather(offsets, 0, best), 2, outputs));
 }
 
+Expr maxPoolingBackward(const Call& c, Expr x) {
+  const Expr g =
+      c["grad_output"].rank() == x.rank() ? c["grad_output"] : unsqueeze(c["grad_output"], 0);
+  return addToPixels(g, reshape(c["indices"], g.shape()), spatialSizes(x));
+}
+
 Expr maxUnpooling(const Call& c, Expr x) {
   const Shape sizes = sizesPerAxis(c, "output_size", spatialSizes(x).size());
   const Expr values = flatten(x, 2);
@@ -212,6 +218,7 @@ void addPooling(OpTable& ops) {
     if (axes == 1) continue;
     add("_adaptive_avg_pool" + suffix, adaptiveAveragePooling);
     add("fractional_max_pool" + suffix, fractionalMaxPooling);
+    add("max_pool" + suffix + "_with_indices_backward", maxPoolingBackward);
     add("max_unpool" + suffix, maxUnpooling);
   }
 }

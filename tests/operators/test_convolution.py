@@ -16,6 +16,14 @@ def kernel_for_each_image(x, w):
     return y.reshape(x.shape[0], 2, x.shape[2], x.shape[3])
 
 
+def gradients_by_hand(x, w):
+    g = F.conv2d(x, w, stride=2, padding=1).sin()
+    return (
+        torch.nn.grad.conv2d_input(x.shape, w, g, stride=2, padding=1),
+        torch.nn.grad.conv2d_weight(x, w.shape, g, stride=2, padding=1),
+    )
+
+
 def folded_again(x):
     window = {"kernel_size": (2, 3), "dilation": (2, 1), "padding": 1, "stride": (1, 2)}
     return F.fold(F.unfold(x, **window).sin(), x.shape[2:], **window)
@@ -56,6 +64,7 @@ ROWS = {
     ),
     "transposed_3d": (partial(F.conv_transpose3d, stride=2), VOLUMES, (2, 1, 2, 1, 3)),
     "time_first": (partial(F.conv_tbc, pad=1), ("w", "n", 4), (3, 4, 2), (2,)),
+    "gradients_by_hand": (gradients_by_hand, IMAGES, (2, 4, 3, 3)),
     "unfold_fold": (folded_again, IMAGES),
 }
 

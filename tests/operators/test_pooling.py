@@ -7,12 +7,18 @@ from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row, doubles, inputs_for
 
 from helpers import check, operator_types
 
+aten = torch.ops.aten
 WIDE = ("n", 8, "h", "w")
 
 
 def unpooled(x):
     values, indices = F.max_pool2d(x, 2, return_indices=True)
     return F.max_unpool2d(values, indices, 2, output_size=x.shape[2:])
+
+
+def spread_by_hand(x, pool, backward):
+    values, indices = pool(x, 3, 2, return_indices=True)
+    return backward(values.sin(), x, [3], [2], [0], [1], False, indices)
 
 
 def fractional(x):
@@ -36,6 +42,14 @@ MAXIMA = {
     "over_time": (lambda x: F.max_pool1d(x, x.size(2)), SIGNALS),
     "dynamic_kernel": (lambda x: F.max_pool2d(x, (x.size(2) // 2, 2)), IMAGES),
     "fractional": (fractional, IMAGES),
+    "spread_2d": (
+        lambda x: spread_by_hand(x, F.max_pool2d, aten.max_pool2d_with_indices_backward),
+        IMAGES,
+    ),
+    "spread_3d": (
+        lambda x: spread_by_hand(x, F.max_pool3d, aten.max_pool3d_with_indices_backward),
+        VOLUMES,
+    ),
     "unpool": (unpooled, IMAGES),
 }
 AVERAGES = {
