@@ -118,7 +118,8 @@ def plot(results: Results, path: Path) -> None:
         labels = [failure or f"{s:.2f}" for failure, s in zip(failures, shares, strict=True)]
         axes.bar_label(bars, labels, padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(xlim=(0, 1.1 * limit), xlabel="time as a share of eager PyTorch's (less is better)")
+    title = f"time as a share of eager PyTorch's (less is better; bars are cut off at {limit:g})"
+    axes.set(xlim=(0, 1.1 * limit), xlabel=title)
     axes.set_yticks(range(len(results)), list(results))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -117,6 +117,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(options.threads)
+    # Only the forward alone would take this path, whose fused operator does not export.
+    torch.backends.mha.set_fastpath_enabled(False)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
