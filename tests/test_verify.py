@@ -68,6 +68,14 @@ def test_other_differences(model, path, change, message):
         verify(lambda x: change(*model(x)), path, (torch.randn(2, 3),))
 
 
+def test_small_outputs_are_judged_at_their_own_scale():
+    args = (torch.linspace(1, 2, 5),)
+    file = exported(Fn(lambda x: x * 1e-7), args)
+    assert verify(lambda x: x / 1e7, file, args).rows
+    with pytest.raises(AssertionError):
+        verify(lambda x: x * 1.1e-7, file, args)
+
+
 def test_a_size_that_the_file_rejects_is_a_mismatch(model):
     file = exported(model, (torch.randn(2, 3),))
     with pytest.raises(AssertionError, match="invalid dimensions"):

@@ -21,8 +21,9 @@ from ._state import State
 Array = npt.NDArray[Any]
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2}
-# An output that should be zero holds only rounding errors, so it counts as this large.
-_SMALLEST_SCALE = 1e-2
+# An output that should be zero holds only rounding errors, so each counts as at least this share
+# of the largest output, or of 1 if that is less.
+_SMALLEST_SHARE = 1e-2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +64,8 @@ def verify(
     Each call starts from the model's present state and mode, and leaves it unchanged.
 
     Args:
-        tolerance: The error allowed, as a share of an output's largest magnitude (or of 0.01, if
-            that is more). By default 1e-4 for float32, 1e-9 for float64 and 2e-2 for float16.
+        tolerance: The error allowed, as a share of an output's largest magnitude. By default
+            1e-4 for float32, 1e-9 for float64 and 2e-2 for float16.
             Integers, sizes, dtypes, NaNs and infinities must match exactly.
 
     Returns:
@@ -119,8 +120,10 @@ def _compare_once(
         results = session.run(None, feeds)
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         return [Row(k, "all", math.inf, math.nan, " ".join(str(error).split()))]
+    floating = [y for y in expected if isinstance(y, torch.Tensor) and y.is_floating_point()]
+    floor = _SMALLEST_SHARE * min(max(map(_scale, floating), default=1) or 1, 1)
     return [
-        Row(k, name, *_difference(got, want, tolerance))
+        Row(k, name, *_difference(got, want, tolerance, floor))
         for name, got, want in zip(names, results, expected, strict=True)
     ]
 
@@ -200,7 +203,13 @@ def _to_array(value: Any, declared: Any) -> Array:
     return np.array(value, np.float32 if declared.type == "tensor(float)" else None)
 
 
-def _difference(result: Array, expected: Any, tolerance: float | None) -> tuple[float, float, str]:
+def _scale(x: torch.Tensor) -> float:
+    return x.double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+
+
+def _difference(
+    result: Array, expected: Any, tolerance: float | None, floor: float
+) -> tuple[float, float, str]:
     got = torch.from_numpy(np.array(result))
     # A Python number has no dtype to insist on.
     want = (
@@ -214,10 +223,10 @@ def _difference(result: Array, expected: Any, tolerance: float | None) -> tuple[
     same = (got == want) | (got.isnan() & want.isnan())
     errors = (got.double() - want.double()).abs().masked_fill(same, 0)
     error = errors.nan_to_num(math.inf, math.inf).max().item()
-    scale = want.double().nan_to_num(0, 0, 0).abs().max().item()
+    scale = _scale(want)
     if not want.is_floating_point():
         return error, scale, "" if same.all() else "MISMATCH"
     if math.isinf(error):
         return error, scale, "MISMATCH in NaNs or infinities"
     share = _TOLERANCES[want.dtype] if tolerance is None else tolerance
-    return error, scale, "" if error <= share * max(scale, _SMALLEST_SCALE) else "MISMATCH"
+    return error, scale, "" if error <= share * max(scale, floor) else "MISMATCH"
