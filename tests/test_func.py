@@ -165,6 +165,11 @@ COMPOSITIONS = {
 
 @pytest.mark.parametrize("name", COMPOSITIONS)
 def test_composition(name):
+    if (
+        name == "inference_mode"
+        and not torch.inference_mode()(jacrev(torch.sin))(torch.ones(1)).any()
+    ):
+        pytest.skip("this release of PyTorch gives zeros there, so the export is refused")
     check(Model(COMPOSITIONS[name]), rows(3), dynamic=BATCH)
 
 

@@ -110,7 +110,8 @@ void flattenResult(const c10::IValue& value, Tensors& tensors) {
 
 /// A deep copy on the CPU, whose parameters are leaves again.
 torch::jit::Module moduleCopy(const torch::jit::Module& module) {
-  torch::jit::Module copy = module.deepcopy(at::Device(at::kCPU));
+  // Given a device, PyTorch 2.9 does not copy the tensors that are on it already.
+  torch::jit::Module copy = module.deepcopy().deepcopy(at::Device(at::kCPU));
   for (const c10::IValue& attribute : copy.attributes()) {
     if (attribute.isTensor() && attribute.toTensor().defined() &&
         attribute.toTensor().requires_grad()) {

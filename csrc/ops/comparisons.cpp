@@ -1,4 +1,5 @@
 // Comparisons, logic, bits, and choosing between values.
+#include "ops/conventions.h"
 #include "ops/families.h"
 #include "ops/formulas.h"
 #include "primitives/bitwise.h"
@@ -75,7 +76,9 @@ Expr invertBits(const Call& c) {
 
 /// fmax or fmin: a NaN yields to a number.
 Expr ignoringNan(Expr extreme, Expr a, Expr b) {
-  return isFloating(extreme.dtype()) ? where(isNan(b), a, where(isNan(a), b, extreme)) : extreme;
+  if (!isFloating(extreme.dtype())) return extreme;
+  const Expr takesFirst = conventions().firstWinsTies ? isNan(b) | eq(a, b) : isNan(b);
+  return where(takesFirst, a, where(isNan(a), b, extreme));
 }
 
 Expr replaceNonFinite(const Call& c) {

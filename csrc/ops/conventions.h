@@ -8,6 +8,8 @@ struct Conventions {
   /// Whether clamp passes the whole gradient at a bound. If not, it passes none at a bound that is
   /// a number, and shares it with one that is a tensor.
   bool clampPassesAtBounds = false;
+  /// Whether fmax and fmin give the whole gradient of a tie to the first operand, or share it.
+  bool firstWinsTies = false;
 };
 
 inline Conventions& conventions() {

@@ -37,7 +37,10 @@ Names convInputToOnnx(const Node& node, OnnxEmitter& onnx) {
   }
   OnnxAttributes attributes = onnxAttributesOf(node, window);
   attributes["output_padding"] = outputPadding;
-  return {onnx.node("ConvTranspose", {node[0], node[1]}, attributes)};
+  // OpenVINO would take a square weight for the forward convolution's, which it lays out otherwise.
+  const bool square = node[1].size(0) == node.result().size(1) && isStored(node[1]);
+  const std::string weight = square ? secondCopy(onnx, node[1]) : onnx.name(node[1]);
+  return {onnx.node("ConvTranspose", {node[0], weight}, attributes)};
 }
 
 AtenValue atenEmpty(AtenEmitter& aten, Expr like, const Shape& shape) {

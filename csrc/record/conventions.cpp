@@ -16,6 +16,8 @@ void probe() {
   // The node is called directly, since the engine may be one that records.
   const auto gradients = (*at::clamp_min(x, 0).grad_fn())({at::ones_like(x)});
   conventions().clampPassesAtBounds = gradients.at(0).item<float>() == 1;
+  const auto tie = (*at::fmax(x, x.detach()).grad_fn())({at::ones_like(x)});
+  conventions().firstWinsTies = tie.at(0).item<float>() == 1;
 }
 
 }  // namespace

@@ -21,6 +21,19 @@ def matrices(sizes):
     return [(torch.randn(size),) for size in sizes]
 
 
+def has_the_gradient_of_a_tall_trace():
+    """Older releases of PyTorch put ones off the diagonal too."""
+    tall = torch.zeros(5, 2, requires_grad=True)
+    return bool(torch.autograd.grad(tall.trace(), tall)[0].sum() == 2)
+
+
+TALL_TRACE = has_the_gradient_of_a_tall_trace()
+
+
+def trace(x):
+    return (x if TALL_TRACE else x[: x.size(1)]).trace()
+
+
 def joined(parts):
     """Weighs each part differently, so that their order matters to the gradient."""
     return torch.cat([(i + 1) * part.flatten()[None] for i, part in enumerate(parts)], 1)
@@ -52,7 +65,7 @@ AT_ANY_SIZE = {
     "block_diag": lambda x: torch.block_diag(x, x.sum(0)),
     "meshgrid": lambda x: joined(torch.meshgrid(x.sum(0), x.sum(1), indexing="xy")),
     "triangles": lambda x: x.tril(-1) + 2 * x.triu(2),
-    "diagonals": lambda x: joined([x.diagonal(1), x.diag(-2), x.trace(), x.diag_embed(-1, 0, 2)]),
+    "diagonals": lambda x: joined([x.diagonal(1), x.diag(-2), trace(x), x.diag_embed(-1, 0, 2)]),
     "diagonal_write": written(lambda y, x: y.diagonal(1).mul_(3)),
     "constant_pad": lambda x: F.pad(x, (1, 2, 0, x.size(1) % 3), value=2.0),
     "mask": lambda x: joined([x[x > 0], x[x.sum(1) > 0], x[:, x.sum(0) > 0]]),

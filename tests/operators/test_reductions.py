@@ -91,11 +91,17 @@ def test_reduction(name):
         (torch.cdist, (30, "c"), ("w", "c")),
         (norms(F.pdist, 2, 1.5), ("h", "c")),
         (lambda x: torch.corrcoef(x).triu(1), ("c", "w")),
-        (lambda x: (x.aminmax(), x.aminmax(dim=1)), MATRIX),
     ],
 )
 def test_first_derivatives(row):
     check_row(*row, order=1)
+
+
+def test_aminmax():
+    """Older releases of PyTorch have no derivative to compare with."""
+    lowest = torch.zeros(1, requires_grad=True).aminmax().min
+    order = 0 if lowest.grad_fn.name().endswith("NotImplemented") else 1
+    check_row(lambda x: (x.aminmax(), x.aminmax(dim=1)), MATRIX, order=order)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import importlib
 from typing import Any
 
 import torch
+import torch._dynamo  # PyTorch imports it late, and it would then index our temporary hooks.
 from torch.onnx import _constants
 from torch.onnx._internal.torchscript_exporter import utils as _legacy
 from torch.utils import _pytree as pytree

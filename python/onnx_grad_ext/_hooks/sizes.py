@@ -173,6 +173,8 @@ def install(patches: Patches) -> None:
     patches.while_listening(torch.Tensor, "item", _item)
     patches.while_listening(torch.Tensor, "tolist", _tolist)
     patches.while_listening(torch, "broadcast_shapes", _broadcast_shapes)
+    if hasattr(torch.nn.functional, "_infer_size"):
+        patches.while_listening(torch.nn.functional, "_infer_size", _broadcast_shapes)
     patches.divert(torch.functional.broadcast_tensors, _broadcasting)
     for name in ("print", "repr"):
         patches.while_listening(builtins, name, unrecorded)
