@@ -236,6 +236,7 @@ def global_state():
         torch.onnx.is_in_onnx_export(),
         torch.backends.mha.get_fastpath_enabled(),
         sorted(vars(torch.Tensor)),
+        dict(nn.modules.module._global_buffer_registration_hooks),
         [len, max, torch.tensor, torch.autograd._engine_run_backward, nn.Module._call_impl],
     )
 

@@ -81,7 +81,7 @@ def _needs_us_after_all(request: _Request) -> bool:
 def _try_stock(request: _Request, stock: Callable[[], Any]) -> Any:
     """PyTorch's own result. Raises Reroute, with all undone, if the model needs this package."""
     with (
-        undoable(request.model, request.args, request.kwargs) as undo,
+        undoable(request.model, request.args, request.kwargs, entry.global_module_hooks()) as undo,
         named_modules(modules_of(request.model)),
         Patches() as patches,
     ):

@@ -125,6 +125,11 @@ ROWS = [
 
 @pytest.mark.parametrize(("function", "sizes"), ROWS)
 def test_value_and_derivatives(function, sizes):
+    if function is AT_ANY_SIZE["constant_pad"]:
+        try:
+            function(torch.zeros(EMPTY[0]))
+        except RuntimeError:  # Older releases of PyTorch cannot pad to an empty result.
+            sizes = SIZES + SMALL
     check_gradients(function, matrices(sizes), dynamic=AXES)
 
 

@@ -42,3 +42,11 @@ def parameter_names(model: Any) -> list[str]:
     """The names of a script's arguments."""
     function: Any = model.forward if isinstance(model, torch.nn.Module) else model
     return [argument.name for argument in function.schema.arguments if argument.name != "self"]
+
+
+def global_module_hooks() -> list[Any]:
+    """torch.export adds to these, and does not always take its hooks out when it is interrupted."""
+    tables = vars(torch.nn.modules.module)
+    return [
+        table for name, table in tables.items() if name.startswith("_global_") and "hooks" in name
+    ]
