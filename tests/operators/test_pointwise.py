@@ -171,9 +171,11 @@ def test_logarithms_of_powers_are_whole():
     ],
 )
 def test_gradients_at_kinks_and_ties(function):
-    one = torch.ones(1, requires_grad=True)
-    if function is torch.nextafter and "NotImplemented" in function(one, one).grad_fn.name():
-        pytest.skip("this release of PyTorch has no derivative to compare with")
+    if function is torch.nextafter:
+        try:
+            function(torch.ones(1, requires_grad=True), torch.ones(1)).backward()
+        except NotImplementedError:
+            pytest.skip("this release of PyTorch has no derivative to compare with")
     check(with_slopes(function), [all_pairs(KINKS)])
 
 
