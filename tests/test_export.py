@@ -1,6 +1,7 @@
 """The two export calls: their arguments, and what an export leaves behind."""
 
 import dataclasses
+import gc
 import io
 import random
 import sys
@@ -232,6 +233,7 @@ def global_state():
     return (
         torch.get_rng_state().tolist(),
         torch.is_grad_enabled(),
+        gc.isenabled(),
         torch.jit.is_tracing(),
         torch.onnx.is_in_onnx_export(),
         torch.backends.mha.get_fastpath_enabled(),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -157,6 +158,19 @@ def _name_output_axes(lowered: Any, recording: Recording, dynamic_axes: Mapping[
                 shape[axis] = axis_name
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """A large graph makes many small objects, and each full collection walks all of PyTorch's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collections()
 def _export(request: _Request) -> Any:
     given = request.given
     opset = _opset(request)

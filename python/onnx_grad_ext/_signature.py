@@ -86,8 +86,10 @@ def complete_names(given: Sequence[str] | None, defaults: Sequence[str], kind: s
         raise ExportError(
             f"cannot export this model: the {kind} names {names} repeat.\nMake them differ."
         )
+    taken = set(names)
     for name in defaults[len(names) :]:
-        names.append(name if name not in names else f"{name}_{len(names)}")
+        names.append(name if name not in taken else f"{name}_{len(names)}")
+        taken.add(names[-1])
     return names
 
 
