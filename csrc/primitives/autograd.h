@@ -35,7 +35,7 @@ using GradientRule = std::function<Exprs(const Exprs& inputs, Expr result, Expr 
 /// undefined.
 Expr withGradient(Expr result, const Exprs& inputs, GradientRule rule);
 
-/// `values`, whose gradient with respect to `inputs` is given later, to Backward::resolve.
+/// `values`, whose gradient with respect to `inputs` is given later, to Backward::add.
 Exprs opaque(const Exprs& values, const Exprs& inputs);
 
 }  // namespace oge

@@ -20,6 +20,7 @@ from . import _C, _model, _symbolics
 from ._hooks import all as hooks
 from ._hooks import entry
 from ._hooks.patches import Function, Patches, Reroute, attempt
+from ._hooks.tensors import fresh_copy
 from ._options import disabled, settings
 from ._recording import Recording, lock, modules_of, named_modules, record, warn_about
 from ._signature import Input, axis_names, describe_inputs, in_parameter_order
@@ -67,9 +68,7 @@ def _parse(given: Mapping[str, Any], legacy: bool) -> _Request:
 def _needs_us_after_all(request: _Request) -> bool:
     """PyTorch's attempt may fail before it reaches a tripwire. A plain run shows if it has one."""
     args, kwargs = entry.pytree.tree_map_only(
-        torch.Tensor,
-        lambda x: x.detach().clone().requires_grad_(x.requires_grad),
-        (request.args, request.kwargs),
+        torch.Tensor, fresh_copy, (request.args, request.kwargs)
     )
     try:
         with contextlib.suppress(Exception), request.mode(), attempt(probe=True):

@@ -59,11 +59,6 @@ _ATTRIBUTE_TYPES = {
 }
 
 
-def to_proto(lowered: Lowered) -> onnx.ModelProto:
-    """The whole model, with its weights inside."""
-    return _build(lowered["opset"], lowered["graph"], _store_inline)
-
-
 def save_legacy(
     lowered: Lowered,
     f: Destination,

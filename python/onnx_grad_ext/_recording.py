@@ -69,7 +69,7 @@ def _declare_inputs(leaves: list[Any], inputs: Sequence[Input]) -> None:
             dtype = torch.int64 if isinstance(given, int) else torch.float64
             copy = numbers.make_number(torch.tensor(given, dtype=dtype, device="cpu"))
         else:
-            copy = given.detach().clone().requires_grad_(given.requires_grad)
+            copy = tensors.fresh_copy(given)
         _C.add_input(copy, each.name, each.dynamic)
         leaves[each.position] = copy
 
@@ -93,8 +93,11 @@ def _output_tensors(result: Any, inputs: Mapping[int, str]) -> list[torch.Tensor
     return outputs
 
 
-def _is_returned(tensor: torch.Tensor, outputs: Sequence[torch.Tensor]) -> bool:
-    return any(y.shape == tensor.shape and y.data_ptr() == tensor.data_ptr() for y in outputs)
+def _not_returned(state: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[str]:
+    if not state:
+        return []
+    returned = {(y.shape, y.data_ptr()) for y in outputs}
+    return [name for name, x in state.items() if (x.shape, x.data_ptr()) not in returned]
 
 
 @contextlib.contextmanager
@@ -141,7 +144,7 @@ def _record_once(
             names += [f"{name}.next" for name in carried]
             recorded = _C.finish(outputs, names)
             expected = [output.detach().clone() for output in outputs]
-            dropped = [n for n, t in state.changed().items() if not _is_returned(t, outputs)]
+            dropped = _not_returned(state.changed(), outputs)
             next_plan = state.plan()
         finally:
             _C.roll_back()

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 
 from ._hooks.entry import pytree
+from ._hooks.tensors import fresh_copy
 from ._recording import lock, modules_of
 from ._snapshot import Snapshot, undoable
 from ._state import State
@@ -134,9 +135,7 @@ def _is_value(leaf: Any) -> bool:
 
 def _eager(model: Any, args: tuple[Any, ...], carried: Sequence[str]) -> list[Any]:
     """The tensors and numbers that the model returns, then the state that the file carries."""
-    args = pytree.tree_map_only(
-        torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), args
-    )
+    args = pytree.tree_map_only(torch.Tensor, fresh_copy, args)
     with lock, undoable(model, args) as undo:
         try:
             values = list(filter(_is_value, pytree.tree_leaves(model(*args))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -66,8 +65,7 @@ def install(patches: Patches) -> None:
         # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second derivative.
         patches.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
         torch._C._set_cudnn_enabled(False)
-    if "torch._dynamo" in sys.modules:
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
 
 
 def _trip_on_new_state(original: Function) -> Function:

@@ -166,8 +166,13 @@ def _set_item(original: Function, tensor: torch.Tensor, index: Any, value: Any) 
         torch.ops.aten.index_put_.default(view, indices, value)
 
 
+def fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf with memory of its own, which requires a gradient if the tensor does."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def _deep_copy(_: Function, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
-    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    return memo.setdefault(id(tensor), fresh_copy(tensor))
 
 
 def _refuse_raw_access(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
