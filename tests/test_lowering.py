@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 import torch
 import torch.nn.functional as F
@@ -238,6 +239,8 @@ def test_small_results_are_accurate_relative_to_themselves():
 
 
 def test_random_numbers_are_drawn_afresh_and_apart():
+    # The seed is the process's, and the 0 that other tests leave correlates separate nodes.
+    ort.set_seed(987_654_321)
     x = torch.zeros(4000)
     runtime = session(export(lambda x: (torch.rand_like(x), torch.rand_like(x)), (x,)))
     (a, b), (c, _) = run(runtime, (x,)), run(runtime, (x,))
