@@ -1,9 +1,7 @@
 #include "ir/graph.h"
 
-#include <algorithm>
-#include <unordered_set>
-
 #include "ir/leaves.h"
+#include "ir/walk.h"
 
 namespace oge {
 namespace {
@@ -86,17 +84,7 @@ const std::vector<double>& Node::numbers(const char* name) const {
 }
 
 std::vector<const Node*> schedule(const Exprs& roots, const Block* block) {
-  std::vector<const Node*> nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](Expr x) {
-    if (x && x.node().block == block && seen.insert(&x.node()).second) nodes.push_back(&x.node());
-  };
-  for (const Expr root : roots) visit(root);
-  for (size_t next = 0; next < nodes.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows.
-    for (const Expr x : nodes[next]->dependencies()) visit(x);
-  }
-  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return a->id < b->id; });
-  return nodes;
+  return nodesBehind(roots, [&](Expr x) { return x && x.node().block == block; });
 }
 
 }  // namespace oge

@@ -1,11 +1,11 @@
 #include "ir/rewriter.h"
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
 #include "ir/leaves.h"
 #include "ir/sizes.h"
+#include "ir/walk.h"
 
 namespace oge {
 namespace {
@@ -41,19 +41,9 @@ Expr Rewriter::lookUp(Expr old) const {
 Expr Rewriter::operator()(Expr old) { return (*this)(Exprs{old}).front(); }
 
 Exprs Rewriter::operator()(const Exprs& old) {
-  std::vector<const Node*> nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](Expr x) {
-    if (pending(x) && seen.insert(&x.node()).second) nodes.push_back(&x.node());
-  };
-  for (const Expr x : old) visit(x);
-  for (size_t next = 0; next < nodes.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows.
-    for (const Expr x : nodes[next]->dependencies()) visit(x);
-  }
-  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return a->id < b->id; });
-  for (const Node* node : nodes) {
+  const auto needed = [&](Expr x) { return pending(x); };
+  for (const Node* node : nodesBehind(old, needed)) {
     // A rule may have asked for it already.
-    const auto needed = [&](Expr x) { return pending(x); };
     if (std::any_of(node->outputs.begin(), node->outputs.end(), needed)) rebuild(*node);
   }
 

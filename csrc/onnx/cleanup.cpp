@@ -6,12 +6,6 @@
 namespace oge {
 namespace {
 
-void forEachSubgraph(OnnxNode& node, const std::function<void(OnnxGraph&)>& visit) {
-  for (auto& entry : node.attributes) {
-    if (const auto* graph = std::get_if<std::shared_ptr<OnnxGraph>>(&entry.second)) visit(**graph);
-  }
-}
-
 void keepNeeded(OnnxGraph& graph, std::unordered_set<std::string>& needed) {
   for (const OnnxValueInfo& output : graph.outputs) needed.insert(output.name);
   const auto isNeeded = [&](const std::string& name) { return needed.contains(name); };
@@ -27,6 +21,12 @@ void keepNeeded(OnnxGraph& graph, std::unordered_set<std::string>& needed) {
 }
 
 }  // namespace
+
+void forEachSubgraph(OnnxNode& node, const std::function<void(OnnxGraph&)>& visit) {
+  for (auto& entry : node.attributes) {
+    if (const auto* graph = std::get_if<std::shared_ptr<OnnxGraph>>(&entry.second)) visit(**graph);
+  }
+}
 
 void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& visit) {
   for (OnnxNode& node : graph.nodes) {

@@ -9,6 +9,7 @@
 
 namespace oge {
 
+void forEachSubgraph(OnnxNode& node, const std::function<void(OnnxGraph&)>& visit);
 /// Visits the nodes of a graph and of all its subgraphs.
 void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& visit);
 

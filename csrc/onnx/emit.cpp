@@ -4,11 +4,14 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/estimate.h"
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
 #include "ir/sizes.h"
+#include "ir/walk.h"
 #include "onnx/cleanup.h"
 #include "onnx/emitter.h"
+#include "onnx/order.h"
 #include "onnx/portable.h"
 #include "primitives/control_nodes.h"
 #include "primitives/rules.h"
@@ -43,7 +46,7 @@ class Emitter final : public OnnxEmitter {
  public:
   explicit Emitter(const Target& target) : target_(target) {}
 
-  OnnxModel emitProgram(const Program& program) {
+  Emitted emitProgram(const Program& program) {
     OnnxModel model{target_.opset, {}};
     model.graph.name = "main_graph";
     scopes_.push_back({&model.graph, {}, {}});
@@ -52,13 +55,17 @@ class Emitter final : public OnnxEmitter {
     emitNeeded(program.outputs);
     declareOutputs(program);
     removeUnused(model.graph);
+    const double peakBytes = orderForMemory(
+        model.graph,
+        {.isGradient = [&](const OnnxNode& node) { return origins_.at(node.name)->gradient; },
+         .bytes = [&](const std::string& value) { return bytes_[value]; }});
     if (target_.portable) {
       forEachOnnxNode(model.graph, [&](const OnnxNode& node) {
         const OriginScope origin(*origins_.at(node.name));
         requirePortable(node);
       });
     }
-    return model;
+    return {std::move(model), peakBytes};
   }
 
   const Target& target() const override { return target_; }
@@ -153,6 +160,7 @@ class Emitter final : public OnnxEmitter {
 
   void bind(Expr x, const std::string& name) {
     names_[x] = name;
+    if (!isStored(x)) bytes_[name] = estimate_.bytes(x);
     scopes_[depthOf(name)].bound.push_back(x);
   }
 
@@ -191,19 +199,7 @@ class Emitter final : public OnnxEmitter {
   }
 
   void emitNeeded(const Exprs& roots) {
-    std::vector<const Node*> nodes;
-    std::unordered_set<const Node*> seen;
-    const auto visit = [&](Expr x) {
-      if (!names_.contains(x) && seen.insert(&x.node()).second) nodes.push_back(&x.node());
-    };
-    for (const Expr x : roots) visit(x);
-    for (size_t next = 0; next < nodes.size();
-         ++next) {  // NOLINT(modernize-loop-convert): it grows.
-      for (const Expr x : nodes[next]->dependencies()) visit(x);
-    }
-    std::sort(nodes.begin(), nodes.end(),
-              [](const Node* a, const Node* b) { return a->id < b->id; });
-    for (const Node* node : nodes) {
+    for (const Node* node : nodesBehind(roots, [&](Expr x) { return !names_.contains(x); })) {
       if (names_.contains(node->result())) continue;
       const OriginScope origin(*node);
       const Names outputs = lower(*node);
@@ -346,6 +342,9 @@ class Emitter final : public OnnxEmitter {
   /// For each value that a node produces, how deeply its graph is nested.
   std::unordered_map<std::string, size_t> depths_;
   std::unordered_map<std::string, const Origin*> origins_;
+  Estimate estimate_;
+  /// For each value that run time computes.
+  std::unordered_map<std::string, double> bytes_;
   std::unordered_set<std::string> taken_;
   std::unordered_set<std::string> inputNames_;
   int64_t counter_ = 0;
@@ -353,7 +352,7 @@ class Emitter final : public OnnxEmitter {
 
 }  // namespace
 
-OnnxModel emitOnnx(const Program& program, const Target& target) {
+Emitted emitOnnx(const Program& program, const Target& target) {
   return Emitter(target).emitProgram(program);
 }
 

@@ -5,7 +5,13 @@
 
 namespace oge {
 
+struct Emitted {
+  OnnxModel model;
+  /// An estimate of the most memory that its values take at once, without the weights.
+  double peakBytes = 0;
+};
+
 /// The model for a program that has been legalised for the target.
-OnnxModel emitOnnx(const Program& program, const Target& target);
+Emitted emitOnnx(const Program& program, const Target& target);
 
 }  // namespace oge

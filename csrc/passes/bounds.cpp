@@ -18,10 +18,6 @@ using Trust = Bounds::Trust;
 constexpr double kAny = kPlusInfinity;
 constexpr Range kUnknown{-kAny, kAny, Trust::None};
 
-bool isOneOf(const Node& node, std::initializer_list<const Primitive*> ops) {
-  return std::find(ops.begin(), ops.end(), node.op) != ops.end();
-}
-
 template <class T>
 Range rangeOfElements(const void* data, size_t bytes) {
   T low = kAny, high = -kAny, witness = 0;

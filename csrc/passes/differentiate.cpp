@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/map.h"
 
@@ -13,19 +14,7 @@ namespace {
 
 /// The nodes that gradients from `outputs` pass through, by id, leaving out those before `firstId`.
 std::vector<const Node*> activeNodes(const Exprs& outputs, int64_t firstId) {
-  std::vector<const Node*> nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](Expr x) {
-    if (x.active() && x.node().id >= firstId && seen.insert(&x.node()).second) {
-      nodes.push_back(&x.node());
-    }
-  };
-  for (const Expr x : outputs) visit(x);
-  for (size_t next = 0; next < nodes.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows.
-    for (const Expr x : nodes[next]->dependencies()) visit(x);
-  }
-  std::sort(nodes.begin(), nodes.end(), [](const Node* a, const Node* b) { return a->id < b->id; });
-  return nodes;
+  return nodesBehind(outputs, [&](Expr x) { return x.active() && x.node().id >= firstId; });
 }
 
 }  // namespace

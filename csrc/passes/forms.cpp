@@ -3,10 +3,11 @@
 #include <unordered_set>
 
 #include "ir/rewriter.h"
+#include "ir/walk.h"
 #include "passes/bounds.h"
-#include "passes/walk.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
+#include "primitives/pooling.h"
 #include "primitives/rules.h"
 
 namespace oge {
@@ -21,17 +22,22 @@ bool choosesPerElement(const Node& n) {
 
 /// Whether the relative error of the result is about that of the operands.
 bool passesErrorOn(const Node& n) {
-  for (const Primitive* op :
-       {&prim::add, &prim::subtract, &prim::multiply, &prim::divide, &prim::negate, &prim::abs,
-        &prim::maximum, &prim::minimum, &prim::where, &prim::cast, &prim::reshape, &prim::expand,
-        &prim::permute, &prim::slice, &prim::concat, &prim::gather, &prim::gather_elements,
-        &prim::sum, &prim::prod}) {
-    if (n.op == op) return true;
-  }
-  return false;
+  return isOneOf(n, {&prim::add, &prim::subtract, &prim::multiply, &prim::divide, &prim::negate,
+                     &prim::abs, &prim::maximum, &prim::minimum, &prim::where, &prim::cast,
+                     &prim::reshape, &prim::expand, &prim::permute, &prim::slice, &prim::concat,
+                     &prim::gather, &prim::gather_elements, &prim::sum, &prim::prod});
 }
 
 }  // namespace
+
+Program maskTiles(const Program& program) {
+  const std::vector<const Node*> nodes = reachableNodes(program.outputs);
+  const auto spreads = [](const Node* n) { return n->op == &prim::max_pool_spread; };
+  if (std::none_of(nodes.begin(), nodes.end(), spreads)) return program;
+  return Rewriter([&](const Node& old, const Exprs& in) {
+    return spreads(&old) ? spreadOverTiles(emitLike(old, in).front().node()) : Exprs{};
+  })(program);
+}
 
 Program multiplyByMasks(const Program& program) {
   const std::vector<const Node*> nodes = reachableNodes(program.outputs);

@@ -5,6 +5,9 @@
 
 namespace oge {
 
+/// Writes the gradient of 2 x 2 max pooling with a mask, in time for multiplyByMasks.
+Program maskTiles(const Program& program);
+
 /// Where is several times slower than a product with a mask. But infinity times zero is NaN, so
 /// this replaces it only in gradients that passes/bounds finds to be finite.
 Program multiplyByMasks(const Program& program);

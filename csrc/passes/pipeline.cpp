@@ -6,13 +6,14 @@
 
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
+#include "ir/walk.h"
 #include "onnx/emit.h"
 #include "passes/batch.h"
 #include "passes/contract.h"
 #include "passes/forms.h"
 #include "passes/legalise.h"
+#include "passes/recompute.h"
 #include "passes/simplify.h"
-#include "passes/walk.h"
 #include "primitives/autograd.h"
 #include "primitives/control_nodes.h"
 
@@ -20,6 +21,8 @@ namespace oge {
 namespace {
 
 constexpr int64_t kOldestOpset = 9;
+/// Recomputing costs time, and may free memory only where there is no peak.
+constexpr double kMostPeakAfterRecomputing = 0.9;
 
 Program logged(const char* pass, Program program) {
   const char* setting = std::getenv("ONNX_GRAD_EXT_LOG");  // NOLINT(concurrency-mt-unsafe)
@@ -62,10 +65,15 @@ OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
     refuse("opset " + std::to_string(target.opset) + " is too old",
            "Pass opset_version=" + std::to_string(kOldestOpset) + " or later.");
   }
-  Program program = logged("choose forms", sharpenSigmoids(multiplyByMasks(optimised)));
+  Program program = logged("choose forms", sharpenSigmoids(multiplyByMasks(maskTiles(optimised))));
   program = logged("legalise", legalise(program, target));
   program = logged("simplify", legalise(simplify(program, true), target));
-  return emitOnnx(program, target);
+  Emitted plain = emitOnnx(program, target);
+  const Program lean = recomputeCheapValues(program);
+  if (lean.outputs == program.outputs) return std::move(plain.model);
+  Emitted recomputing = emitOnnx(logged("recompute", lean), target);
+  const bool pays = recomputing.peakBytes < kMostPeakAfterRecomputing * plain.peakBytes;
+  return std::move(pays ? recomputing.model : plain.model);
 }
 
 }  // namespace oge

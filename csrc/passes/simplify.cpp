@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ir/rewriter.h"
+#include "ir/walk.h"
 #include "passes/simplify_rules.h"
-#include "passes/walk.h"
 #include "primitives/movement.h"
 #include "primitives/nodes.h"
 
@@ -65,7 +65,8 @@ Expr tidied(Expr x, const Usage& usage) {
   // ONNX Runtime's optimiser mishandles tensors that it knows to be empty: it drops an Expand to 0.
   const auto isZero = [](Expr size) { return size.integer() == 0; };
   if (std::any_of(x.shape().begin(), x.shape().end(), isZero)) return zerosLike(x);
-  for (const auto rule : {sinkExpand, mergeMovement, narrowWork, regroupArithmetic}) {
+  for (const auto rule :
+       {sinkExpand, mergeMovement, narrowWork, regroupArithmetic, maskBeforeSpreading}) {
     if (const Expr better = rule(node, usage); canReplace(x, better)) return better;
   }
   return x;

@@ -45,6 +45,8 @@ Expr narrowWork(const Node& node, const Usage& usage);
 Expr joinPaddedTerms(const Node& node, const Usage& usage);
 /// Moves signs and small factors to where they cost nothing.
 Expr regroupArithmetic(const Node& node, const Usage& usage);
+/// Applies the mask of a ReLU to the gradient of the max pooling after it, which is smaller.
+Expr maskBeforeSpreading(const Node& node, const Usage& usage);
 /// Reads or writes whole rows where an index is the same along them.
 Expr indexByRows(const Node& node);
 

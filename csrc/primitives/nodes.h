@@ -2,7 +2,18 @@
 // Axes in attributes are non-negative, and indices are int64.
 #pragma once
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "ir/primitive.h"
+
+namespace oge {
+
+inline bool isOneOf(const Node& node, std::initializer_list<const Primitive*> ops) {
+  return std::find(ops.begin(), ops.end(), node.op) != ops.end();
+}
+
+}  // namespace oge
 
 namespace oge::prim {
 

@@ -76,6 +76,15 @@ Expr avgPoolGradient(const Node& n, size_t /*i*/, Expr g) {
   return reshape(convInput(planes, ones, sizes, window, channels), n[0].shape());
 }
 
+Expr spreadGradient(const Node& n, size_t i, Expr g) {
+  if (i == 1) return {};
+  const Expr maxima = maximaOfTiles(n);
+  if (!maxima) return readPixels(g, indicesFor(n, n[1]));
+  const Ints& kernel = n.integers("kernel");
+  const Expr atMaxima = masked(cropImage(g, {0, 0}, spatialSizes(maxima)), maxima);
+  return avgPool(atMaxima, kernel, Window::of(n)) * numel(toShape(kernel));
+}
+
 }  // namespace
 
 const Primitive prim::max_pool = {
@@ -83,8 +92,7 @@ const Primitive prim::max_pool = {
     .infer = inferPooled,
     .gradient =
         [](const Node& n, size_t /*i*/, Expr g) {
-          const Expr tiled = spreadOverTiles(g, n[0], n.integers("kernel"), Window::of(n));
-          return tiled ? tiled : emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
+          return emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
         },
     .expand = [](const Node& n) -> Exprs { return {readPixels(n[0], indicesFor(n, n[0]))}; },
     .legalise =
@@ -103,8 +111,7 @@ const Primitive prim::max_pool = {
 const Primitive prim::max_pool_spread = {
     .name = "max_pool_spread",
     .infer = [](const Node& n) -> Types { return {typeOf(n[1])}; },
-    .gradient = [](const Node& n, size_t i,
-                   Expr g) { return i == 0 ? readPixels(g, indicesFor(n, n[1])) : Expr{}; },
+    .gradient = spreadGradient,
     .expand = [](const Node& n) -> Exprs {
       return {addToPixels(n[0], indicesFor(n, n[1]), spatialSizes(n[1]))};
     },

@@ -32,9 +32,11 @@ Expr addToPixels(Expr values, Expr indices, const Shape& sizes);
 /// Adds zeros at the end of each spatial axis.
 Expr padToSizes(Expr image, const Shape& sizes);
 
-/// The gradient of 2 x 2 pooling without overlap as a mask, which is faster than a scatter.
-/// Undefined for any other pooling.
-Expr spreadOverTiles(Expr g, Expr x, const Ints& kernel, const Window& window);
+/// For max_pool_spread with 2 x 2 windows that do not overlap, a mask is faster than a scatter. It
+/// marks the maxima in the part of x that the windows cover. Undefined for any other pooling.
+Expr maximaOfTiles(const Node& spread);
+/// Such a max_pool_spread by its mask, or nothing.
+Exprs spreadOverTiles(const Node& spread);
 /// The form of max_pool_spread that the target runs fastest.
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);
 

@@ -37,14 +37,23 @@ Expr offsetsOfMaxima(Expr x, const Ints& kernel, const Window& window, Expr widt
 
 }  // namespace
 
-Expr spreadOverTiles(Expr g, Expr x, const Ints& kernel, const Window& window) {
+Expr maximaOfTiles(const Node& spread) {
+  const Expr g = spread[0], x = spread[1];
+  const Window window = Window::of(spread);
+  const Ints& kernel = spread.integers("kernel");
   const bool tiles =
       kernel == Ints{2, 2} && window.stride == kernel && !window.dilated() && !window.padded();
   if (!tiles || x.dtype() != DType::Float) return {};
   const Expr winners = enlarge(offsetsOfMaxima(stopGradient(x), kernel, window, 2), kernel);
   const Expr tile = reshape(floatVector({0, 1, 2, 3}, DType::Float), {2, 1, 2});
-  const Expr taps = reshape(expand(tile, {g.size(2), 2, g.size(3), 2}), spatialSizes(winners));
-  return padToSizes(masked(enlarge(g, kernel), eq(winners, taps)), spatialSizes(x));
+  return eq(winners, reshape(expand(tile, {g.size(2), 2, g.size(3), 2}), spatialSizes(winners)));
+}
+
+Exprs spreadOverTiles(const Node& spread) {
+  const Expr maxima = maximaOfTiles(spread);
+  if (!maxima) return {};
+  const Expr copies = enlarge(spread[0], spread.integers("kernel"));
+  return {padToSizes(masked(copies, maxima), spatialSizes(spread[1]))};
 }
 
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& /*target*/) {

@@ -79,11 +79,13 @@ Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size) {
   const Expr places =
       where(iota(slots) < unsqueeze(sizes, 1), unsqueeze(starts, 1) + iota(slots), count);
   const Expr rows = gather(pad(order, 0, 0, 1, count), 0, places);
-  const Expr totals = sum(gather(pad(updates, axis, 0, 1), axis, rows), {axis + 1});
+  // Both parts read the padded rows, so that only one copy of them lives.
+  const Expr padded = pad(updates, axis, 0, 1);
+  const Expr totals = sum(gather(padded, axis, rows), {axis + 1});
 
   const Expr rank = iota(count) - gather(starts, 0, gather(index, 0, order));
   const Expr rest = gather(order, 0, nonzero(rank >= slots));
-  return addRowsByElements(totals, gather(updates, axis, rest), axis, gather(index, 0, rest));
+  return addRowsByElements(totals, gather(padded, axis, rest), axis, gather(index, 0, rest));
 }
 
 Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {

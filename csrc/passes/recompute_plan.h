@@ -1,0 +1,16 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/graph.h"
+
+namespace oge {
+
+/// The value whose memory x is: runtimes reshape in place.
+Expr storageOf(Expr x);
+
+/// The forward values that the backward pass should compute again rather than keep. None of them is
+/// a reshape.
+std::unordered_set<Expr> planRecomputation(const Program& program);
+
+}  // namespace oge
