@@ -1,9 +1,13 @@
 // The API for TorchScript, which is read rather than recorded.
+#include "api/script.h"
+
 #include <c10/core/InferenceMode.h>
 
 #include "api/common.h"
 #include "api/eager.h"
+#include "ir/walk.h"
 #include "passes/pipeline.h"
+#include "primitives/nodes.h"
 #include "record/self_check.h"
 #include "record/tensors.h"
 #include "torchscript/emit.h"
@@ -75,7 +79,27 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
   return emit(optimised);
 }
 
+bool isUnchanged(Expr output, Expr input) {
+  while (output.is(prim::check)) output = output.node()[0];
+  return output == input;
+}
+
 }  // namespace
+
+std::shared_ptr<torch::jit::Graph> rewriteIfPure(const std::shared_ptr<torch::jit::Graph>& graph,
+                                                 const api::Inputs& inputs, size_t results) {
+  if (!needsRewriting(*graph)) return nullptr;
+  return convert(scriptOf(graph), inputs, {}, [&](Program program) {
+    const auto rest = program.outputs.begin() + static_cast<ptrdiff_t>(results);
+    const bool pure = std::equal(rest, program.outputs.end(), program.inputs.begin(),
+                                 program.inputs.end(), isUnchanged);
+    if (!pure) throw api::ExportError("it writes to an argument, a parameter or a buffer.");
+    program.outputs.resize(results);
+    program.outputNames.resize(results);
+    return toGraph(program, deviceOf(inputs));
+  });
+}
+
 }  // namespace oge
 
 namespace onnx_grad_ext {
