@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sysconfig
+import zipfile
 
 import onnx
 import pytest
@@ -88,6 +89,20 @@ def test_exports_what_trace_made(model):
     onnx_grad_ext.trace(model, (torch.randn(2, 3),)).save("traced.pt")
     succeeds("traced.pt", "m.onnx", "--input", "x:float32:n=2,3")
     assert verify(model, "m.onnx", (torch.randn(7, 3),)).rows
+
+
+def test_exports_a_file_whose_weights_are_on_a_gpu(model):
+    """Such a file differs only in the device that its pickle names for each storage."""
+    pickled = lambda text: b"X" + len(text).to_bytes(4, "little") + text
+    with zipfile.ZipFile("m.pt") as source, zipfile.ZipFile("gpu.pt", "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            if name.endswith("data.pkl"):
+                assert pickled(b"cpu") in data
+                data = data.replace(pickled(b"cpu"), pickled(b"cuda:0"))
+            target.writestr(name, data)
+    succeeds("gpu.pt", "m.onnx", *INPUTS)
+    assert verify(model, "m.onnx", example(5)).rows
 
 
 def test_help_and_version():

@@ -4,6 +4,7 @@ PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
 """
 
 import math
+import types
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -120,12 +121,17 @@ def on_a_thread(x):
     return x
 
 
+TABLES = types.SimpleNamespace(scales={9: 2.0}, shapes={(9, 6)})
+
 REFUSED = {
     "a raise that is handled": handled,
     "thread": on_a_thread,
     "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
     "in a set": lambda x: x if x.shape[0] in {7, 8} else -x,
     "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
+    "as a key that is missing": lambda x: x * {9: 2}.get(x.shape[0], 3),
+    "missing from an attribute": lambda x: x * TABLES.scales.get(x.size(0) + 1, 3),
+    "a shape that is missing": lambda x: x if tuple(x.shape) in TABLES.shapes else -x,
     "iteration": lambda x: sum(row for row in x),
     "range": lambda x: sum(x[i] for i in range(x.shape[0])),
     "range before a slice": loop_then_slice,

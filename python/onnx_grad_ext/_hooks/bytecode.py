@@ -137,10 +137,3 @@ def _only_warns(flow: _Flow, taken: int, other: int) -> bool:
     first = flow.steps[flow.landing(taken) : flow.landing(taken) + 3]
     warns = any(isinstance(step.argval, str) and step.argval in _MESSAGES for step in first)
     return warns and flow.raises_or_joins(taken, other)
-
-
-def is_a_test_for_constants(frame: types.FrameType) -> bool:
-    """Whether the frame is at `x in {...}`, and that is more than a check."""
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    tests = steps[-1].opname == "CONTAINS_OP" and isinstance(steps[-2].argval, frozenset)
-    return tests and not is_only_a_check(frame, True)

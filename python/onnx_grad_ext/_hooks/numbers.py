@@ -14,7 +14,7 @@ import torch
 
 from .. import _C
 from . import origin
-from .bytecode import is_a_test_for_constants
+from .lookups import might_find_a_number
 from .patches import Function, Patches, paused, refuse, when_listening
 
 
@@ -28,11 +28,11 @@ class Number(torch.Tensor):
 
     def __hash__(self) -> int:
         """A dict or a set that holds the example's value then compares, which is a branch."""
-        if _C.listening() and is_a_test_for_constants(origin.caller()):
+        if _C.listening() and might_find_a_number(origin.caller()):
             refuse(
                 "a Python branch",
-                "it looks for a dynamic number in a set, and the graph would keep the example's "
-                "answer",
+                "it looks for a dynamic number in a dict or a set, and the graph would keep the "
+                "example's answer",
                 "Remove the branch, script the function, or do not declare that axis dynamic.",
             )
         return hash(example_of(self))
