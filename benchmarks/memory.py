@@ -18,20 +18,21 @@ import numpy as np
 import onnxruntime
 
 
-def session(path: str, threads: int) -> onnxruntime.InferenceSession:
+def session(path: str, threads: int, pattern: bool = True) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
+    options.enable_mem_pattern = pattern
     options.log_severity_level = 4
     # Idle threads would otherwise spin while the next contender is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def peak_megabytes(subject: str, threads: int) -> float | None:
+def peak_megabytes(subject: str, threads: int, pattern: bool = True) -> float | None:
     """`subject` is a workload's name, for eager PyTorch, or a file with its inputs in FILE.npz."""
     if platform.libc_ver()[0] != "glibc":
         return None
-    command = [sys.executable, __file__, subject, str(threads)]
+    command = [sys.executable, __file__, subject, str(threads), str(int(pattern))]
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -40,6 +41,7 @@ def _status(field: str) -> int:
 
 
 def _measure(load: Callable[[], Callable[[], object]]) -> float:
+    load()()  # What the library sets up on first use does not count.
     trim = functools.partial(ctypes.CDLL(None).malloc_trim, 0)
     trim()
     before = _status("RssAnon")
@@ -51,11 +53,11 @@ def _measure(load: Callable[[], Callable[[], object]]) -> float:
     return (_status("VmHWM") - _status("RssFile") - before) / 1e6
 
 
-def _main(subject: str, threads: int) -> float:
+def _main(subject: str, threads: int, pattern: bool) -> float:
     if subject.endswith(".onnx"):
         return _measure(
             lambda: functools.partial(
-                session(subject, threads).run, None, dict(np.load(f"{subject}.npz"))
+                session(subject, threads, pattern).run, None, dict(np.load(f"{subject}.npz"))
             )
         )
     import torch
@@ -67,9 +69,8 @@ def _main(subject: str, threads: int) -> float:
         return functools.partial(workload.model, *workload.timed)
 
     torch.set_num_threads(threads)
-    load()()  # What is imported on first use does not count.
     return _measure(load)
 
 
 if __name__ == "__main__":
-    print(_main(sys.argv[1], int(sys.argv[2])))
+    print(_main(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "1"))

@@ -25,6 +25,7 @@ LABELS = {
 class Result:
     milliseconds: float | None = None
     peak_megabytes: float | None = None
+    unpatterned_megabytes: float | None = None  # With enable_mem_pattern off.
     export_seconds: float | None = None
     file_megabytes: float | None = None
     fixed_sizes: bool = False  # It is right only at the example's sizes.
@@ -51,7 +52,8 @@ def _cell(result: Result, field: str) -> str:
 
 
 def _table(results: Results, field: str, title: str, *, ratios: bool) -> str:
-    names = [name for name in _contenders(results) if ratios or name != "eager"]
+    measured = lambda name: any(getattr(row[name], field) for row in results.values())
+    names = [name for name in _contenders(results) if measured(name)]
     lines = [_row(title, *map(LABELS.get, names)), _row("---", *["---:"] * len(names))]
     for workload, row in results.items():
         lines.append(_row(workload, *(_cell(row[name], field) for name in names)))
@@ -84,6 +86,7 @@ def markdown(results: Results, threads: int) -> str:
         _machine(threads),
         _table(results, "milliseconds", "Time, ms", ratios=True),
         _table(results, "peak_megabytes", "Peak memory, MB", ratios=True),
+        _table(results, "unpatterned_megabytes", "With `enable_mem_pattern` off, MB", ratios=True),
         _table(results, "export_seconds", "Export, s", ratios=False),
         _table(results, "file_megabytes", "File, MB", ratios=False),
     ]

@@ -96,6 +96,11 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, R
         row[contender].milliseconds = milliseconds
     for contender, subject in subjects.items():
         row[contender].peak_megabytes = memory.peak_megabytes(subject, options.threads)
+    if "ours" in subjects:
+        row["eager"].unpatterned_megabytes = row["eager"].peak_megabytes
+        row["ours"].unpatterned_megabytes = memory.peak_megabytes(
+            subjects["ours"], options.threads, pattern=False
+        )
     for contender, result in row.items():
         found = [f"{k}={v:.3g}" for k, v in dataclasses.asdict(result).items() if type(v) is float]
         print(f"{name} {contender}:", result.reason or " ".join(found), file=sys.stderr)
