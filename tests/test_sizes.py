@@ -4,8 +4,8 @@ PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
 """
 
 import math
-import types
 import threading
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from math import sqrt

@@ -32,7 +32,9 @@ std::vector<jit::Node*> nodesOf(jit::Graph& graph) {
 
 /// An effect that a rewritten graph would not have, other than a write to a tensor.
 bool hasEffect(const jit::Node& node) {
-  if (node.kind() == c10::prim::SetAttr || node.kind() == c10::prim::Print) return true;
+  if (node.kind() == c10::prim::Print) return true;
+  if (node.kind() == c10::prim::SetAttr)
+    return node.input(0)->node()->kind() != c10::prim::CreateObject;
   const c10::FunctionSchema* schema = node.maybeSchema();
   if (schema == nullptr || !schema->is_mutable() || node.inputs().empty() ||
       node.input(0)->type()->kind() != c10::TypeKind::ListType) {
@@ -42,13 +44,24 @@ bool hasEffect(const jit::Node& node) {
   return maker != c10::prim::ListConstruct && maker != c10::aten::list && maker != c10::aten::size;
 }
 
+/// Such a graph may have a way of its own for InferenceMode, which a rewritten one would not take.
+bool asksAboutAutograd(const jit::Node& node) {
+  const std::string_view name = node.kind().toQualString();
+  if (name != "aten::is_grad_enabled" && name != "prim::requires_grad") return false;
+  return std::ranges::any_of(node.output()->uses(), [](const jit::Use& use) {
+    return use.user->kind() != c10::Symbol::aten("set_grad_enabled");
+  });
+}
+
 /// A graph that has been profiled has run under this mode as it is, and so needs nothing.
 bool needsThePass(jit::Graph& graph) {
   if (!c10::InferenceMode::is_enabled()) return false;
   bool differentiates = false;
   for (const jit::Node* node : nodesOf(graph)) {
     const std::string_view name = node->kind().toQualString();
-    if (node->kind() == c10::prim::profile || hasEffect(*node)) return false;
+    if (node->kind() == c10::prim::profile || hasEffect(*node) || asksAboutAutograd(*node)) {
+      return false;
+    }
     differentiates = differentiates || name == "aten::grad" || name == "aten::backward";
   }
   return differentiates;

@@ -159,8 +159,8 @@ class Planner {
           continue;
         }
         indices[x] = activations_.size();
-        const bool repeatable = isRepeatable(*node) && !exact.contains(x);
-        activations_.push_back({x, estimate.bytes(x), repeatable ? work : kPlusInfinity, operands});
+        activations_.push_back({.value = x, .bytes = estimate.bytes(x), .operands = operands});
+        if (isRepeatable(*node) && !exact.contains(x)) activations_.back().work = work;
       }
     }
     for (const Activation& each : activations_) keptBytes_ += each.readBackwards ? each.bytes : 0;

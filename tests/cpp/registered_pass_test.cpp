@@ -145,6 +145,19 @@ def forward(self, x):
   EXPECT_THAT(module.attr("seen").toIntVector(), testing::ElementsAre(3));
 }
 
+TEST_F(RegisteredPass, KeepsAScriptsOwnWayForInference) {
+  const auto module = scriptModule(R"(
+def forward(self, x):
+    if not torch.is_grad_enabled():
+        return x
+    x = x.detach().requires_grad_()
+    x.sin().sum().backward()
+    return x.grad
+)");
+  const Tensor x = normal({3});
+  expectClose(infer(module, {x}), {x});
+}
+
 TEST_F(RegisteredPass, LeavesHistoryToAutograd) {
   const auto module = scriptModule(R"(
 def forward(self, y, x):

@@ -39,7 +39,7 @@ def _operands(frame: types.FrameType, steps: list[dis.Instruction]) -> Iterator[
 
 
 def might_find_a_number(frame: types.FrameType) -> bool:
-    """Whether the frame is at `in` or `.get`, of a table with numbers for keys, and not to check."""
+    """Whether the frame branches on `in` or `.get` of a table that has numbers for keys."""
     *before, present = (s for s in dis.get_instructions(frame.f_code) if s.offset <= frame.f_lasti)
     inside = lambda step: not step.opname.startswith(_BETWEEN_EXPRESSIONS)
     steps = list(itertools.takewhile(inside, reversed(before)))[::-1]
