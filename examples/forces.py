@@ -3,9 +3,11 @@
 import tempfile
 from pathlib import Path
 
-import onnxruntime
 import torch
 from torch import nn
+
+# isort: split
+import onnxruntime
 
 import onnx_grad_ext  # noqa: F401 (the import is all that it takes)
 
