@@ -51,13 +51,11 @@ def _cell(result: Result, field: str) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 1 else 2}f}" + "†" * result.fixed_sizes
 
 
-def _table(results: Results, field: str, title: str, *, ratios: bool) -> str:
-    measured = lambda name: any(getattr(row[name], field) for row in results.values())
-    names = [name for name in _contenders(results) if measured(name)]
+def _table(results: Results, field: str, title: str, names: list[str]) -> str:
     lines = [_row(title, *map(LABELS.get, names)), _row("---", *["---:"] * len(names))]
     for workload, row in results.items():
         lines.append(_row(workload, *(_cell(row[name], field) for name in names)))
-    if ratios and "ours" in names:
+    if "eager" in names and "ours" in names:
         means = []
         for name in names:
             pairs = [(getattr(r["ours"], field), getattr(r[name], field)) for r in results.values()]
@@ -82,13 +80,16 @@ def _machine(threads: int) -> str:
 
 
 def markdown(results: Results, threads: int) -> str:
+    names = _contenders(results)
+    exported = [name for name in names if name != "eager"]
+    pair = [name for name in names if name in ("eager", "ours")]
     parts = [
         _machine(threads),
-        _table(results, "milliseconds", "Time, ms", ratios=True),
-        _table(results, "peak_megabytes", "Peak memory, MB", ratios=True),
-        _table(results, "unpatterned_megabytes", "With `enable_mem_pattern` off, MB", ratios=True),
-        _table(results, "export_seconds", "Export, s", ratios=False),
-        _table(results, "file_megabytes", "File, MB", ratios=False),
+        _table(results, "milliseconds", "Time, ms", names),
+        _table(results, "peak_megabytes", "Peak memory, MB", names),
+        _table(results, "unpatterned_megabytes", "With `enable_mem_pattern` off, MB", pair),
+        _table(results, "export_seconds", "Export, s", exported),
+        _table(results, "file_megabytes", "File, MB", exported),
     ]
     if any(result.fixed_sizes for row in results.values() for result in row.values()):
         parts.append("† Only with every size fixed.")
