@@ -88,4 +88,16 @@ torch::jit::Module toFlatModule(const Program& optimised, const Inputs& inputs,
   return toModule(optimised, flatInterface(optimised), deviceOf(inputs), options.method);
 }
 
+std::vector<torch::jit::Node*> nodesOf(torch::jit::Block& block) {
+  std::vector<torch::jit::Node*> nodes;
+  for (torch::jit::Node* node : block.nodes()) {
+    nodes.push_back(node);
+    for (torch::jit::Block* inner : node->blocks()) {
+      const std::vector<torch::jit::Node*> nested = nodesOf(*inner);
+      nodes.insert(nodes.end(), nested.begin(), nested.end());
+    }
+  }
+  return nodes;
+}
+
 }  // namespace oge

@@ -26,4 +26,7 @@ at::Device deviceOf(const onnx_grad_ext::Inputs& inputs);
 torch::jit::Module toFlatModule(const Program& optimised, const onnx_grad_ext::Inputs& inputs,
                                 const onnx_grad_ext::Options& options);
 
+/// The nodes of a block and of those inside it, in order, as a list that outlasts changes to them.
+std::vector<torch::jit::Node*> nodesOf(torch::jit::Block& block);
+
 }  // namespace oge

@@ -124,9 +124,7 @@ torch::jit::Module moduleCopy(const torch::jit::Module& module) {
 /// A script that was made on a GPU names that device, which this machine may lack.
 void moveToCpu(torch::jit::Block& block) {
   namespace jit = torch::jit;
-  // A copy of the list, since nodes are added.
-  for (jit::Node* node : std::vector<jit::Node*>(block.nodes().begin(), block.nodes().end())) {
-    for (jit::Block* nested : node->blocks()) moveToCpu(*nested);
+  for (jit::Node* node : nodesOf(block)) {
     if (node->outputs().size() != 1) continue;
     const jit::WithInsertPoint here(node);
     jit::Graph& graph = *block.owningGraph();

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 
+#include "api/common.h"
 #include "api/inference_call.h"
 
 namespace oge {
@@ -16,19 +17,6 @@ namespace jit = torch::jit;
 
 c10::Symbol bodyAttribute() { return c10::Symbol::attr("body"); }
 c10::Symbol argumentsAttribute() { return c10::Symbol::attr("arguments"); }
-
-void collectNodes(jit::Block& block, std::vector<jit::Node*>& nodes) {
-  for (jit::Node* node : block.nodes()) {
-    nodes.push_back(node);
-    for (jit::Block* inner : node->blocks()) collectNodes(*inner, nodes);
-  }
-}
-
-std::vector<jit::Node*> nodesOf(jit::Graph& graph) {
-  std::vector<jit::Node*> nodes;
-  collectNodes(*graph.block(), nodes);
-  return nodes;
-}
 
 /// An effect that a rewritten graph would not have, other than a write to a tensor.
 bool hasEffect(const jit::Node& node) {
@@ -57,7 +45,7 @@ bool asksAboutAutograd(const jit::Node& node) {
 bool needsThePass(jit::Graph& graph) {
   if (!c10::InferenceMode::is_enabled()) return false;
   bool differentiates = false;
-  for (const jit::Node* node : nodesOf(graph)) {
+  for (const jit::Node* node : nodesOf(*graph.block())) {
     const std::string_view name = node->kind().toQualString();
     if (node->kind() == c10::prim::profile || hasEffect(*node) || asksAboutAutograd(*node)) {
       return false;
@@ -76,7 +64,7 @@ using Attribute = std::pair<size_t, std::string>;
 std::vector<Attribute> liftAttributes(jit::Graph& graph) {
   std::vector<Attribute> lifted;
   std::map<Attribute, jit::Value*> inputs;
-  for (jit::Node* node : nodesOf(graph)) {
+  for (jit::Node* node : nodesOf(*graph.block())) {
     if (node->kind() != c10::prim::GetAttr || node->input()->node() != graph.param_node()) continue;
     const Attribute attribute{node->input()->offset(), node->s(c10::attr::name)};
     jit::Value*& input = inputs[attribute];

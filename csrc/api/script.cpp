@@ -5,7 +5,6 @@
 
 #include "api/common.h"
 #include "api/eager.h"
-#include "ir/walk.h"
 #include "passes/pipeline.h"
 #include "primitives/nodes.h"
 #include "record/self_check.h"

@@ -54,7 +54,7 @@ Program recomputeCheapValues(const Program& legalised) {
     if (old.block != root || !old.blocks.empty() || old.inputs.empty()) return {};
     Exprs operands = readCopies(old, inputs);
     if (old.origin->gradient) return operands == inputs ? Exprs{} : emitLike(old, operands);
-    if (!planned.contains(storageOf(old.result()))) return {};
+    if (!planned.contains(beforeReshapes(old.result()))) return {};
 
     Origin backwards = *old.origin;
     backwards.gradient = true;

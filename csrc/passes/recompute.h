@@ -4,8 +4,8 @@
 
 namespace oge {
 
-/// Has the backward pass compute cheap forward values again, where that frees much memory. It must
-/// be the last pass: any other would merge the two computations.
+/// Has the backward pass compute cheap forward values again, where that frees much memory. What it
+/// adds has only an ONNX form, so it is the last pass.
 Program recomputeCheapValues(const Program& legalised);
 
 }  // namespace oge

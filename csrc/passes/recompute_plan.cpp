@@ -146,7 +146,7 @@ class Planner {
       allWork_ += work;
       std::vector<size_t> operands;
       for (const Expr x : node->dependencies()) {
-        const auto found = indices.find(storageOf(x));
+        const auto found = indices.find(beforeReshapes(x));
         if (found != indices.end()) operands.push_back(found->second);
       }
       if (node->origin->gradient) {
@@ -252,7 +252,7 @@ class Planner {
 
 }  // namespace
 
-Expr storageOf(Expr x) {
+Expr beforeReshapes(Expr x) {
   while (x.is(prim::reshape)) x = x.node()[0];
   return x;
 }

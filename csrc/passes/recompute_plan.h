@@ -7,7 +7,7 @@
 namespace oge {
 
 /// The value whose memory x is: runtimes reshape in place.
-Expr storageOf(Expr x);
+Expr beforeReshapes(Expr x);
 
 /// The forward values that the backward pass should compute again rather than keep. None of them is
 /// a reshape.

@@ -2,6 +2,7 @@
 #include "primitives/all.h"
 #include "primitives/convolution.h"
 #include "primitives/nodes.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -30,16 +31,14 @@ Expr adjointKernel(Expr w, int64_t groups) {
   return reshape(flip(flatten(exchanged, 2), 2), exchanged.shape());
 }
 
-bool isKnownAtLoad(Expr x) { return (x.value()->varies & ~unsigned{kWithWeights}) == 0; }
-
 /// A fixed scale for each channel of g, as batch normalisation leaves, goes into a fixed kernel.
 Exprs inputWithScaledKernel(const Node& node) {
   const Expr g = node[0];
   const Expr w = node[1];
-  if (!g.is(prim::multiply) || g.dtype() != DType::Float || !isKnownAtLoad(w)) return {};
+  if (!g.is(prim::multiply) || g.dtype() != DType::Float || !isStored(w)) return {};
   for (size_t i = 0; i < 2; ++i) {
     const Expr scale = g.node()[i];
-    if (!isKnownAtLoad(scale) || g.node()[1 - i].shape() != g.shape()) continue;
+    if (!isStored(scale) || g.node()[1 - i].shape() != g.shape()) continue;
     const Shape channels = withSize(Shape(g.shape().size(), 1), 1, w.size(0));
     if (broadcastShapes(scale.shape(), channels) != channels) continue;
     Exprs inputs = node.inputs;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import itertools
 import types
@@ -38,13 +39,20 @@ def _operands(frame: types.FrameType, steps: list[dis.Instruction]) -> Iterator[
             yield (value := step.argval if step.opname == "LOAD_CONST" else None)
 
 
-def might_find_a_number(frame: types.FrameType) -> bool:
-    """Whether the frame branches on `in` or `.get` of a table that has numbers for keys."""
-    *before, present = (s for s in dis.get_instructions(frame.f_code) if s.offset <= frame.f_lasti)
+@functools.lru_cache(maxsize=4096)
+def _search(code: types.CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions that lead up to an `in` or a `.get` at this offset. Otherwise none."""
+    *before, present = (s for s in dis.get_instructions(code) if s.offset <= offset)
     inside = lambda step: not step.opname.startswith(_BETWEEN_EXPRESSIONS)
     steps = list(itertools.takewhile(inside, reversed(before)))[::-1]
     gets = "CALL" in present.opname and any(step.argval == "get" for step in steps)
-    if not gets and present.opname != "CONTAINS_OP":
+    return steps if gets or present.opname == "CONTAINS_OP" else []
+
+
+def might_find_a_number(frame: types.FrameType) -> bool:
+    """Whether the frame branches on `in` or `.get` of a table that has numbers for keys."""
+    steps = _search(frame.f_code, frame.f_lasti)
+    if not steps:
         return False
     literal = any(s.opname in ("BUILD_MAP", "BUILD_CONST_KEY_MAP") and s.arg for s in steps)
     tables = (x for x in _operands(frame, steps) if isinstance(x, dict | set | frozenset))
