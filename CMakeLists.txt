@@ -28,7 +28,7 @@ endfunction()
 
 # The core comes in three parts, which differ in what they may include and how hard they are
 # optimised. An export's time goes into the graph and the passes; the rest runs once a call.
-sources_in(sources ir passes onnx)
+sources_in(sources ir passes backends/onnx)
 add_library(oge_graph OBJECT ${sources})
 oge_configure(oge_graph OPTIMISE 2 PRECOMPILE cmake/precompiled_std.h)
 
@@ -36,7 +36,7 @@ sources_in(sources primitives ops)
 add_library(oge_rules OBJECT ${sources})
 oge_configure(oge_rules OPTIMISE 1 PRECOMPILE cmake/precompiled_std.h)
 
-sources_in(sources record torchscript api)
+sources_in(sources backends/aten pipeline staging frontends api plugin)
 add_library(oge_torch OBJECT ${sources})
 oge_configure(oge_torch OPTIMISE 1 PRECOMPILE cmake/precompiled_torch.h)
 target_link_libraries(oge_torch PRIVATE onnx_grad_ext::torch)

@@ -17,8 +17,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from layers import WITHOUT_TORCH, layer_of
+
 ROOT = Path(__file__).resolve().parents[1]
-WITHOUT_TORCH = {"ir", "onnx", "ops", "passes", "primitives"}
 
 PRIVATE_PART = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | re.S)
 # In formatted code, only a definition at namespace scope starts in the first column. An alias may
@@ -31,10 +32,8 @@ DEFINITION = re.compile(
 
 
 def kind_of(path: Path) -> str:
-    top, folder = path.relative_to(ROOT).parts[:2]
-    if top == "csrc" and folder == "writer":
-        return "writer"
-    return "plain" if top == "csrc" and folder in WITHOUT_TORCH else "torch"
+    layer = layer_of(path.relative_to(ROOT).as_posix().removeprefix("csrc/"))
+    return "writer" if layer == "writer" else "plain" if layer in WITHOUT_TORCH else "torch"
 
 
 def flags_for(kind: str) -> list[str]:

@@ -16,11 +16,10 @@ from torch.jit._trace import trace as jit_trace
 from torch.utils import _pytree as pytree
 
 import onnx_grad_ext
-from onnx_grad_ext import _export
 
 __all__ = ["jit_load", "jit_save", "jit_trace", "script"]
 
-#: The two calls. A third route, "direct", skips PyTorch's own attempt, so it serves any model.
+#: The two calls: with dynamo=False, and plain.
 ROUTES = ("legacy", "default")
 
 
@@ -58,17 +57,7 @@ def as_module(model):
     return model if is_exportable else Fn(model)
 
 
-@contextlib.contextmanager
-def always_ours():
-    before = _export._is_ours_from_the_start
-    _export._is_ours_from_the_start = lambda model: True
-    try:
-        yield
-    finally:
-        _export._is_ours_from_the_start = before
-
-
-def export(model, args, dynamic=None, route="direct", **options):
+def export(model, args, dynamic=None, route="legacy", **options):
     """The model as a checked ModelProto. `dynamic` is {tensor's position: {axis: name}}."""
     model, dynamic = as_module(model), dynamic or {}
     names = [f"in{i}" for i in range(len(tensors(args)))]
@@ -78,10 +67,9 @@ def export(model, args, dynamic=None, route="direct", **options):
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         if route != "default":
             file = io.BytesIO()
-            with always_ours() if route == "direct" else contextlib.nullcontext():
-                torch.onnx.export(
-                    model, args, file, dynamo=False, input_names=names, dynamic_axes=axes, **options
-                )
+            torch.onnx.export(
+                model, args, file, dynamo=False, input_names=names, dynamic_axes=axes, **options
+            )
             proto = onnx.load_from_string(file.getvalue())
         else:
             if isinstance(model, torch.jit.ScriptModule | torch._C.ScriptFunction):
@@ -92,6 +80,7 @@ def export(model, args, dynamic=None, route="direct", **options):
                     shapes[tensors(args)[i]] = dict.fromkeys(each, torch.export.Dim.DYNAMIC)
                 options["dynamic_shapes"] = shapes.dynamic_shapes(model, args)
             proto = torch.onnx.export(model, args, input_names=names, **options).model_proto
+    assert proto.producer_name == "onnx_grad_ext", "PyTorch's own exporter was left to it"
     onnx.checker.check_model(proto, full_check=True)
     return proto
 
@@ -128,7 +117,7 @@ def eager(model, args):
     return [y.detach().clone() for y in tensors(model(*copies(args)))]
 
 
-def check(model, inputs, dynamic=None, route="direct", tolerance=1e-4, **options):
+def check(model, inputs, dynamic=None, route="legacy", tolerance=1e-4, **options):
     """Exports on the first of `inputs`, compares on all of them, and returns the ModelProto."""
     proto = export(model, inputs[0], dynamic, route, **options)
     runtime = session(proto)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "record/recorder.h"
+#include "frontends/eager/recorder.h"
 
 namespace oge {
 namespace {

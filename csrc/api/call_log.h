@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "record/storage.h"
+#include "frontends/eager/storage.h"
 
 namespace oge {
 

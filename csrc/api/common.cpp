@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "passes/pipeline.h"
-#include "torchscript/emit.h"
+#include "backends/aten/script_module.h"
+#include "backends/onnx/lower.h"
 
 namespace oge {
 
@@ -26,20 +26,12 @@ std::vector<Axis> axesOf(const Input& input) {
 
 void checkInputs(const Inputs& inputs) {
   std::set<std::string> names;
-  std::map<std::string, int64_t> sizes;
   for (const Input& input : inputs) {
     if (input.name.empty()) throw ExportError("every input needs a name.");
     if (!names.insert(input.name).second) {
       throw ExportError("two inputs are named '" + input.name + "'.");
     }
     if (!input.example.defined()) throw ExportError("input '" + input.name + "' has no example.");
-    for (const Axis& axis : axesOf(input)) {
-      const int64_t first = sizes.emplace(axis.name, axis.size).first->second;
-      if (axis.name.empty() || first == axis.size) continue;
-      throw ExportError("the dynamic size '" + axis.name + "' is given as both " +
-                        std::to_string(first) + " and " + std::to_string(axis.size) +
-                        ". Sizes that may differ need different names.");
-    }
   }
 }
 

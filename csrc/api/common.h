@@ -9,7 +9,7 @@
 
 namespace oge {
 
-/// Throws unless the inputs have names and examples, and their dynamic axes make sense.
+/// Throws unless the inputs have names and examples.
 void checkInputs(const onnx_grad_ext::Inputs& inputs);
 std::vector<Axis> axesOf(const onnx_grad_ext::Input& input);
 onnx_grad_ext::Tensors examplesOf(const onnx_grad_ext::Inputs& inputs);

@@ -8,89 +8,27 @@
 #include <sstream>
 
 #include "api/common.h"
+#include "backends/aten/tensors.h"
+#include "frontends/torchscript/arguments.h"
 
 namespace oge {
 namespace {
 
 using onnx_grad_ext::Tensors;
 
-/// Makes the arguments of a call from a flat list of tensors.
-class Dealer {
- public:
-  explicit Dealer(const Tensors& tensors) : tensors_(tensors) {}
-
-  std::vector<c10::IValue> deal(c10::ArrayRef<c10::Argument> arguments) {
-    size_t reserved = 0;
-    for (const c10::Argument& argument : arguments) reserved += needed(argument);
-    const size_t least = reserved;
-    std::vector<c10::IValue> values;
-    if (tensors_.size() >= least) {
-      for (const c10::Argument& argument : arguments) {
-        reserved -= needed(argument);
-        const bool leftOut = argument.default_value() && !available(argument.type(), reserved);
-        values.push_back(leftOut ? *argument.default_value() : take(argument.type(), reserved));
-      }
-    }
-    if (tensors_.size() >= least && left() == 0) return values;
-    std::string names;
-    for (const c10::Argument& argument : arguments) {
-      names += (names.empty() ? "" : ", ") + argument.name() + ": " + argument.type()->repr_str();
-    }
-    throw onnx_grad_ext::ExportError("the inputs do not fit: the model takes (" + names +
-                                     "), but the number of inputs given is " +
-                                     std::to_string(tensors_.size()) + ".");
+c10::IValue toValue(const Dealt& dealt, const Tensors& inputs) {
+  if (dealt.kind == Dealt::Kind::Fixed) return dealt.value;
+  if (dealt.kind == Dealt::Kind::Tensor) return inputs[dealt.input];
+  if (dealt.kind == Dealt::Kind::Number) {
+    return inputs[dealt.input].to(toScalarType(dealt.dtype)).item();
   }
-
- private:
-  static size_t needed(const c10::TypePtr& type) {
-    if (type->cast<c10::ListType>() || type->cast<c10::OptionalType>()) return 0;
-    if (!type->cast<c10::TupleType>()) return 1;
-    size_t count = 0;
-    for (const c10::TypePtr& item : type->containedTypes()) count += needed(item);
-    return count;
-  }
-  static size_t needed(const c10::Argument& argument) {
-    return argument.default_value() ? 0 : needed(argument.type());
-  }
-  size_t left() const { return tensors_.size() - next_; }
-
-  /// `reserved` tensors are left for what comes later.
-  c10::IValue take(const c10::TypePtr& type, size_t reserved) {
-    if (const auto tuple = type->cast<c10::TupleType>()) {
-      reserved += needed(type);
-      std::vector<c10::IValue> items;
-      for (const c10::TypePtr& item : tuple->elements()) {
-        reserved -= needed(item);
-        items.push_back(take(item, reserved));
-      }
-      return c10::ivalue::Tuple::createNamed(std::move(items), tuple);
-    }
-    if (const auto list = type->cast<c10::ListType>()) {
-      const c10::TypePtr& item = list->getElementType();
-      c10::impl::GenericList items(item);
-      while (available(item, reserved)) items.push_back(take(item, reserved));
-      return items;
-    }
-    if (const auto optional = type->cast<c10::OptionalType>()) {
-      const c10::TypePtr& item = optional->getElementType();
-      return available(item, reserved) ? take(item, reserved) : c10::IValue();
-    }
-    const at::Tensor& tensor = tensors_.at(next_++);
-    if (type->cast<c10::TensorType>()) return tensor;
-    if (tensor.dim() == 0 && type->cast<c10::IntType>()) return tensor.item<int64_t>();
-    if (tensor.dim() == 0 && type->cast<c10::FloatType>()) return tensor.item<double>();
-    if (tensor.dim() == 0 && type->cast<c10::BoolType>()) return tensor.item<bool>();
-    throw onnx_grad_ext::ExportError(
-        "the inputs do not fit: input number " + std::to_string(next_) +
-        " cannot stand for an argument of type " + type->repr_str() + ".");
-  }
-  bool available(const c10::TypePtr& type, size_t reserved) const {
-    return left() >= reserved + std::max<size_t>(needed(type), 1);
-  }
-
-  const Tensors& tensors_;
-  size_t next_ = 0;
-};
+  std::vector<c10::IValue> items;
+  for (const Dealt& item : dealt.items) items.push_back(toValue(item, inputs));
+  if (dealt.kind == Dealt::Kind::Tuple) return c10::ivalue::Tuple::createNamed(items, dealt.type);
+  c10::impl::GenericList list(dealt.type->containedType(0));
+  for (const c10::IValue& item : items) list.push_back(item);
+  return list;
+}
 
 void flattenResult(const c10::IValue& value, Tensors& tensors) {
   if (value.isTensor()) {
@@ -154,7 +92,10 @@ std::string causeOf(const std::exception& error) {
 /// A module, where there is one, is the function's first argument.
 Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* module,
                     const Tensors& inputs) {
-  const c10::ArrayRef<c10::Argument> arguments = function.getSchema().arguments();
+  std::vector<GivenInput> given;
+  for (const at::Tensor& x : inputs) given.push_back({toDType(x.scalar_type()), x.dim()});
+  const c10::ArrayRef<c10::Argument> formals = function.getSchema().arguments();
+  const std::vector<Dealt> arguments = dealInputs(formals.slice(module != nullptr ? 1 : 0), given);
   const auto graph = torch::jit::toGraphFunction(function).graph()->copy();
   torch::jit::Inline(*graph);
   moveToCpu(*graph->block());
@@ -165,9 +106,9 @@ Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* mo
       const bool needed = x.is_floating_point() && needsGrad(copies.size());
       copies.push_back(privateCopy(x.cpu(), needed || x.requires_grad()));
     }
-    std::vector<c10::IValue> stack =
-        Dealer(copies).deal(arguments.slice(module != nullptr ? 1 : 0));
-    if (module != nullptr) stack.insert(stack.begin(), moduleCopy(*module)._ivalue());
+    std::vector<c10::IValue> stack;
+    if (module != nullptr) stack.emplace_back(moduleCopy(*module)._ivalue());
+    for (const Dealt& argument : arguments) stack.push_back(toValue(argument, copies));
     const torch::jit::GraphOptimizerEnabledGuard asWritten(false);
     try {
       onCpu.run(stack);

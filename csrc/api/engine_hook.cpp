@@ -5,8 +5,8 @@
 
 #include <atomic>
 
-#include "record/bindings.h"
-#include "record/engine.h"
+#include "frontends/eager/bindings.h"
+#include "frontends/eager/engine.h"
 
 namespace oge {
 namespace {

@@ -7,8 +7,9 @@
 
 #include "api/common.h"
 #include "api/engine_hook.h"
-#include "passes/pipeline.h"
-#include "record/self_check.h"
+#include "frontends/eager/recorder.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/self_check.h"
 
 namespace oge {
 namespace {
@@ -21,7 +22,7 @@ struct Run {
     api::Tensors arguments;
     for (const api::Input& input : inputs) {
       arguments.push_back(privateCopy(input.example, input.example.requires_grad()));
-      recorder.addInput(arguments.back(), input.name, axesOf(input));
+      recorder.addInput(arguments.back(), input.name, axesOf(input), InputList::OnClash::Refuse);
     }
     for (const auto& [name, tensor] : function.weights()) recorder.addWeight(tensor, name);
 
@@ -77,7 +78,6 @@ api::Inputs secondInputs(const api::Inputs& inputs, const api::Options& options)
     throw api::ExportError(
         "Options::secondExample must be like the example, but differ in every dynamic size.");
   }
-  checkInputs(second);
   return second;
 }
 

@@ -5,12 +5,13 @@
 
 #include "api/common.h"
 #include "api/eager.h"
-#include "passes/pipeline.h"
+#include "backends/aten/script_module.h"
+#include "backends/aten/tensors.h"
+#include "frontends/torchscript/import.h"
+#include "ir/inputs.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/self_check.h"
 #include "primitives/nodes.h"
-#include "record/self_check.h"
-#include "record/tensors.h"
-#include "torchscript/emit.h"
-#include "torchscript/import.h"
 
 namespace oge {
 namespace {
@@ -44,19 +45,12 @@ Script scriptOf(const std::shared_ptr<torch::jit::Graph>& graph) {
 }
 
 Exprs declareInputs(const api::Inputs& inputs) {
-  std::map<std::string, Expr> sizes;
-  Exprs declared;
+  InputList declared;
   for (const api::Input& each : inputs) {
-    std::vector<Axis> axes = axesOf(each);
-    for (Axis& axis : axes) {
-      if (sizes.contains(axis.name)) axis.sameAs = sizes.at(axis.name);
-    }
-    declared.push_back(input(each.name, toDType(each.example.scalar_type()), axes));
-    for (size_t i = 0; i < axes.size(); ++i) {
-      if (!axes[i].name.empty()) sizes.emplace(axes[i].name, declared.back().shape()[i]);
-    }
+    declared.add(each.name, toDType(each.example.scalar_type()), axesOf(each),
+                 InputList::OnClash::Refuse);
   }
-  return declared;
+  return declared.values();
 }
 
 template <class Emit>
@@ -64,11 +58,12 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
              const Emit& emit) {
   checkInputs(inputs);
   const c10::InferenceMode withAutograd(false);
-  // libtorch goes first: of inputs that do not fit, it has the clearest account.
-  const api::Tensors expected = options.check ? script.run(examplesOf(inputs)) : api::Tensors();
   Builder builder;
   const Builder::Use use(builder);
-  Program program = script.import(declareInputs(inputs));
+  const Exprs declared = declareInputs(inputs);
+  // libtorch goes first: of inputs that do not fit, it has the clearest account.
+  const api::Tensors expected = options.check ? script.run(examplesOf(inputs)) : api::Tensors();
+  Program program = script.import(declared);
   program.outputNames = outputNames(inputs, options, program.outputs.size());
   const Program optimised = optimise(program);
   if (options.check) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <deque>
-#include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -68,9 +67,7 @@ Ints levelsOf(const Node& node, const Exprs& dependencies) {
   for (const Expr x : dependencies) {
     levels.insert(levels.end(), x.value()->levels.begin(), x.value()->levels.end());
   }
-  const std::string_view name = node.op->name;
-  if (name == "enter_map") levels.push_back(node[1].node().id);
-  if (name == "exit_map") std::erase(levels, node[1].node().id);
+  if (node.op->levels != nullptr) node.op->levels(node, levels);
   std::sort(levels.begin(), levels.end());
   levels.erase(std::unique(levels.begin(), levels.end()), levels.end());
   return levels;
@@ -124,7 +121,7 @@ struct Builder::State {
     Node& node = nodes.emplace_back(std::move(made));
     const Exprs dependencies = node.dependencies();
     const bool active =
-        node.op->name == std::string_view("tap") ||
+        node.op->alwaysActive ||
         (node.op->differentiable() &&
          std::any_of(dependencies.begin(), dependencies.end(), [](Expr x) { return x.active(); }));
     const uint8_t varies = variesOf(node, dependencies);

@@ -1,5 +1,7 @@
 #include "ir/error.h"
 
+#include <regex>
+
 #include "ir/builder.h"
 
 namespace oge {
@@ -16,10 +18,18 @@ std::string compose(const Origin& origin, const std::string& problem, const std:
   return text + ".";
 }
 
+std::string summarise(const Origin& origin, const std::string& problem) {
+  static const std::regex fileAndLine(R"(([^/\\:]{1,255}:\d+)(?: in |:  |$))");
+  std::smatch found;
+  if (!std::regex_search(origin.location, found, fileAndLine)) return problem;
+  return problem + ", at " + found.str(1);
+}
+
 }  // namespace
 
 Refusal::Refusal(const Origin& origin, const std::string& problem, const std::string& advice)
-    : ExportError(compose(origin, problem, advice)) {}
+    : ExportError(compose(origin, problem, advice)),
+      summary_(std::make_shared<const std::string>(summarise(origin, problem))) {}
 
 void refuse(const std::string& problem, const std::string& advice) {
   throw Refusal(Builder::current().origin(), problem, advice);

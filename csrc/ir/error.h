@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "onnx_grad_ext/error.h"
@@ -18,6 +19,14 @@ struct Origin {
 class Refusal : public onnx_grad_ext::ExportError {
  public:
   Refusal(const Origin& origin, const std::string& problem, const std::string& advice);
+
+  /// The problem, and the name and line of the source file: what an exported file may repeat. It
+  /// has no folder and no source text.
+  const std::string& summary() const { return *summary_; }
+
+ private:
+  /// Shared, since copying an exception must not throw.
+  std::shared_ptr<const std::string> summary_;
 };
 
 /// Throws a Refusal for the call that is being built. `problem` is a clause with no full stop.

@@ -20,8 +20,7 @@ const T& attribute(const Node& node, const char* name) {
 /// The "value" of the scalar constant that x is, or is an expansion of.
 const Attribute* uniformValue(Expr x) {
   if (!x) return nullptr;
-  const std::string_view expand = "expand";
-  while (x.node().op->name == expand) x = x.node()[0];
+  while (x.node().op->repeats) x = x.node()[0];
   if (!x.is(prim::constant)) return nullptr;
   const auto found = x.node().attributes.find("value");
   return found == x.node().attributes.end() ? nullptr : &found->second;

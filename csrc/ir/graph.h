@@ -170,6 +170,8 @@ std::vector<const Node*> schedule(const Exprs& roots, const Block* block);
 
 std::string toString(const Shape& shape);
 std::string toString(const Program& program);
+/// The program itself. Under ONNX_GRAD_EXT_LOG it is printed, as what this pass has left.
+Program logged(const char* pass, Program program);
 
 }  // namespace oge
 

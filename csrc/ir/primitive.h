@@ -10,6 +10,7 @@ namespace oge {
 class AtenEmitter;
 class OnnxEmitter;
 struct AtenValue;
+struct Batch;
 
 /// What the ONNX graph may use.
 struct Target {
@@ -28,6 +29,10 @@ struct Primitive {
   bool unique = false;
   /// What the outputs vary with, beyond what the operands do.
   uint8_t varies = 0;
+  /// Every element of the output is one of the first operand's, so a uniform value stays uniform.
+  bool repeats = false;
+  /// A gradient can be asked for the outputs, whatever the operands are.
+  bool alwaysActive = false;
 
   /// The types of the outputs. The node has none yet.
   Types (*infer)(const Node&) = nullptr;
@@ -41,6 +46,12 @@ struct Primitive {
   /// Instead, for several outputs or shared work: one cotangent for each of dependencies().
   /// Entries of `g` may be undefined, but not all of them.
   Exprs (*pullback)(const Node&, const Exprs& g, const std::vector<bool>& wanted) = nullptr;
+
+  /// Changes the vmap levels that the outputs differ over. They start as those of all operands.
+  void (*levels)(const Node&, Ints& levels) = nullptr;
+  /// The outputs for all samples of a vmap at once, each with a first axis for the samples. An
+  /// element-wise primitive needs none, nor does one that can expand.
+  Exprs (*batch)(const Batch&) = nullptr;
 
   /// The same values from other primitives. It serves wherever a more direct rule is missing.
   Exprs (*expand)(const Node&) = nullptr;

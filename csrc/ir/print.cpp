@@ -1,5 +1,8 @@
 // The graph as text, for logs and messages.
+#include <cstdlib>
+#include <iostream>
 #include <sstream>
+#include <string_view>
 
 #include "ir/leaves.h"
 #include "ir/sizes.h"
@@ -81,6 +84,14 @@ std::string toString(const Program& program) {
   std::ostringstream out;
   print(out, program.outputs, Builder::current().root(), "");
   return out.str();
+}
+
+Program logged(const char* pass, Program program) {
+  const char* setting = std::getenv("ONNX_GRAD_EXT_LOG");  // NOLINT(concurrency-mt-unsafe)
+  if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
+    std::cerr << "onnx_grad_ext: after " << pass << '\n' << toString(program) << '\n';
+  }
+  return program;
 }
 
 }  // namespace oge

@@ -15,7 +15,7 @@ class Variable;
 struct Argument {
   /// A tensor, or a number (weak; a dtype is the number of its c10::ScalarType).
   Expr value;
-  /// For a tensor, where it lives. Only passes/functionalise looks at this.
+  /// For a tensor, where it lives. Only staging/functionalise looks at this.
   Variable* variable = nullptr;
   /// A string, or a device.
   std::optional<std::string> text;

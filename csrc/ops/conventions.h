@@ -3,7 +3,8 @@
 
 namespace oge {
 
-/// The defaults are the newest release's. record/conventions.h asks the one that is running.
+/// The defaults are the newest release's. frontends/eager/conventions.h asks the one that is
+/// running.
 struct Conventions {
   /// Whether clamp passes the whole gradient at a bound. If not, it passes none at a bound that is
   /// a number, and shares it with one that is a tensor.

@@ -8,15 +8,17 @@ namespace oge {
 namespace {
 
 Expr search(const Call& c, Expr sorted) {
-  if (c.has("sorter")) sorted = gatherElements(sorted, -1, c["sorter"]);
+  if (c.has("sorter"))
+    sorted = gatherElements(sorted, -1, within(c["sorter"], sorted.size(-1), Negative::Fails));
   const bool right = c.flag("right") || c.text("side") == "right";
   const Expr counts = searchSorted(stopGradient(sorted), stopGradient(c["self"]), right);
   return cast(counts, c.flag("out_int32") ? DType::Int32 : DType::Int64);
 }
 
 Expr bincount(const Call& c) {
-  const Expr x = cast(c["self"], DType::Int64);
-  const Expr size = asSize(amax(pad(x + 1, 0, 0, 1, asSize(c["minlength"])), {0}));
+  const Expr given = cast(c["self"], DType::Int64);
+  const Expr size = asSize(amax(pad(given + 1, 0, 0, 1, asSize(c["minlength"])), {0}));
+  const Expr x = within(given, size, Negative::Fails, "bincount() met a negative number");
   if (!c.has("weights")) return scatterAdd(fullLike(x, 1), 0, x, size);
   const Expr weights = stopGradient(c["weights"]);
   const DType dtype = weights.dtype() == DType::Float ? DType::Float : DType::Double;

@@ -3,12 +3,15 @@
 #include <limits>
 
 #include "ops/families.h"
+#include "ops/positions.h"
 #include "ops/spatial.h"
 
 namespace oge {
 namespace {
 
 enum BagMode : uint8_t { kSum, kMean, kMax };
+
+Expr rowsOf(Expr table, Expr indices) { return within(indices, table.size(0), Negative::Fails); }
 
 /// The row `padding`, unless that is negative, gets no gradient. With `byFrequency`, each row gets
 /// the mean of its gradients rather than their sum.
@@ -53,9 +56,10 @@ Expr largestInBags(Expr rows, Expr bagOfRow, Expr bags) {
 }
 
 Exprs embeddingBag(const Call& c) {
-  const Expr indices = flatten(cast(c["indices"], DType::Int64));
-  const Expr offsets = cast(c["offsets"], DType::Int64);
+  const Expr indices = rowsOf(c["weight"], flatten(c["indices"]));
   const Expr count = indices.size(0);
+  const Expr offsets =
+      within(c["offsets"], count + 1, Negative::Fails, "an offset is out of range");
   const Expr bags = offsets.size(0) - (c.flag("include_last_offset") ? 1 : 0);
   const int64_t mode = c.integer("mode");
   if (c.flag("scale_grad_by_freq")) {
@@ -88,7 +92,7 @@ Exprs embeddingBag(const Call& c) {
 
 void addEmbedding(OpTable& ops) {
   ops.add("embedding", [](const Call& c) {
-    return lookUp(c["weight"], c["indices"], c.integer("padding_idx"),
+    return lookUp(c["weight"], rowsOf(c["weight"], c["indices"]), c.integer("padding_idx"),
                   c.flag("scale_grad_by_freq"));
   });
   ops.add("embedding_renorm", renormalise);

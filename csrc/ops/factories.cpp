@@ -172,7 +172,8 @@ void addFactories(OpTable& ops) {
     const Expr x = c["self"];
     Expr classes = asSize(c["num_classes"]);
     if (classes == -1) classes = asSize(amax(x, allAxes(x))) + 1;
-    return cast(eq(unsqueeze(x, -1), iota(classes)), DType::Int64);
+    const Expr valid = within(x, classes, Negative::Fails, "a class is out of range");
+    return cast(eq(unsqueeze(valid, -1), iota(classes)), DType::Int64);
   });
 
   addWindows(ops);

@@ -25,7 +25,8 @@ class Selection {
         x = index.rank() == 0 ? unsqueeze(x, axis) : flatten(x, axis, axis + index.rank() - 1);
       }
       axes.push_back(axis);
-      positions.push_back(isMask(index) ? nonzero(flatten(index)) : cast(index, DType::Int64));
+      positions.push_back(isMask(index) ? nonzero(flatten(index))
+                                        : within(index, x.size(axis), Negative::Wraps));
       mayBeNegative.push_back(!isMask(index));
     }
     expect(!axes.empty(), "indexing needs at least one index");
@@ -124,10 +125,12 @@ Exprs nonzeroCoordinates(const Call& c) {
 }
 
 /// A rule for index_add and its kin, which gets vectors in the place of scalars.
-Rule alongIndex(Expr (*write)(const Call&, Expr x, int64_t axis, Expr index)) {
-  return [write](const Call& c) {
+Rule alongIndex(Negative negative, Expr (*write)(const Call&, Expr x, int64_t axis, Expr index)) {
+  return [=](const Call& c) {
     const Expr x = atLeastVector(c["self"]);
-    return reshape(write(c, x, axisOf(c, "dim", x), flatten(c["index"])), c["self"].shape());
+    const int64_t axis = axisOf(c, "dim", x);
+    const Expr index = within(flatten(c["index"]), x.size(axis), negative);
+    return reshape(write(c, x, axis, index), c["self"].shape());
   };
 }
 
@@ -147,23 +150,28 @@ void addIndexing(OpTable& ops) {
 
   ops.add("index_select", [](const Call& c) {
     const Expr x = c["self"];
-    return x.rank() == 0 ? x : gather(x, c.integer("dim"), flatten(c["index"]));
+    if (x.rank() == 0) return x;
+    const int64_t axis = axisOf(c, "dim", x);
+    return gather(x, axis, within(flatten(c["index"]), x.size(axis), Negative::Fails));
   });
-  ops.add("index_add", alongIndex([](const Call& c, Expr x, int64_t axis, Expr index) {
+  ops.add("index_add",
+          alongIndex(Negative::Fails, [](const Call& c, Expr x, int64_t axis, Expr index) {
             const DType dtype = x.dtype() == DType::Bool ? DType::Int64 : x.dtype();
             const Expr source = cast(atLeastVector(c["source"]) * c["alpha"], dtype);
             return cast(x + scatterAdd(source, axis, index, x.size(axis)), x.dtype());
           }));
-  ops.add("index_copy", alongIndex([](const Call& c, Expr x, int64_t axis, Expr index) {
+  ops.add("index_copy",
+          alongIndex(Negative::Fails, [](const Call& c, Expr x, int64_t axis, Expr index) {
             return scatter(x, axis, index, atLeastVector(c["source"]));
           }));
-  ops.add("index_fill", alongIndex([](const Call& c, Expr x, int64_t axis, Expr index) {
+  ops.add("index_fill",
+          alongIndex(Negative::Wraps, [](const Call& c, Expr x, int64_t axis, Expr index) {
             const Expr hits =
                 scatterAdd(full(index.shape(), 1, DType::Int64), 0, index, x.size(axis));
             return where(alongAxis(hits > 0, axis, x.rank()), cast(c["value"], x.dtype()), x);
           }));
 
-  ops.add("take", [](const Call& c) { return gather(flatten(c["self"]), 0, c["index"]); });
+  ops.add("take", [](const Call& c) { return Selection(flatten(c["self"]), {c["index"]}).read(); });
   ops.add("put", [](const Call& c) {
     const Selection places(flatten(c["self"]), {flatten(c["index"])});
     return reshape(places.write(flatten(c["source"]), c.flag("accumulate")), c["self"].shape());
@@ -174,7 +182,10 @@ void addIndexing(OpTable& ops) {
   });
   ops.add("masked_scatter", [](const Call& c) {
     const auto [x, positions] = maskedPositions(c);
-    const Expr values = slice(flatten(c["source"]), 0, 0, positions.size(0));
+    const Expr source = flatten(c["source"]), count = positions.size(0);
+    const Expr enough =
+        checked(source, count <= source.size(0), "a mask has more places than there are values");
+    const Expr values = slice(enough, 0, 0, count);
     return reshape(scatter(flatten(x), 0, positions, values), x.shape());
   });
 
@@ -197,7 +208,7 @@ void addIndexing(OpTable& ops) {
   ops.add("select_scatter", [](const Call& c) {
     const Expr x = c["self"];
     const int64_t axis = axisOf(c, "dim", x);
-    const Expr position = wrapPosition(asSize(c["index"]), x.size(axis));
+    const Expr position = onePosition(c["index"], x.size(axis));
     return replaceSlice(x, unsqueeze(cast(c["src"], x.dtype()), axis), axis, position);
   });
 }

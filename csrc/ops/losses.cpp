@@ -3,6 +3,7 @@
 
 #include "ops/families.h"
 #include "ops/formulas.h"
+#include "ops/positions.h"
 
 namespace oge {
 namespace {
@@ -41,6 +42,10 @@ Expr huber(Expr difference, Expr delta) {
 
 int64_t classAxis(Expr x) { return x.rank() == 1 ? 0 : 1; }
 
+Expr validClasses(Expr classes, Expr count) {
+  return within(classes, count, Negative::Fails, "a class is out of range");
+}
+
 /// The value of x at each target's class.
 Expr atClass(Expr x, Expr classes) {
   const int64_t axis = classAxis(x);
@@ -57,7 +62,8 @@ Expr negativeLogLikelihood(Expr logProbabilities, const Call& c) {
   const int64_t axis = classAxis(x);
   const Expr given = cast(c["target"], DType::Int64);
   const Expr target = x.rank() == 1 ? reshape(given, {}) : given;
-  const Expr counted = ne(target, c["ignore_index"]), classes = masked(target, counted);
+  const Expr counted = ne(target, c["ignore_index"]);
+  const Expr classes = validClasses(masked(target, counted), x.size(axis));
   const Expr weights = weight ? gather(weight, 0, classes) : Expr();
   Expr likelihood = weighted(atClass(x, classes), weights);
   if (const Expr smoothing = c["label_smoothing"]; smoothing && smoothing.number() != 0) {
@@ -127,7 +133,7 @@ Expr triplet(Expr anchor, Expr positive, const Call& c) {
 Expr asRows(Expr x) { return x.rank() == 2 ? x : unsqueeze(flatten(x), 0); }
 
 Expr multiMargin(Expr given, Expr target, const Call& c) {
-  const Expr x = asRows(given), classes = flatten(target);
+  const Expr x = asRows(given), classes = validClasses(flatten(target), x.size(1));
   const Expr margins = relu(c["margin"] - unsqueeze(atClass(x, classes), 1) + x);
   const Expr others = ne(iota(x.size(1)), unsqueeze(classes, 1));
   const Expr losses = mean(masked(c.integer("p") == 1 ? margins : square(margins), others), {1});
@@ -137,7 +143,7 @@ Expr multiMargin(Expr given, Expr target, const Call& c) {
 
 Expr multiLabelMargin(Expr given, Expr target, const Call&) {
   // A sample's labels end at the first negative one. Axis 1 runs over them, and 2 over the classes.
-  const Expr x = asRows(given), labels = asRows(target);
+  const Expr x = asRows(given), labels = validClasses(asRows(target) + 1, x.size(1) + 1) - 1;
   const Expr listed = eq(cumsum(cast(labels < 0, DType::Int64), 1), 0);
   const Expr classes = masked(labels, listed);
   const Expr isLabel =
@@ -168,9 +174,14 @@ Expr temporalClassification(const Call& c) {
   constexpr double kImpossible = -1e30;
   const bool batched = c["log_probs"].rank() == 3;
   const Expr x = batched ? c["log_probs"] : unsqueeze(c["log_probs"], 1);  // [T, N, C]
-  const Expr frames = lengthsOf(c, "input_lengths"), lengths = lengthsOf(c, "target_lengths");
+  const auto lengthsUpTo = [&](const char* key, Expr most) {
+    return within(lengthsOf(c, key), most + 1, Negative::Fails, "a length is out of range");
+  };
+  const Expr frames = lengthsUpTo("input_lengths", x.size(0));
+  const Expr lengths = lengthsUpTo("target_lengths", c["targets"].size(-1));
   const Expr blank = c["blank"], batch = x.size(1);
-  const Expr labels = paddedLabels(cast(c["targets"], DType::Int64), lengths, blank);
+  const Expr labels =
+      validClasses(paddedLabels(cast(c["targets"], DType::Int64), lengths, blank), x.size(2));
   const Expr paired = flatten(pad(unsqueeze(labels, 2), 2, 1, 0, blank), 1, 2);
   const Expr states = reshape(pad(paired, 1, 0, 1, blank), {batch, paired.size(1) + 1});
   const auto earlier = [](Expr y, int64_t by, Expr fill) {
@@ -193,11 +204,13 @@ Expr temporalClassification(const Call& c) {
   // PyTorch's gradient assumes a log_softmax before it, and has exp(x) added, which that removes.
   const Expr spoken = unsqueeze(iota(x.size(0)), 1) < frames;
   const Expr mass = sum(masked(sum(exp(x), {2}), spoken), Ints(1, 0));
-  const Expr biased = withGradient(exact, {exact, mass}, [](const Exprs&, Expr, Expr g) {
-    return Exprs{g, g};
-  });
   const Expr possible = exact < -kImpossible / 2;
-  const Expr losses = where(possible, biased, c.flag("zero_infinity") ? 0 : kInfinity);
+  const bool zeroed = c.flag("zero_infinity");
+  const Expr losses =
+      withGradient(where(possible, exact, zeroed ? 0 : kInfinity), {exact, mass, possible},
+                   [zeroed](const Exprs& in, Expr, Expr g) {
+                     return Exprs{masked(g, in[2]), where(in[2], g, zeroed ? 0 : kNan), Expr()};
+                   });
   if (c.integer("reduction") == kMean) return reduced(losses / maximum(lengths, 1), c);
   return reduced(batched ? losses : squeeze(losses, 0), c);
 }

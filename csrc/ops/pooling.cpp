@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/families.h"
+#include "ops/positions.h"
 #include "ops/spatial.h"
 #include "primitives/resizing.h"
 
@@ -55,8 +56,8 @@ bool coverWholeImage(const Exprs& windows, Expr x) {
 Exprs maximaAt(Expr x, Expr indices) { return {readPixels(x, indices), indices}; }
 
 Exprs globalMaxPooling(Expr x) {
-  return maximaAt(x,
-                  unflatten(argmax(flatten(x, 2), 2, true), 2, Shape(spatialSizes(x).size(), 1)));
+  return maximaAt(x, unflatten(unsqueeze(winnerAlongLast(flatten(x, 2)), 2), 2,
+                               Shape(spatialSizes(x).size(), 1)));
 }
 
 Expr averageOverWindows(const Call& c, Expr x, const Exprs& windows) {
@@ -121,14 +122,16 @@ Window tiling(const Ints& kernel) {
 }
 
 /// Window o runs from floor(o * size / outputs) to ceil((o + 1) * size / outputs). A short window
-/// repeats its last position, with a weight of 0.
+/// repeats its last position, whose weight the repeats share: a weight of 0 would make NaN of an
+/// infinity.
 Taps adaptiveTaps(Expr size, Expr outputs, DType dtype) {
   const Expr o = unsqueeze(iota(outputs), 1);
   const Expr start = truncDivide(o * size, outputs);
   const Expr end = truncDivide((o + 1) * size + (outputs - 1), outputs);
   const Expr longest = outputs == 1 ? size : divideSizes(size - 1, largerSize(outputs, 1)) + 2;
   const Expr positions = start + iota(longest);
-  return {minimum(positions, end - 1), cast(positions < end, dtype) / cast(end - start, dtype)};
+  const Expr repeats = where(positions < end - 1, 1, longest - (end - start) + 1);
+  return {minimum(positions, end - 1), 1 / cast((end - start) * repeats, dtype)};
 }
 
 Expr adaptiveAveragePooling(const Call& c, Expr x) {
@@ -182,7 +185,7 @@ Exprs fractionalMaxPooling(const Call& c, Expr x) {
   }
   const Exprs taps = windowPositions(Window::plain(sizes.size()), Shape(sizes.size(), 1), kernel);
   const Expr offsets = flatten(joinPositions(taps, sizes));
-  const Expr best = argmax(readPixels(x, unsqueeze(corners, 3) + offsets), 3);
+  const Expr best = winnerAlongLast(readPixels(x, unsqueeze(corners, 3) + offsets));
   return maximaAt(x, unflatten(corners + gather(offsets, 0, best), 2, outputs));
 }
 
@@ -196,7 +199,7 @@ Expr maxUnpooling(const Call& c, Expr x) {
   const Shape sizes = sizesPerAxis(c, "output_size", spatialSizes(x).size());
   const Expr values = flatten(x, 2);
   const Expr blank = zeros({x.size(0), x.size(1), numel(sizes)}, x.dtype());
-  const Expr indices = reshape(c["indices"], values.shape());
+  const Expr indices = within(reshape(c["indices"], values.shape()), numel(sizes), Negative::Fails);
   return unflatten(scatterElements(blank, 2, indices, values, Combine::Replace), 2, sizes);
 }
 

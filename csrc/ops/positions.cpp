@@ -1,6 +1,8 @@
 #include "ops/positions.h"
 
+#include <algorithm>
 #include <bit>
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -17,6 +19,15 @@ Expr wrapBound(Expr bound, Expr size) {
   // Where size - 1 or size - 2 is negative, it is clamped to 0 whether or not it is wrapped first.
   if (!bound.integer() && (bound == size - 1 || bound == size - 2)) return bound;
   return wrapPosition(bound, size);
+}
+
+/// Whether positions were found along an axis of this size, and so lie within it.
+bool comeFromAxis(Expr positions, Expr size) {
+  const Node& n = positions.node();
+  if (n.op == &prim::iota) return provablyAtLeast(size, n[0]);
+  if (n.op == &prim::nonzero) return provablyAtLeast(size, n[0].size(0));
+  return isOneOf(n, {&prim::argmax, &prim::argmin, &prim::top_indices}) &&
+         provablyAtLeast(size, n[0].size(n.integer("axis")));
 }
 
 }  // namespace
@@ -47,10 +58,46 @@ Shape sizesOf(Expr x, int64_t first, int64_t last) {
   return Shape(x.shape().begin() + first, x.shape().begin() + last);
 }
 
+Expr within(Expr positions, Expr size, Negative negative, const char* message) {
+  // An expansion stays outermost: it tells that whole rows are meant.
+  if (positions.is(prim::expand) && !positions.number()) {
+    const Expr source = positions.node()[0];
+    // No position is read from an expansion to nothing.
+    const Expr some = cast(numel(positions.shape()) > 0, DType::Int64);
+    const Expr valid = within(source * some, size + (1 - some), negative, message);
+    return expand(valid, positions.shape());
+  }
+  Expr source = positions;
+  while (isOneOf(source.node(), {&prim::reshape, &prim::permute, &prim::slice})) {
+    source = source.node()[0];
+  }
+  const bool weak = positions.weak();
+  positions = cast(positions, DType::Int64).asWeak(weak);
+  if (comeFromAxis(source, size)) return positions;
+  const Expr lowest = negative == Negative::Wraps ? -size : Expr(0);
+  Expr holds;
+  if (const std::optional<Ints> fixed = integersOf(positions)) {
+    if (fixed->empty()) return positions;
+    const auto [least, most] = std::ranges::minmax(*fixed);
+    holds = (Expr(least) >= lowest) & (Expr(most) < size);
+  } else {
+    holds = ~any((positions < lowest) | (positions >= size), allAxes(positions));
+  }
+  return checked(positions, holds, message);
+}
+
 Expr wrapPosition(Expr position, Expr size) {
   if (neverNegative(position)) return position;
   if (isSizeLike(position) && provablyAtLeast(-1, position)) return position + size;
   return where(position < 0, position + size, position).asWeak(position.weak());
+}
+
+Expr onePosition(Expr position, Expr size) {
+  position = asSize(position);
+  // These are out of range only on an empty axis, where there is no element to give.
+  if (position == 0 || position == -1) return wrapPosition(position, size);
+  const Expr holds = (position >= -size) & (position < size);
+  return checked(wrapPosition(position, size), holds, "an index is out of range");
 }
 
 Range pythonRange(Expr size, Expr start, Expr end, int64_t step) {

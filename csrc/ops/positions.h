@@ -18,8 +18,16 @@ int64_t axisOf(const Call& c, const char* key, Expr x);
 /// The sizes of the axes from `first` up to `last`, which is left out.
 Shape sizesOf(Expr x, int64_t first, int64_t last);
 
+/// Whether positions may count from the end.
+enum class Negative : uint8_t { Wraps, Fails };
+/// The same positions, in int64. The file fails, as eager PyTorch does, if one lies outside an axis
+/// of this size. Lowerings and rewrites are free to do anything with such a position.
+Expr within(Expr positions, Expr size, Negative negative,
+            const char* message = "an index is out of range");
 /// A position or a tensor of them, with negative ones counted from the end.
 Expr wrapPosition(Expr position, Expr size);
+/// One position, given as a number, checked and counted from the start.
+Expr onePosition(Expr position, Expr size);
 
 struct Range {
   Expr start;

@@ -170,19 +170,25 @@ Expr scatterRule(const Call& c, const std::string& reduce) {
                            ? full(index.shape(), c["value"], x.dtype())
                            : cropped(atLeastVector(c["src"]), index.shape(), 0, index.rank());
   const bool withSelf = c.integer("include_self", 1) != 0;
-  return reshape(scatterReduce(x, axisOf(c, "dim", x), index, updates, reduce, withSelf),
+  const int64_t axis = axisOf(c, "dim", x);
+  return reshape(scatterReduce(x, axis, within(index, x.size(axis), Negative::Fails), updates,
+                               reduce, withSelf),
                  c["self"].shape());
 }
 
 Expr takeAlong(const Call& c) {
-  if (!c.has("dim")) return gather(flatten(c["self"]), 0, flatten(c["indices"]));
+  if (!c.has("dim")) {
+    const Expr x = flatten(c["self"]);
+    return gather(x, 0, within(flatten(c["indices"]), x.size(0), Negative::Fails));
+  }
   const Expr x = c["self"], index = c["indices"];
   const int64_t axis = axisOf(c, "dim", x);
   const Shape others =
       broadcastShapes(withSize(x.shape(), axis, 1), withSize(index.shape(), axis, 1));
   const Expr whole = expand(x, withSize(others, axis, x.size(axis)));
   const Expr positions =
-      expand(wrapPosition(index, x.size(axis)), withSize(others, axis, index.size(axis)));
+      expand(wrapPosition(within(index, x.size(axis), Negative::Wraps), x.size(axis)),
+             withSize(others, axis, index.size(axis)));
   return Places(whole.shape(), axis, positions).read(whole);
 }
 
@@ -192,7 +198,9 @@ void addScatter(OpTable& ops) {
   ops.add("gather", [](const Call& c) {
     const Expr x = atLeastVector(c["self"]), index = atLeastVector(c["index"]);
     if (x.rank() != index.rank()) return reshape(slice(flatten(x), 0, 0, 0), index.shape());
-    return reshape(Places(x.shape(), axisOf(c, "dim", x), index).read(x), c["index"].shape());
+    const int64_t axis = axisOf(c, "dim", x);
+    const Places places(x.shape(), axis, within(index, x.size(axis), Negative::Fails));
+    return reshape(places.read(x), c["index"].shape());
   });
   ops.add("take_along_dim", takeAlong);
   ops.add({"scatter", "scatter_reduce"},
@@ -201,7 +209,8 @@ void addScatter(OpTable& ops) {
   ops.add("index_reduce", [](const Call& c) {
     const Expr x = atLeastVector(c["self"]), source = atLeastVector(c["source"]);
     const int64_t axis = axisOf(c, "dim", x);
-    const Expr index = expand(alongAxis(flatten(c["index"]), axis, x.rank()), source.shape());
+    const Expr rows = within(flatten(c["index"]), x.size(axis), Negative::Fails);
+    const Expr index = expand(alongAxis(rows, axis, x.rank()), source.shape());
     return reshape(scatterReduce(x, axis, index, source, c.text("reduce"), c.flag("include_self")),
                    c["self"].shape());
   });

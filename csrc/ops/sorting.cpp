@@ -54,7 +54,9 @@ Expr modePosition(const Call&, Expr x, int64_t axis) {
 }
 
 Expr quantile(const Call& c, bool skipNan) {
-  const Expr self = c["self"], q = cast(c["q"], self.dtype());
+  const Expr self = c["self"], given = cast(c["q"], self.dtype());
+  const Expr q = checked(given, all((given >= 0) & (given <= 1), allAxes(given)),
+                         "a quantile is not between 0 and 1");
   const bool alongAxis = c.has("dim") && self.rank() > 0;
   const Expr x = alongAxis ? moveAxis(self, c.integer("dim"), -1) : flatten(self);
   const Expr sorted = gatherElements(x, -1, sortingOrder(x, -1));
@@ -95,7 +97,8 @@ void addSorting(OpTable& ops) {
           }));
   ops.add("kthvalue", choosing(true, [](const Call& c, Expr x, int64_t axis) {
             const Expr k = asSize(c["k"]);
-            return slice(topIndices(x, axis, k, false), axis, k - 1, 1);
+            const Expr last = within(k - 1, x.size(axis), Negative::Fails, "k is out of range");
+            return slice(topIndices(x, axis, k, false), axis, last, 1);
           }));
   ops.add("mode", choosing(true, modePosition));
 

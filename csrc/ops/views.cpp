@@ -304,12 +304,15 @@ void addViews(OpTable& ops) {
   ops.add("select", [](const Call& c) {
     const Expr x = c["self"];
     const int64_t axis = axisOf(c, "dim", x);
-    return select(x, axis, wrapPosition(asSize(c["index"]), x.size(axis)));
+    return select(x, axis, onePosition(c["index"], x.size(axis)));
   });
   ops.add("narrow", [](const Call& c) {
     const Expr x = c["self"];
     const int64_t axis = axisOf(c, "dim", x);
-    return slice(x, axis, wrapPosition(asSize(c["start"]), x.size(axis)), asSize(c["length"]));
+    const Expr size = x.size(axis), length = asSize(c["length"]);
+    const Expr start = wrapPosition(asSize(c["start"]), size);
+    const Expr holds = (start >= 0) & (length >= 0) & (start + length <= size);
+    return slice(x, axis, checked(start, holds, "narrow() reaches past the end"), length);
   });
   ops.add("unfold", unfold);
   ops.add("as_strided",

@@ -8,8 +8,8 @@
 #include <unordered_set>
 
 #include "ir/rewriter.h"
-#include "passes/batch_rules.h"
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/control_nodes.h"
 #include "primitives/convolution.h"
 #include "primitives/map.h"
@@ -19,23 +19,6 @@ namespace oge {
 namespace {
 
 using Levels = std::set<int64_t>;
-
-constexpr const char* kRaggedSize = "a size would differ from one sample to the next";
-
-const BatchRules& rules() {
-  static const BatchRules table = [] {
-    BatchRules all;
-    addTensorBatchRules(all);
-    addIndexingBatchRules(all);
-    addWindowBatchRules(all);
-    return all;
-  }();
-  return table;
-}
-
-[[noreturn]] void refuseUnderVmap(const std::string& problem) {
-  refuse("under vmap, " + problem, "Write this step for the whole batch, outside vmap.");
-}
 
 /// The levels that never share a value with a later one.
 Levels innermostLevels(const Program& program) {
@@ -57,6 +40,20 @@ Expr repeatedEntry(Expr x) {
   const Shape sample(x.shape().begin() + 1, x.shape().end());
   if (source.rank() < x.rank()) return expand(source, sample);
   return source.size(0).integer() == 1 ? expand(squeeze(source, 0), sample) : Expr();
+}
+
+/// An int64 scalar is a size to the builder, even if it is a label or a position.
+Exprs batchSize(const Batch& b) {
+  if (b.node.op == &prim::size_quotient) return {floorDivide(b[0], b[1])};
+  if (b.node.op == &prim::size_relu) return {maximum(b[0], 0)};
+  if (b.node.op != &prim::polynomial) return {};
+  Expr total = 0;
+  for (const Term& term : termsOf(b.node)) {
+    Expr product = term.coefficient;
+    for (const Expr factor : term.factors) product = product * b.renewed(factor);
+    total = total + product;
+  }
+  return {total.asWeak(false)};
 }
 
 /// One pass over a program. What it cannot do at once, it writes for one sample again, between new
@@ -148,9 +145,8 @@ class Sweep {
 
   Exprs batchNode(const Node& old, Expr level) {
     const Batch b = batchOf(old, level);
-    if (const auto rule = rules().find(old.op->name); rule != rules().end()) {
-      if (Exprs outputs = rule->second(b); !outputs.empty()) return outputs;
-    }
+    const auto rule = old.op->batch != nullptr ? old.op->batch : batchSize;
+    if (Exprs outputs = rule(b); !outputs.empty()) return outputs;
     if (old.op->elementwise) return batchElementwise(b);
     if (old.op->expand == nullptr) {
       refuseUnderVmap(std::string("its step `") + old.op->name + "` has no form for a whole batch");
@@ -255,43 +251,6 @@ class Sweep {
 };
 
 }  // namespace
-
-Expr Batch::whole(size_t i) const {
-  return mapped[i] ? inputs[i] : expand(inputs[i], all(inputs[i].shape()));
-}
-
-Expr Batch::aligned(size_t i, int64_t rank) const {
-  if (!mapped[i]) return inputs[i];
-  Shape shape = inputs[i].shape();
-  shape.insert(shape.begin() + 1, rank + 1 - inputs[i].rank(), Expr(1));
-  return reshape(inputs[i], shape);
-}
-
-Expr Batch::shared(size_t i) const {
-  if (mapped[i]) refuseUnderVmap(kRaggedSize);
-  return inputs[i];
-}
-
-Exprs Batch::sharedFrom(size_t first) const {
-  Exprs sizes;
-  for (size_t i = first; i < inputs.size(); ++i) sizes.push_back(shared(i));
-  return sizes;
-}
-
-Expr Batch::resultSize(int64_t axis) const {
-  const Expr size = renewed(node.result().size(axis));
-  if (size.rank() != 0) refuseUnderVmap(kRaggedSize);
-  return size;
-}
-
-Shape Batch::all(Shape sample) const {
-  sample.insert(sample.begin(), count);
-  return sample;
-}
-
-bool Batch::onlyFirst() const {
-  return std::find(mapped.begin() + 1, mapped.end(), true) == mapped.end();
-}
 
 Program batchMaps(const Program& program) {
   Program result = program;

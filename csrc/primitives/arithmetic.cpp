@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "primitives/all.h"
+#include "primitives/exact_forms.h"
 #include "primitives/float64.h"
 #include "primitives/nodes.h"
 #include "primitives/promotion.h"
@@ -100,9 +101,7 @@ Expr powGradient(const Node& n, size_t i, Expr g) {
 /// Pow takes several times as long as a few products.
 Exprs legalisePow(const Node& n, const Target& target) {
   const Expr x = n[0];
-  if (!isFloating(x.dtype())) {
-    return target.opset < 12 ? computedIn(n, x.dtype(), DType::Double) : widenIntegers(n, target);
-  }
+  if (!isFloating(x.dtype())) return integerPower(n, target);
   const auto exponent = n[1].number();
   if (!exponent) return {};
   const double size = std::abs(*exponent);

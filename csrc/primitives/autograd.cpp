@@ -49,6 +49,7 @@ namespace prim {
 
 const Primitive tap{.name = "tap",
                     .unique = true,
+                    .alwaysActive = true,
                     .infer = sameType,
                     .gradient = [](const Node& node, size_t i, Expr g) {
                       return i + 1 == node.inputs.size() ? g : Expr();

@@ -1,4 +1,4 @@
-// Identities that say where gradients flow. passes/simplify removes them all.
+// Identities that say where gradients flow. optimise() removes them all.
 #pragma once
 
 #include <functional>

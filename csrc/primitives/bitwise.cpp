@@ -3,7 +3,7 @@
 #include <array>
 
 #include "ir/aten_emitter.h"
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 
 namespace oge {

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "ir/aten_emitter.h"
+#include "ir/onnx_emitter.h"
 #include "ir/rewriter.h"
-#include "onnx/emitter.h"
 #include "primitives/all.h"
 #include "primitives/control_gradients.h"
 
@@ -42,12 +42,21 @@ Exprs foldBranch(const Node& node) {
   return known ? Rewriter().inlineBlock(*node.blocks[*known != 0 ? 0 : 1], {}) : Exprs{};
 }
 
+Names receivedAll(const Node& node, OnnxEmitter& onnx, Names outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i] = onnx.received(outputs[i], node.outputs[i].dtype());
+  }
+  return outputs;
+}
+
 Names branchToOnnx(const Node& node, OnnxEmitter& onnx) {
   const std::string condition = onnx.name(node[0]);
   OnnxAttributes sides;
   sides["then_branch"] = onnx.subgraph(*node.blocks[0]);
   sides["else_branch"] = onnx.subgraph(*node.blocks[1]);
-  return onnx.nodeWithOutputs("If", {condition}, std::move(sides), node.outputs.size(), "");
+  return receivedAll(
+      node, onnx,
+      onnx.nodeWithOutputs("If", {condition}, std::move(sides), node.outputs.size(), ""));
 }
 
 /// One side of a branch. Its random numbers are drawn outside, where its gradient can see them.
@@ -87,9 +96,10 @@ Names loopToOnnx(const Node& node, OnnxEmitter& onnx) {
   const LoopView view(node);
   if (view.carriedCount() == 0) onnx.needOpset(11);
   std::vector<OnnxOperand> inputs;
-  for (Expr x : node.inputs) inputs.emplace_back(onnx.name(x));
+  for (Expr x : node.inputs) inputs.emplace_back(onnx.passed(onnx.name(x), x.dtype()));
   Names outputs = onnx.nodeWithOutputs("Loop", inputs, {{"body", onnx.subgraph(view.body())}},
                                        node.outputs.size(), "");
+  outputs = receivedAll(node, onnx, std::move(outputs));
   if (!view.mayStopEarly() && provablyAtLeast(view.count(), 1)) return outputs;
 
   // After no step at all, a runtime gives 0 for each size of a scanned value that is no constant.

@@ -1,13 +1,13 @@
 #include "primitives/control_gradients.h"
 
 #include <algorithm>
-#include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "ir/rewriter.h"
-#include "passes/differentiate.h"
 #include "primitives/all.h"
+#include "primitives/differentiate.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -205,7 +205,7 @@ struct RowRead {
 Rewriter::Rule findRowReads(const Block& body, const Exprs& captures, std::vector<RowRead>& reads) {
   return [&](const Node& old, const Exprs& inputs) -> Exprs {
     const bool slices = old.op == &prim::slice;
-    if (!slices && old.op->name != std::string_view("gather")) return {};
+    if (!slices && old.op != &prim::gather) return {};
     if (old.block != &body || !hasOuterShape(old.result(), body)) return {};
     Expr source = old[0];
     while (isInside(source, body) && source.is(prim::tap) && source.node().inputs.size() == 1) {

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/rules.h"
 
 namespace oge {
@@ -59,6 +60,17 @@ AtenValue atenAdjoint(const Node& node, AtenEmitter& aten, Expr g, AtenValue x, 
                     false, none, node.integer("groups"), wanted})[which];
 }
 
+/// Where the samples have both images and kernels of their own, the expansion serves.
+Exprs batchConv(const Batch& b) {
+  if (b.onlyFirst()) return batchImage(b);
+  if (b.mapped[0] || b.node.integer("groups") != 1) return {};
+  // One image and many kernels: they are more output channels.
+  Exprs inputs{b[0]};
+  for (size_t i = 1; i < b.inputs.size(); ++i) inputs.push_back(flatten(b.whole(i), 0, 1));
+  const Expr y = emitLike(b.node, inputs).front();
+  return {transpose(unflatten(y, 1, {b.count, b.whole(1).size(1)}), 0, 1)};
+}
+
 }  // namespace
 
 const Primitive prim::conv = {
@@ -74,6 +86,7 @@ const Primitive prim::conv = {
           return i == 0 ? convInput(g, n[1], spatialSizes(n[0]), window, n.integer("groups"))
                         : convWeight(n[0], g, spatialSizes(n[1]), window, n.integer("groups"));
         },
+    .batch = batchConv,
     .expand = [](const Node& n) -> Exprs {
       const Expr y = convByPatches(n[0], n[1], Window::of(n), n.integer("groups"));
       return {addBias(y, n.inputs.size() > 2 ? n[2] : Expr{})};
@@ -108,6 +121,7 @@ const Primitive prim::conv_input = {
           if (i == 1) return convWeight(g, n[0], spatialSizes(n[1]), window, n.integer("groups"));
           return oge::reshape(oge::conv(g, n[1], {}, window, n.integer("groups")), n[0].shape());
         },
+    .batch = [](const Batch& b) { return b.onlyFirst() ? batchImage(b) : Exprs{}; },
     .expand = [](const Node& n) -> Exprs {
       return {convInputByPatches(n[0], n[1], n.inputsFrom(2), Window::of(n), n.integer("groups"))};
     },

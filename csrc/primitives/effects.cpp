@@ -1,4 +1,5 @@
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/map.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
@@ -39,6 +40,10 @@ Names checkInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
 }
 
+Exprs batchCheck(const Batch& b) {
+  return emitLike(b.node, {b.whole(0), b.mapped[1] ? all(b[1], Ints{0}) : b[1]});
+}
+
 }  // namespace
 
 const Primitive prim::random_uniform = {
@@ -69,6 +74,7 @@ const Primitive prim::check = {
         [](const Node& n, size_t, Expr g) {
           return emitLike(n, {g, n[1]}).front();
         },
+    .batch = batchCheck,
     .legalise =
         [](const Node& n, const Target& t) {
           return isInteger(n[0].dtype()) ? widenIntegers(n, t) : Exprs{};

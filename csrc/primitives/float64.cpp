@@ -5,6 +5,7 @@
 
 #include "primitives/all.h"
 #include "primitives/nodes.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -18,9 +19,6 @@ Expr beforeMovement(Expr x) {
 bool isFixedFactor(Expr x) {
   return (x.value()->varies & (kWithData | kAtRandom)) == 0 && numel(x.shape()).integer() == 1;
 }
-
-/// A Sum of one tensor is a copy that no optimiser removes.
-std::string copyOf(OnnxEmitter& out, Expr x) { return out.node("Sum", {x}); }
 
 }  // namespace
 
@@ -75,15 +73,15 @@ std::string shiftingNode(OnnxEmitter& out, const char* type, const Node& node) {
 
 std::string scalingNode(OnnxEmitter& out, const char* type, const Node& node) {
   if (looksNeutral(node[0], 1)) {
-    return out.node("Neg", {out.node(type, {-node[0], copyOf(out, node[1])})});
+    return out.node("Neg", {out.node(type, {-node[0], copyNode(out, node[1])})});
   }
   if (looksNeutral(node[1], 1)) {
-    return out.node("Neg", {out.node(type, {copyOf(out, node[0]), -node[1]})});
+    return out.node("Neg", {out.node(type, {copyNode(out, node[0]), -node[1]})});
   }
   std::vector<OnnxOperand> operands{node[0], node[1]};
   for (size_t i = 0; i < 2 && node[0].dtype() == DType::Double; ++i) {
     if (beforeMovement(node[i]).is(prim::matmul) && isFixedFactor(node[1 - i])) {
-      operands[i] = copyOf(out, node[i]);
+      operands[i] = copyNode(out, node[i]);
     }
   }
   return out.node(type, operands);
@@ -94,7 +92,7 @@ std::string matmulOperand(OnnxEmitter& out, Expr x) {
   const bool scaled = x.dtype() == DType::Double &&
                       (source.is(prim::multiply) || source.is(prim::divide)) &&
                       (isFixedFactor(source.node()[0]) || isFixedFactor(source.node()[1]));
-  return scaled ? copyOf(out, x) : out.name(x);
+  return scaled ? copyNode(out, x) : out.name(x);
 }
 
 }  // namespace oge

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "ir/builder.h"
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 
 namespace oge {
 

@@ -1,6 +1,6 @@
 #include "primitives/foreign.h"
 
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 
 namespace oge {
 namespace {

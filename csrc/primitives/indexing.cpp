@@ -1,6 +1,7 @@
 #include <array>
 
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 #include "primitives/scatter_forms.h"
@@ -135,6 +136,43 @@ Names topIndicesInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.nodeWithOutputs("TopK", inputs, attributes, 2, "")[1]};
 }
 
+// Where each sample of a vmap has both rows and indices of its own, the rows of all samples are
+// laid end to end, and each index is moved into its sample's stretch.
+
+/// index: (samples, ...), each within an axis of this size.
+Expr intoOwnStretch(Expr index, Expr size) {
+  const Expr start = alongAxis(iota(index.size(0)) * size, 0, index.rank());
+  return where(index < 0, index + size, index) + start;
+}
+
+/// Merges the samples into one of their axes.
+Expr endToEnd(Expr x, int64_t axis) { return flatten(moveAxis(x, 0, axis), axis, axis + 1); }
+
+Exprs batchGather(const Batch& b) {
+  if (b.onlyFirst()) return {gather(b[0], b.axis(), b[1])};
+  const int64_t axis = b.axis() - 1;
+  const Expr rows =
+      b.mapped[0] ? gather(endToEnd(b[0], axis), axis, intoOwnStretch(b[1], b[0].size(axis + 1)))
+                  : gather(b[0], axis, b[1]);
+  return {moveAxis(rows, axis, 0)};
+}
+
+Exprs batchScatterAdd(const Batch& b) {
+  const Expr size = b.shared(2);
+  if (b.onlyFirst()) return {scatterAdd(b[0], b.axis(), b[1], size)};
+  const int64_t axis = b.axis() - 1;
+  const Expr rows = scatterAdd(endToEnd(b.whole(0), axis), axis,
+                               flatten(intoOwnStretch(b[1], size)), b.count * size);
+  return {moveAxis(unflatten(rows, axis, {b.count, size}), axis, 0)};
+}
+
+Exprs batchGatherElements(const Batch& b) {
+  if (b.mapped[0]) return batchAllOperands(b);
+  const int64_t axis = b.axis() - 1;
+  const Expr read = gatherElements(b[0], axis, endToEnd(b[1], axis));
+  return {moveAxis(unflatten(read, axis, {b.count, b[1].size(axis + 1)}), axis, 0)};
+}
+
 }  // namespace
 
 const Primitive prim::gather = {
@@ -146,6 +184,7 @@ const Primitive prim::gather = {
         [](const Node& n, size_t, Expr g) {
           return scatterAdd(g, n.integer("axis"), n[1], n[0].size(n.integer("axis")));
         },
+    .batch = batchGather,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {out.node("Gather", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
     },
@@ -161,6 +200,7 @@ const Primitive prim::scatter_add = {
         [](const Node& n, size_t, Expr g) {
           return oge::reshape(oge::gather(g, n.integer("axis"), n[1]), n[0].shape());
         },
+    .batch = batchScatterAdd,
     .legalise = legaliseScatterAdd,
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -179,6 +219,7 @@ const Primitive prim::gather_elements = {
         [](const Node& n, size_t, Expr g) {
           return scatterElements(zerosLike(n[0]), n.integer("axis"), n[1], g, Combine::Add);
         },
+    .batch = batchGatherElements,
     .legalise = [](const Node& n, const Target& target) -> Exprs {
       if (target.opset >= 11) return {};
       return {oge::gather(flatten(n[0]), 0, flatPositions(n[0], n.integer("axis"), n[1]))};
@@ -197,6 +238,7 @@ const Primitive prim::scatter_elements = {
     .name = "scatter_elements",
     .infer = inferSame,
     .gradient = scatterElementsGradient,
+    .batch = batchAllOperands,
     .legalise = legaliseScatterElements,
     .onnx = scatterElementsInOnnx,
     .aten = scatterElementsInAten,
@@ -221,6 +263,7 @@ const Primitive prim::top_indices = {
     .infer = [](const Node& n) -> Types {
       return {{DType::Int64, withSize(n[0].shape(), n.integer("axis"), n[1])}};
     },
+    .batch = batchAlongAxes,
     .legalise = legaliseTopIndices,
     .onnx = topIndicesInOnnx,
     .aten =

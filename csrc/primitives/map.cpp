@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "primitives/all.h"
+#include "primitives/batching.h"
 
 namespace oge {
 namespace {
@@ -12,6 +13,14 @@ thread_local Exprs levelsWithSeparateDraws;
 Shape prefixed(Expr size, Shape shape) {
   shape.insert(shape.begin(), size);
   return shape;
+}
+
+// Another map takes or gives the axis after ours.
+Exprs batchEnter(const Batch& b) { return {enterMap(transpose(b[0], 0, 1), b[1])}; }
+
+Exprs batchExit(const Batch& b) {
+  const Expr y = emitLike(b.node, b.inputs).front();
+  return {b.node.integer("sum") != 0 ? y : transpose(y, 0, 1)};
 }
 
 }  // namespace
@@ -34,6 +43,8 @@ const Primitive prim::enter_map{
           return Types{{n[0].dtype(), Shape(shape.begin() + 1, shape.end())}};
         },
     .gradient = [](const Node& n, size_t, Expr g) { return exitMap(g, n[1]); },
+    .levels = [](const Node& n, Ints& levels) { levels.push_back(n[1].node().id); },
+    .batch = batchEnter,
 };
 
 const Primitive prim::exit_map{
@@ -48,6 +59,8 @@ const Primitive prim::exit_map{
           if (n.integer("sum") != 0) g = oge::expand(g, prefixed(sampleCount(n[1]), g.shape()));
           return enterMap(g, n[1]);
         },
+    .levels = [](const Node& n, Ints& levels) { std::erase(levels, n[1].node().id); },
+    .batch = batchExit,
 };
 
 Expr mapLevel(Expr size) { return emit(prim::map_level, {size}); }

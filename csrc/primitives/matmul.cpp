@@ -1,4 +1,5 @@
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/float64.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
@@ -25,9 +26,39 @@ Expr matmulGradient(const Node& n, size_t i, Expr g) {
   return sumTo(reshape(full, withSize(full.shape(), inner, n[i].size(inner))), n[i].shape());
 }
 
+/// ONNX Runtime ends the process, while it loads the file, at a Transpose of the batch axis that
+/// reaches a MatMul through a Cast. It adds such a Cast to float16 by itself.
+bool isCastOfTransposedBatch(Expr x) {
+  bool converted = x.dtype() == DType::Half;
+  for (;; x = x.node()[0]) {
+    const Node& n = x.node();
+    if (n.op == &prim::permute) return converted && x.rank() > 2 && n.integers("order")[0] != 0;
+    converted = converted || n.op == &prim::cast;
+    const bool scaled = isOneOf(n, {&prim::multiply, &prim::divide}) && n[1].rank() == 0;
+    if (!scaled && !isOneOf(n, {&prim::cast, &prim::reshape, &prim::expand})) return false;
+  }
+}
+
 std::string operandName(OnnxEmitter& out, Expr x) {
+  if (isFloating(x.dtype()) && isCastOfTransposedBatch(x)) return copyNode(out, x);
   const bool transposedSquare = x.is(prim::permute) && x.rank() == 2 && x.size(0) == x.size(1);
   return transposedSquare && isStored(x) ? secondCopy(out, x) : matmulOperand(out, x);
+}
+
+Exprs batchMatmul(const Batch& b) {
+  const int64_t rank = b.node.result().rank();
+  // Against one matrix, the samples are just more rows.
+  const auto timesMatrix = [](Expr x, Expr matrix) {
+    return reshape(matmul(flatten(x, 0, -2), matrix), withSize(x.shape(), -1, matrix.size(1)));
+  };
+  if (!b.mapped[1] && b[1].rank() == 2) return {timesMatrix(b[0], b[1])};
+  if (!b.mapped[0] && b[0].rank() == 2) {
+    return {transpose(timesMatrix(transpose(b[1]), transpose(b[0])))};
+  }
+  const Expr left = b.aligned(0, rank);
+  const Expr right = b.aligned(1, rank);
+  // Many outer products are faster without a call of the matrix kernel for each.
+  return {left.size(-1).integer() == 1 ? left * right : matmul(left, right)};
 }
 
 }  // namespace
@@ -36,6 +67,7 @@ const Primitive prim::matmul = {
     .name = "matmul",
     .infer = inferMatmul,
     .gradient = matmulGradient,
+    .batch = batchMatmul,
     .legalise = widenIntegers,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};

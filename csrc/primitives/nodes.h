@@ -62,7 +62,7 @@ extern const Primitive top_indices;
 
 // Reductions. The reduced axes stay, with size 1.
 
-/// (x), "axes": ascending, and not empty.
+/// (x), "axes": ascending, and not empty. With "rough", the runtime's own sum is good enough.
 extern const Primitive sum, prod, amax, amin;
 /// (x), "axis"
 extern const Primitive argmax, argmin, softmax, log_softmax;

@@ -1,7 +1,8 @@
 #include "primitives/normalisation.h"
 
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/batching.h"
 
 namespace oge {
 namespace {
@@ -33,6 +34,7 @@ const Primitive prim::standardise = {
       return {typeOf(n[0]), {n[0].dtype(), kept}};
     },
     .pullback = standardisePullback,
+    .batch = batchAlongAxes,
     .expand = [](const Node& n) -> Exprs {
       const Ints& axes = n.integers("axes");
       const Expr rstd = 1 / sqrt(varianceOver(n[0], axes) + n.number("eps"));

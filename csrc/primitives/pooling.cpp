@@ -3,10 +3,13 @@
 #include <algorithm>
 #include <limits>
 
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/convolution.h"
+#include "primitives/guards.h"
 #include "primitives/resizing.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -85,6 +88,14 @@ Expr spreadGradient(const Node& n, size_t i, Expr g) {
   return avgPool(atMaxima, kernel, Window::of(n)) * numel(toShape(kernel));
 }
 
+/// What MaxPool makes of NaN and of minus infinity depends on the kernel that the runtime picks.
+Exprs legaliseMaxPool(const Node& n, const Target& target) {
+  if (!hasOnnxForm(n, target)) return n.op->expand(n);
+  if (n.has("finite")) return {};
+  return whileFinite(
+      {n[0]}, n.outputs, [&] { return marked(n, "finite"); }, [&] { return n.op->expand(n); });
+}
+
 }  // namespace
 
 const Primitive prim::max_pool = {
@@ -94,11 +105,9 @@ const Primitive prim::max_pool = {
         [](const Node& n, size_t /*i*/, Expr g) {
           return emit(prim::max_pool_spread, {g, n[0]}, n.attributes);
         },
+    .batch = batchImage,
     .expand = [](const Node& n) -> Exprs { return {readPixels(n[0], indicesFor(n, n[0]))}; },
-    .legalise =
-        [](const Node& n, const Target& target) {
-          return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
-        },
+    .legalise = legaliseMaxPool,
     .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
       return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n))};
     },
@@ -112,16 +121,27 @@ const Primitive prim::max_pool_spread = {
     .name = "max_pool_spread",
     .infer = [](const Node& n) -> Types { return {typeOf(n[1])}; },
     .gradient = spreadGradient,
+    .batch = [](const Batch& b) { return mergedIntoBatch(b, 2); },
     .expand = [](const Node& n) -> Exprs {
       return {addToPixels(n[0], indicesFor(n, n[1]), spatialSizes(n[1]))};
     },
     .legalise = legaliseMaxPoolSpread,
 };
 
+const Primitive prim::max_pool_offsets = {
+    .name = "max_pool_offsets",
+    .infer = [](const Node& n) -> Types { return {typeOf(n[1])}; },
+    .gradient = noGradient,
+    .batch = [](const Batch& b) { return mergedIntoBatch(b, 2); },
+    .expand = offsetsFromIndices,
+    .legalise = legaliseMaxPoolOffsets,
+};
+
 const Primitive prim::avg_pool = {
     .name = "avg_pool",
     .infer = inferPooled,
     .gradient = avgPoolGradient,
+    .batch = batchImage,
     .expand = [](const Node& n) -> Exprs {
       const Ints& kernel = n.integers("kernel");
       return {windowSums(n[0], kernel, Window::of(n)) / numel(toShape(kernel))};
@@ -165,9 +185,16 @@ Expr avgPool(Expr x, const Ints& kernel, const Window& window) {
   return emit(prim::avg_pool, {x}, attributesOf(kernel, window));
 }
 
+Expr winnerAlongLast(Expr x) {
+  const Expr first = argmax(stopGradient(x), -1);
+  if (!isFloating(x.dtype())) return first;
+  const Expr lastNan = amax(where(isNan(x), iota(x.size(-1)), -1), {-1});
+  return maximum(first, lastNan);
+}
+
 Expr indicesOfMaxima(Expr x, const Exprs& positions) {
   const Expr table = joinPositions(positions, spatialSizes(x));
-  const Expr tap = argmax(gather(flatten(stopGradient(x), 2), 2, table), -1);
+  const Expr tap = winnerAlongLast(gather(flatten(stopGradient(x), 2), 2, table));
   Shape outputs;
   for (const Expr axis : positions) outputs.push_back(axis.size(0));
   return unflatten(gather(flatten(table), 0, iota(table.size(0)) * table.size(1) + tap), 2,

@@ -7,21 +7,27 @@ namespace oge {
 
 namespace prim {
 // Each has the attributes of a Window, and "kernel".
-/// (x)
+/// (x). With "finite", x holds no infinity and no NaN.
 extern const Primitive max_pool;
 /// (g, x): adds each element of g at the position of its window's maximum in x.
 extern const Primitive max_pool_spread;
+/// (x, largest, width): in two dimensions, how far each window's maximum lies from its first tap if
+/// rows are `width` apart, as a float. `largest` is the max_pool of x.
+extern const Primitive max_pool_offsets;
 /// (x): padding counts as zeros.
 extern const Primitive avg_pool;
 }  // namespace prim
 
-/// Every window must hold an element of x. Of equal maxima, the first gets the gradient.
+/// Every window must hold an element of x. Of equal maxima the first gets the gradient, and of
+/// NaNs the last.
 Expr maxPool(Expr x, const Ints& kernel, const Window& window);
 /// Where those maxima are, with the spatial axes flattened.
 Expr maxPoolIndices(Expr x, const Ints& kernel, const Window& window);
 Expr avgPool(Expr x, const Ints& kernel, const Window& window);
 
-/// The flat position of the first maximum in each window, given an (outputs, taps) table of
+/// Which element along the last axis a pooling takes.
+Expr winnerAlongLast(Expr x);
+/// The flat position of the maximum in each window, given an (outputs, taps) table of
 /// positions for each axis.
 Expr indicesOfMaxima(Expr x, const Exprs& positions);
 /// The elements of each channel at flat positions, in the shape of `indices`.
@@ -35,9 +41,11 @@ Expr padToSizes(Expr image, const Shape& sizes);
 /// For max_pool_spread with 2 x 2 windows that do not overlap, a mask is faster than a scatter. It
 /// marks the maxima in the part of x that the windows cover. Undefined for any other pooling.
 Expr maximaOfTiles(const Node& spread);
-/// Such a max_pool_spread by its mask, or nothing.
-Exprs spreadOverTiles(const Node& spread);
-/// The form of max_pool_spread that the target runs fastest.
+/// The expansion of max_pool_offsets.
+Exprs offsetsFromIndices(const Node& node);
+
+// The form of each that the target runs fastest.
 Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);
+Exprs legaliseMaxPoolOffsets(const Node& node, const Target& target);
 
 }  // namespace oge

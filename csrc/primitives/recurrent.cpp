@@ -1,8 +1,11 @@
 #include "primitives/recurrent.h"
 
+#include <cmath>
+
 #include "ir/aten_emitter.h"
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/guards.h"
 
 namespace oge {
 namespace {
@@ -58,13 +61,7 @@ Expr onnxWeights(const Layer& layer, Expr CellWeights::*which) {
   return stack(directions, 0);
 }
 
-Exprs legaliseRecurrent(const Node& node, const Target& /*target*/) {
-  const Layer layer = Layer::of(node);
-  const DType dtype = layer.tokens.dtype();
-  // Runtimes have the fused operators for these dtypes only.
-  if ((dtype != DType::Float && dtype != DType::Half) || !layer.states[0].size(2).integer()) {
-    return runAsLoops(layer);
-  }
+Exprs runFused(const Layer& layer) {
   const Sequences sequences = layer.sequences();
   // ONNX Runtime ends the process on an empty batch, so such a one gets a sequence of zeros.
   const Expr batch = layer.states[0].size(1);
@@ -77,10 +74,49 @@ Exprs legaliseRecurrent(const Node& node, const Target& /*target*/) {
                            1)};
   for (Expr state : layer.states) operands.push_back(pad(state, 1, 0, spare));
   if (sequences.ragged()) operands.push_back(cast(sequences.lengths(), DType::Int32));
-  Exprs results = emitAll(prim::fused_recurrent, operands, node.attributes);
+  Exprs results =
+      emitAll(prim::fused_recurrent, operands, {{"cell", static_cast<int64_t>(layer.cell)}});
   for (Expr& result : results) result = slice(result, -2, 0, batch);
   results[0] = sequences.toTokens(flatten(transpose(results[0], 1, 2), 2, 3));
   return results;
+}
+
+/// The fused results, with NaN from where a sequence or its first state has one.
+Exprs withNanPassedOn(const Layer& layer, Exprs results) {
+  const Sequences sequences = layer.sequences();
+  const auto nanOfRows = [](Expr x) { return sum(masked(x, isNan(x)), {-1}, true); };
+  Exprs outputs, last;
+  for (int64_t direction = 0; direction < std::ssize(layer.directions); ++direction) {
+    const Expr own = sequences.toSteps(nanOfRows(layer.tokens), direction == 1);
+    // The first step with a NaN, or else the number of steps.
+    const Expr first = argmax(pad(cast(isNan(own), DType::Float), 0, 0, 1, 1), 0, true);
+    const Expr after = alongAxis(iota(own.size(0)), 0, own.rank()) >= first;
+    Expr steps = masked(scalar(std::nan(""), own.dtype()), after);
+    for (const Expr state : layer.statesOf(direction)) steps = steps + nanOfRows(state);
+    const Expr tokens = sequences.toTokens(steps, direction == 1);
+    outputs.push_back(expand(tokens, {tokens.size(0), layer.states[0].size(2)}));
+    last.push_back(sequences.atEnd(steps));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Expr spoilt = i == 0 ? concat(outputs, 1) : stack(last, 0);
+    results[i] = reshape(results[i] + spoilt, results[i].shape());
+  }
+  return results;
+}
+
+Exprs legaliseRecurrent(const Node& node, const Target& target) {
+  const Layer layer = Layer::of(node);
+  const DType dtype = layer.tokens.dtype();
+  // Runtimes have the fused operators for these dtypes only.
+  if ((dtype != DType::Float && dtype != DType::Half) || !layer.states[0].size(2).integer()) {
+    return runAsLoops(layer);
+  }
+  // Those clip their gates, which makes a number of NaN.
+  Exprs fused = runFused(layer), tested = node.inputs;
+  tested.erase(tested.begin() + 1);
+  return whileFinite(
+      tested, node.outputs, [&] { return fused; },
+      [&] { return target.portable ? withNanPassedOn(layer, fused) : runAsLoops(layer); });
 }
 
 AtenValues emitAten(const Node& node, AtenEmitter& aten) {

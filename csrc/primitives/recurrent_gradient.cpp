@@ -117,9 +117,9 @@ Cotangents throughGru(const Pass& pass) {
 }
 
 Cotangents throughElman(const Pass& pass, Cell cell) {
-  const Expr slope = cell == Cell::Tanh ? 1 - square(pass.h) : cast(pass.h > 0, pass.h.dtype());
+  const Expr slope = cell == Cell::Tanh ? 1 - square(pass.h) : cast(~(pass.h <= 0), pass.h.dtype());
   const Exprs found = runBackwards(pass, {slope}, [&](const Exprs& at, const Exprs& g) {
-    const Expr gGates = at[0] * g[0];
+    const Expr gGates = cell == Cell::Tanh ? at[0] * g[0] : masked(g[0], at[0] > 0);
     return Step{{matmul(gGates, pass.weights.hidden)}, {gGates}, {}};
   });
   return {found[1], found[1], {found[0]}};

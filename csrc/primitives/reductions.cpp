@@ -1,6 +1,8 @@
 #include <numeric>
 
 #include "primitives/all.h"
+#include "primitives/batching.h"
+#include "primitives/exact_forms.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
@@ -22,7 +24,9 @@ Types inferPosition(const Node& n) { return {{DType::Int64, reducedShape(n)}}; }
 Exprs foldUnitAxes(const Node& n) {
   Ints axes = n.integers("axes");
   if (std::erase_if(axes, [&](int64_t axis) { return isAll(n[0].size(axis), 1); }) == 0) return {};
-  return {axes.empty() ? n[0] : emit(*n.op, {n[0]}, {{"axes", axes}})};
+  Attributes attributes = n.attributes;
+  attributes["axes"] = axes;
+  return {axes.empty() ? n[0] : emit(*n.op, {n[0]}, std::move(attributes))};
 }
 
 /// Sorted and without repeats. A scalar has none, though PyTorch lets it name 0 and -1.
@@ -40,10 +44,11 @@ Expr withoutAxes(Expr x, const Ints& ascending) {
   return reshape(x, shape);
 }
 
-Expr reduce(const Primitive& op, Expr x, const Ints& given, bool keep) {
+Expr reduce(const Primitive& op, Expr x, const Ints& given, bool keep, Attributes attributes = {}) {
   const Ints axes = wrapAxes(x, given);
   if (axes.empty()) return x.asWeak(false);
-  const Expr kept = emit(op, {x}, {{"axes", axes}});
+  attributes["axes"] = axes;
+  const Expr kept = emit(op, {x}, std::move(attributes));
   return keep ? kept : withoutAxes(kept, axes);
 }
 
@@ -73,38 +78,6 @@ Expr prodGradient(const Node& n, size_t, Expr g) {
 Expr extremeGradient(const Node& n, size_t, Expr g) {
   const Expr chosen = cast(eq(n[0], n.result()), g.dtype());
   return g / sum(chosen, n.integers("axes"), true) * chosen;
-}
-
-/// ONNX Runtime's ReduceSum adds integers in float64, which rounds beyond 53 bits and does not wrap
-/// around. Its CumSum is exact.
-Exprs legaliseIntegerSum(const Node& n, const Target& target) {
-  Expr x = n[0];
-  if (x.dtype() != DType::Int64) return computedIn(n, x.dtype(), DType::Int64);
-  const bool small = x.is(prim::cast) && !isFloating(x.node()[0].dtype());
-  if (small || target.opset < 11) return {};
-  for (const int64_t axis : n.integers("axes")) {
-    x = slice(cumsum(pad(x, axis, 1, 0), axis), axis, x.size(axis), 1);
-  }
-  return {x};
-}
-
-/// Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
-/// as long as a copy. A large sum of that kind is skipped at run time.
-Exprs legaliseSum(const Node& n, const Target& target) {
-  if (!isFloating(n[0].dtype())) return legaliseIntegerSum(n, target);
-  constexpr int64_t kLarge = 1 << 14;
-  const Ints& axes = n.integers("axes");
-  const auto isUncertain = [&](int64_t axis) { return n[0].size(axis).is(prim::where); };
-  if (target.portable || target.opset < 11 || n.has("guarded") ||
-      !std::all_of(axes.begin(), axes.end(), isUncertain) ||
-      exampleOf(numel(n.result().shape())).value_or(0) < kLarge) {
-    return {};
-  }
-  return branch(
-      eq(countOver(n[0], axes), 1), [&] { return Exprs{reshape(n[0], n.result().shape())}; },
-      [&] {
-        return emitAll(prim::sum, {n[0]}, {{"axes", axes}, {"guarded", 1}});
-      });
 }
 
 /// Runtimes skip NaN when they compare. This sum is NaN just where the reduction meets one.
@@ -193,6 +166,7 @@ const Primitive prim::sum = {
     .infer = inferReduced,
     .fold = foldUnitAxes,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::expand(g, n[0].shape()); },
+    .batch = batchAlongAxes,
     .legalise = legaliseSum,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {nodeWithAxes(out, "ReduceSum", n[0], n.integers("axes"))};
@@ -208,7 +182,8 @@ const Primitive prim::prod = {
     .infer = inferReduced,
     .fold = foldUnitAxes,
     .gradient = prodGradient,
-    .legalise = widenIntegers,
+    .batch = batchAlongAxes,
+    .legalise = legaliseProd,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {nodeWithAxes(out, "ReduceProd", n[0], n.integers("axes"), 18)};
     },
@@ -220,6 +195,7 @@ const Primitive prim::amax = {
     .infer = inferReduced,
     .fold = foldUnitAxes,
     .gradient = extremeGradient,
+    .batch = batchAlongAxes,
     .legalise = widenIntegers,
     .onnx = extremeInOnnx<"ReduceMax">,
     .aten = extremeInAten<"aten::amax">,
@@ -230,6 +206,7 @@ const Primitive prim::amin = {
     .infer = inferReduced,
     .fold = foldUnitAxes,
     .gradient = extremeGradient,
+    .batch = batchAlongAxes,
     .legalise = widenIntegers,
     .onnx = extremeInOnnx<"ReduceMin">,
     .aten = extremeInAten<"aten::amin">,
@@ -238,6 +215,7 @@ const Primitive prim::amin = {
 const Primitive prim::argmax = {
     .name = "argmax",
     .infer = inferPosition,
+    .batch = batchAlongAxes,
     .legalise = widenIntegers,
     .onnx = positionInOnnx<"ArgMax">,
     .aten = positionInAten<"aten::argmax">,
@@ -246,6 +224,7 @@ const Primitive prim::argmax = {
 const Primitive prim::argmin = {
     .name = "argmin",
     .infer = inferPosition,
+    .batch = batchAlongAxes,
     .legalise = widenIntegers,
     .onnx = positionInOnnx<"ArgMin">,
     .aten = positionInAten<"aten::argmin">,
@@ -256,11 +235,8 @@ const Primitive prim::cumsum = {
     .infer = inferSame,
     .gradient = [](const Node& n, size_t,
                    Expr g) { return oge::cumsum(g, n.integer("axis"), n.integer("reverse") == 0); },
-    .legalise =
-        [](const Node& n, const Target& target) {
-          if (n[0].dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
-          return widenIntegers(n, target);
-        },
+    .batch = batchAlongAxes,
+    .legalise = legaliseCumsum,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       out.needOpset(11);
       return {
@@ -274,6 +250,7 @@ const Primitive prim::softmax = {
     .infer = inferSame,
     .gradient = [](const Node& n, size_t,
                    Expr g) { return (g - oge::sum(g * n.result(), axesOf(n), true)) * n.result(); },
+    .batch = batchAlongAxes,
     .legalise = legaliseSoftmax,
     .onnx = alongAxisInOnnx<"Softmax">,
     .aten = alongAxisInAten<"aten::softmax.int">,
@@ -284,6 +261,7 @@ const Primitive prim::log_softmax = {
     .infer = inferSame,
     .gradient = [](const Node& n, size_t,
                    Expr g) { return g - oge::exp(n.result()) * oge::sum(g, axesOf(n), true); },
+    .batch = batchAlongAxes,
     .legalise = legaliseLogSoftmax,
     .onnx = alongAxisInOnnx<"LogSoftmax">,
     .aten = alongAxisInAten<"aten::log_softmax.int">,
@@ -303,6 +281,10 @@ Expr countOver(Expr x, const Ints& axes) {
 
 Expr sum(Expr x, const Ints& axes, bool keep) { return reduce(prim::sum, counted(x), axes, keep); }
 
+Expr roughSum(Expr x, const Ints& axes, bool keep) {
+  return reduce(prim::sum, x, axes, keep, {{"rough", 1}});
+}
+
 Expr mean(Expr x, const Ints& axes, bool keep) {
   // The sum may overflow half precision where the mean does not.
   if (isReducedFloat(x.dtype())) return cast(mean(cast(x, DType::Float), axes, keep), x.dtype());
@@ -317,7 +299,7 @@ Expr amin(Expr x, const Ints& axes, bool keep) { return reduce(prim::amin, x, ax
 
 Expr any(Expr x, const Ints& axes, bool keep) {
   // A sum of ones may round, but never to zero, and runtimes sum floats the fastest.
-  return sum(cast(cast(x, DType::Bool), DType::Float), axes, keep) > 0;
+  return roughSum(cast(cast(x, DType::Bool), DType::Float), axes, keep) > 0;
 }
 
 Expr all(Expr x, const Ints& axes, bool keep) { return ~any(~x, axes, keep); }

@@ -12,6 +12,8 @@ Ints allAxes(Expr x);
 Expr countOver(Expr x, const Ints& axes);
 
 Expr sum(Expr x, const Ints& axes, bool keep = false);
+/// A sum that the runtime may take in any way, since its rounding does not matter.
+Expr roughSum(Expr x, const Ints& axes, bool keep = false);
 Expr mean(Expr x, const Ints& axes, bool keep = false);
 Expr prod(Expr x, const Ints& axes, bool keep = false);
 /// NaN wins. Ties share the gradient evenly.

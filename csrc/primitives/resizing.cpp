@@ -1,7 +1,9 @@
 #include "primitives/resizing.h"
 
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/batching.h"
+#include "primitives/guards.h"
 #include "primitives/pooling.h"
 
 namespace oge {
@@ -58,6 +60,36 @@ Names enlargeToOnnx(const Node& n, OnnxEmitter& onnx) {
   return {onnx.node("Resize", {n[0], region, scales}, attributes)};
 }
 
+Exprs adjointByScatter(const Node& n) {
+  const int64_t axis = n.integer("axis");
+  Shape shape = n[2].shape();
+  shape.resize(static_cast<size_t>(n[0].rank() - axis + 1), 1);
+  return {scatterAdd(unsqueeze(n[0], axis + 1) * reshape(n[2], shape), axis, n[1], n[3])};
+}
+
+Exprs adjointByProduct(const Node& n) {
+  const int64_t axis = n.integer("axis");
+  const Expr g = n[0];
+  const Expr hits = cast(eq(unsqueeze(n[1], 2), iota(n[3])), g.dtype());
+  const Expr matrix = squeeze(matmul(unsqueeze(n[2], 1), hits), 1);  // (outputs, size)
+  if (axis == g.rank() - 1) return {matmul(g, matrix)};
+  return {matmul(transpose(matrix), flatten(g, axis + 1))};
+}
+
+/// The zeros of the matrix would spread a NaN or an infinity over the whole axis.
+Exprs legaliseAdjoint(const Node& n, const Target& target) {
+  if (!isShort(n[3]) || !isShort(n[1].size(0))) return adjointByScatter(n);
+  const auto exact = [&]() -> Exprs {
+    if (target.opset >= 16 || !target.portable) return adjointByScatter(n);
+    // That scatter would need a Loop.
+    const Expr g = checked(n[0], all(abs(n[0]) <= largestOf(n[0].dtype()), allAxes(n[0])),
+                           "the gradient of a resizing is not finite");
+    return adjointByProduct(emitLike(n, {g, n[1], n[2], n[3]}).front().node());
+  };
+  return whileFinite(
+      {n[0]}, n.outputs, [&] { return adjointByProduct(n); }, exact);
+}
+
 }  // namespace
 
 const Primitive prim::enlarge = {
@@ -78,6 +110,7 @@ const Primitive prim::enlarge = {
           window.stride = n.integers("factors");
           return avgPool(g, window.stride, window) * numel(toShape(window.stride));
         },
+    .batch = batchImage,
     .expand = [](const Node& n) -> Exprs {
       Shape single{n[0].size(0), n[0].size(1)};
       Shape repeated = single;
@@ -104,6 +137,7 @@ const Primitive prim::bilinear = {
           const Expr narrowed = resampleAdjoint(g, 3, bilinearTaps(n, 1), n[0].size(3));
           return resampleAdjoint(narrowed, 2, bilinearTaps(n, 0), n[0].size(2));
         },
+    .batch = batchImage,
     .expand = [](const Node& n) -> Exprs {
       return {weightedSum(weightedSum(n[0], 3, bilinearTaps(n, 1)), 2, bilinearTaps(n, 0))};
     },
@@ -117,6 +151,21 @@ const Primitive prim::bilinear = {
           onnx.node("Resize", {n[0], Expr{}, Expr{}, onnx.vector(n.result().shape())},
                     {{"mode", std::string("linear")}, {"coordinate_transformation_mode", mode}})};
     },
+};
+
+const Primitive prim::resample_adjoint = {
+    .name = "resample_adjoint",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), withSize(n[0].shape(), n.integer("axis"), n[3])}};
+    },
+    .gradient =
+        [](const Node& n, size_t i, Expr g) {
+          if (i != 0) return Expr();
+          return oge::reshape(resample(g, n.integer("axis"), {n[1], n[2]}), n[0].shape());
+        },
+    .batch = [](const Batch& b) { return b.onlyFirst() ? batchAlongAxes(b) : Exprs{}; },
+    .expand = adjointByScatter,
+    .legalise = legaliseAdjoint,
 };
 
 Expr enlarge(Expr x, const Ints& factors) {
@@ -137,18 +186,8 @@ Expr resample(Expr x, int64_t axis, const Taps& taps) {
 }
 
 Expr resampleAdjoint(Expr g, int64_t axis, const Taps& taps, Expr size) {
-  const Expr outputs = taps.positions.size(0);
   const Expr weights = taps.weights ? taps.weights : full(taps.positions.shape(), 1, g.dtype());
-  if (isShort(size) && isShort(outputs)) {
-    const Expr hits = cast(eq(unsqueeze(taps.positions, 2), iota(size)), g.dtype());
-    const Expr matrix = squeeze(matmul(unsqueeze(weights, 1), hits), 1);  // (outputs, size)
-    if (axis == g.rank() - 1) return matmul(g, matrix);
-    const Expr rows = matmul(transpose(matrix), flatten(g, axis + 1));
-    return reshape(rows, withSize(g.shape(), axis, size));
-  }
-  Shape shape = weights.shape();
-  shape.resize(static_cast<size_t>(g.rank() - axis + 1), 1);
-  return scatterAdd(unsqueeze(g, axis + 1) * reshape(weights, shape), axis, taps.positions, size);
+  return emit(prim::resample_adjoint, {g, taps.positions, weights, size}, {{"axis", axis}});
 }
 
 Expr Rescaling::step() const {

@@ -10,6 +10,8 @@ namespace prim {
 extern const Primitive enlarge;
 /// (x, height, width), "align_corners"
 extern const Primitive bilinear;
+/// (g, positions, weights, size), "axis": see resampleAdjoint.
+extern const Primitive resample_adjoint;
 }  // namespace prim
 
 /// Repeats each element, by a factor for each spatial axis.

@@ -63,6 +63,12 @@ Exprs computedIn(const Node& node, DType narrow, DType wide) {
   return outputs;
 }
 
+Exprs marked(const Node& node, const char* attribute) {
+  Attributes attributes = node.attributes;
+  attributes[attribute] = int64_t{1};
+  return emitAll(*node.op, node.inputs, std::move(attributes), node.payload);
+}
+
 Exprs widenIntegers(const Node& node, const Target&) {
   const DType dtype = node[0].dtype();
   return dtype < DType::Int32 ? computedIn(node, dtype, DType::Int32) : Exprs{};

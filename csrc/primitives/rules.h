@@ -8,7 +8,7 @@
 
 #include "ir/aten_emitter.h"
 #include "ir/builder.h"
-#include "onnx/emitter.h"
+#include "ir/onnx_emitter.h"
 
 namespace oge {
 
@@ -39,6 +39,8 @@ Exprs foldBinary(const Node& node, double (*real)(double, double),
 
 /// The node, computed in `wide` wherever it has the dtype `narrow`.
 Exprs computedIn(const Node& node, DType narrow, DType wide);
+/// The same node with one more attribute, which tells a later look that its form has been chosen.
+Exprs marked(const Node& node, const char* attribute);
 /// Runtimes have few kernels for bool and for integers below 32 bits: computes those in int32.
 Exprs widenIntegers(const Node& node, const Target& target);
 
@@ -49,6 +51,8 @@ DType dtypeAttribute(const Node& node);
 std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOperand& x,
                          const Ints& axes, int64_t inputSince = 13);
 std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype);
+/// A Sum of one floating tensor is a copy that no optimiser removes.
+inline std::string copyNode(OnnxEmitter& out, const OnnxOperand& x) { return out.node("Sum", {x}); }
 std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x);
 
 /// Whether a runtime can compute x once, when it loads the file.

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
@@ -136,6 +137,17 @@ Expr permuteGradient(const Node& n, size_t, Expr g) {
   return permute(g, inverse);
 }
 
+Exprs batchPermute(const Batch& b) {
+  Ints order{0};
+  for (const int64_t axis : b.node.integers("order")) order.push_back(axis + 1);
+  return {permute(b[0], order)};
+}
+
+Exprs batchExpand(const Batch& b) {
+  const Shape shape = b.all(b.sharedFrom(1));
+  return {expand(b.aligned(0, b.node.result().rank()), shape)};
+}
+
 }  // namespace
 
 const Primitive prim::reshape = {
@@ -143,6 +155,7 @@ const Primitive prim::reshape = {
     .infer = inferGivenShape,
     .fold = foldReshape,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::reshape(g, n[0].shape()); },
+    .batch = [](const Batch& b) -> Exprs { return {oge::reshape(b[0], b.all(b.sharedFrom(1)))}; },
     .onnx = reshapeInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -152,9 +165,11 @@ const Primitive prim::reshape = {
 
 const Primitive prim::expand = {
     .name = "expand",
+    .repeats = true,
     .infer = inferGivenShape,
     .fold = foldGivenShape,
     .gradient = [](const Node& n, size_t, Expr g) { return sumTo(g, n[0].shape()); },
+    .batch = batchExpand,
     .onnx = expandInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -169,6 +184,7 @@ const Primitive prim::permute = {
     },
     .fold = foldPermute,
     .gradient = permuteGradient,
+    .batch = batchPermute,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {out.node("Transpose", {n[0]}, {{"perm", n.integers("order")}})};
     },

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "primitives/all.h"
+#include "primitives/batching.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
@@ -150,6 +151,33 @@ Exprs legaliseIota(const Node& n, const Target& target) {
   return {integerVector(values)};
 }
 
+/// x: (samples, ...); positions: (samples, length).
+Expr readEach(Expr x, int64_t axis, Expr positions) {
+  Shape shape(x.shape().size(), Expr(1));
+  shape[0] = positions.size(0);
+  shape[axis] = positions.size(1);
+  return gatherElements(x, axis,
+                        expand(reshape(positions, shape), withSize(x.shape(), axis, shape[axis])));
+}
+
+Exprs batchSlice(const Batch& b) {
+  if (b.onlyFirst()) return batchAlongAxes(b);
+  const Expr offsets = iota(b.shared(2)) * b.node.integer("step");
+  const Expr positions = b.aligned(1, 1) + offsets;
+  if (b.mapped[0]) return {readEach(b[0], b.axis(), positions)};
+  return {moveAxis(gather(b[0], b.axis() - 1, positions), b.axis() - 1, 0)};
+}
+
+Exprs batchPad(const Batch& b) {
+  if (b.onlyFirst()) return batchAlongAxes(b);
+  const Expr x = b.whole(0);
+  const Expr length = x.size(b.axis());
+  const Expr fill = expand(b.aligned(3, x.rank() - 1), withSize(x.shape(), b.axis(), 1));
+  const Expr from = iota(b.resultSize(b.axis() - 1)) - unsqueeze(b.whole(1), 1);
+  const Expr positions = where((from >= 0) & (from < length), from, length);
+  return {readEach(concat({x, fill}, b.axis()), b.axis(), positions)};
+}
+
 }  // namespace
 
 const Primitive prim::slice = {
@@ -163,6 +191,7 @@ const Primitive prim::slice = {
           const int64_t axis = n.integer("axis");
           return embedSlice(g, axis, n[0].size(axis), n[1], n.integer("step"));
         },
+    .batch = batchSlice,
     .legalise = legaliseSlice,
     .onnx = sliceInOnnx,
     .aten =
@@ -180,6 +209,7 @@ const Primitive prim::flip = {
       return same ? Exprs{n[0]} : Exprs{};
     },
     .gradient = [](const Node& n, size_t, Expr g) { return oge::flip(g, n.integer("axis")); },
+    .batch = batchAlongAxes,
     .legalise = [](const Node& n, const Target& target) -> Exprs {
       if (target.opset >= 10) return {};
       const Expr size = n[0].size(n.integer("axis"));
@@ -201,6 +231,7 @@ const Primitive prim::concat = {
     .infer = inferConcat,
     .fold = foldConcat,
     .pullback = concatPullback,
+    .batch = batchAllOperands,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {
           out.node("Concat", {n.inputs.begin(), n.inputs.end()}, {{"axis", n.integer("axis")}})};
@@ -218,6 +249,7 @@ const Primitive prim::pad = {
     },
     .fold = foldPad,
     .gradient = padGradient,
+    .batch = batchPad,
     .expand = padByJoining,
     .legalise = legalisePad,
     .onnx = padInOnnx,

@@ -3,7 +3,7 @@
 
 #include "ir/aten_emitter.h"
 #include "ir/builder.h"
-#include "onnx/model.h"
+#include "ir/onnx_model.h"
 
 namespace oge {
 

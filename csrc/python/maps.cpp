@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <memory>
 
-#include "passes/differentiate.h"
+#include "frontends/eager/bindings.h"
+#include "frontends/eager/recorder.h"
 #include "primitives/all.h"
+#include "primitives/differentiate.h"
 #include "primitives/map.h"
 #include "python/bindings.h"
-#include "record/bindings.h"
-#include "record/recorder.h"
 
 namespace oge::python {
 namespace {

@@ -1,10 +1,10 @@
-// An OnnxModel as plain Python data, laid out as python/onnx_grad_ext/_model.py describes.
+// An OnnxModel as plain Python data, laid out as python/onnx_grad_ext/_export/model.py describes.
 #include <pybind11/numpy.h>
 
 #include <unordered_set>
 
+#include "backends/onnx/lower.h"
 #include "ir/leaves.h"
-#include "passes/pipeline.h"
 #include "python/bindings.h"
 
 namespace oge::python {

@@ -1,13 +1,13 @@
-// The functions that users register stay in Python, in _operators.py, and are called there by name:
-// a Python object in a C++ registry would outlive the interpreter.
+// The functions that users register stay in Python, in _record/operators.py, and are called there
+// by name: a Python object in a C++ registry would outlive the interpreter.
 #include "onnx_grad_ext/operators.h"
 
 #include <pybind11/stl.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include "frontends/eager/foreign_call.h"
 #include "ops/table.h"
 #include "python/bindings.h"
-#include "record/foreign_call.h"
 
 namespace oge::python {
 namespace {
@@ -32,25 +32,27 @@ void setDecomposition(const std::string& name, bool present) {
   if (!present) return onnx_grad_ext::registerDecomposition(name, nullptr);
   onnx_grad_ext::registerDecomposition(name, [name](const Arguments& arguments) {
     const py::gil_scoped_acquire gil;
-    const py::object call = py::module_::import("onnx_grad_ext._operators").attr("decompose");
+    const py::object call =
+        py::module_::import("onnx_grad_ext._record.operators").attr("decompose");
     return toTensors(call(name, toPython(arguments)));
   });
 }
 
 void setGradient(const std::string& name, bool present) {
   if (!present) return onnx_grad_ext::registerGradient(name, nullptr);
-  onnx_grad_ext::registerGradient(name, [name](const Tensors& gradients, const Tensors& results,
-                                               const Arguments& arguments) {
-    const py::gil_scoped_acquire gil;
-    const py::object call = py::module_::import("onnx_grad_ext._operators").attr("differentiate");
-    return toTensors(call(name, gradients, results, toPython(arguments)));
-  });
+  onnx_grad_ext::registerGradient(
+      name, [name](const Tensors& gradients, const Tensors& results, const Arguments& arguments) {
+        const py::gil_scoped_acquire gil;
+        const py::object call =
+            py::module_::import("onnx_grad_ext._record.operators").attr("differentiate");
+        return toTensors(call(name, gradients, results, toPython(arguments)));
+      });
 }
 
 std::optional<std::string> translate(const c10::OperatorHandle& op, const Arguments& arguments,
                                      const std::vector<Ints>& dynamic, int64_t opset) {
   const py::gil_scoped_acquire gil;
-  const py::object call = py::module_::import("onnx_grad_ext._symbolics").attr("translate");
+  const py::object call = py::module_::import("onnx_grad_ext._export.symbolics").attr("translate");
   try {
     return call(c10::toString(op.operator_name()), toPython(arguments), dynamic, opset)
         .cast<std::optional<std::string>>();

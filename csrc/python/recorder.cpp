@@ -1,17 +1,19 @@
-#include "record/recorder.h"
+#include "frontends/eager/recorder.h"
 
 #include <ATen/ExpandUtils.h>
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/jit/api/module.h>
 
-#include "passes/pipeline.h"
+#include "frontends/eager/bindings.h"
+#include "frontends/eager/calls.h"
+#include "frontends/eager/engine.h"
+#include "frontends/eager/stash.h"
+#include "frontends/torchscript/script_call.h"
+#include "pipeline/pipeline.h"
+#include "pipeline/self_check.h"
 #include "primitives/all.h"
 #include "python/bindings.h"
-#include "record/bindings.h"
-#include "record/calls.h"
-#include "record/engine.h"
-#include "record/self_check.h"
-#include "record/stash.h"
 
 namespace oge::python {
 namespace {
@@ -24,7 +26,12 @@ using OptionalTensors = std::vector<std::optional<at::Tensor>>;
 /// hand.
 template <class T>
 struct Closable {
-  std::unique_ptr<T> object = std::make_unique<T>();
+  std::shared_ptr<T> object;
+
+  T* operator->() const {
+    if (!object) throw std::logic_error("it has been closed");
+    return object.get();
+  }
 };
 
 Recorder& recorder() {
@@ -75,23 +82,30 @@ void bindProgram(py::module_& module) {
 }
 
 void bindSession(py::module_& module) {
+  using OpenJournal = Closable<Journal>;
+  py::class_<OpenJournal>(module, "Journal")
+      .def(py::init([] { return OpenJournal{std::make_shared<Journal>()}; }))
+      .def("watch", [](OpenJournal& self, const at::Tensor& x) { self->watch(x); })
+      .def("save_attributes",
+           [](OpenJournal& self, const torch::jit::Module& script) {
+             saveAttributes(script._ivalue(), self->log());
+           })
+      .def("add", [](OpenJournal& self, const py::function& step) { self->log().add(step); })
+      .def("roll_back", [](OpenJournal& self) { self->rollBack(); })
+      .def("close", [](OpenJournal& self) { self.object.reset(); });
   py::class_<Closable<Recorder>>(module, "Recorder")
-      .def(py::init([](std::function<std::pair<std::string, std::string>()> locate,
+      .def(py::init([](const OpenJournal& journal,
+                       std::function<std::pair<std::string, std::string>()> locate,
                        std::function<uint64_t()> instruction) {
-        Closable<Recorder> made;
-        made.object->instruction = std::move(instruction);
-        made.object->locate = [locate = std::move(locate)] {
+        Closable<Recorder> made{std::make_shared<Recorder>(journal.object)};
+        made->instruction = std::move(instruction);
+        made->locate = [locate = std::move(locate)] {
           auto [location, scope] = locate();
           return Origin{"", std::move(location), std::move(scope), false};
         };
         return made;
       }))
       .def("close", [](Closable<Recorder>& self) { self.object.reset(); });
-  py::class_<Closable<Journal>>(module, "Journal")
-      .def(py::init<>())
-      .def("watch", [](Closable<Journal>& self, const at::Tensor& x) { self.object->watch(x); })
-      .def("roll_back", [](Closable<Journal>& self) { self.object->rollBack(); })
-      .def("close", [](Closable<Journal>& self) { self.object.reset(); });
 
   module.def("listening", [] { return Recorder::listening() != nullptr; });
   module.def("start", [] { recorder().start(); });
@@ -106,7 +120,7 @@ void bindSession(py::module_& module) {
     std::vector<Axis> axes;
     for (const int64_t size : x.sizes()) axes.push_back({size, "", {}});
     for (const auto& [axis, axisName] : dynamic) axes.at(axis).name = axisName;
-    recorder().addInput(x, name, std::move(axes));
+    recorder().addInput(x, name, std::move(axes), InputList::OnClash::Rename);
   });
   module.def("add_weight", [](const at::Tensor& x, const std::string& name, bool asInput) {
     recorder().addWeight(x, name, asInput);

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
+#include "backends/aten/plan.h"
+#include "backends/aten/script_module.h"
+#include "frontends/torchscript/import.h"
+#include "frontends/torchscript/script_call.h"
 #include "python/bindings.h"
-#include "record/script_call.h"
-#include "torchscript/emit.h"
-#include "torchscript/import.h"
-#include "torchscript/plan.h"
 
 namespace oge::python {
 namespace {
@@ -116,8 +116,6 @@ void bindTorchScript(py::module_& module) {
   module.def("call_script", &call);
   module.def("script_needs_rewriting",
              [](const std::shared_ptr<jit::Graph>& graph) { return needsRewriting(*graph); });
-  module.def("save_attributes",
-             [](const jit::Module& script) { return saveAttributes(script._ivalue()); });
 
   py::enum_<Nesting::Kind>(module, "Nesting")
       .value("TENSOR", Nesting::Kind::Tensor)

@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "onnx/model.h"
+#include "ir/onnx_model.h"
 
 namespace oge {
 

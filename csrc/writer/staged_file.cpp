@@ -13,6 +13,12 @@ StagedFile::StagedFile(const fs::path& destination) : destination_(destination) 
   std::error_code ignored;
   const fs::file_status status = fs::status(destination, ignored);
   if (fs::is_directory(status)) fail("it is a folder");
+  // A rename would replace it without asking for the right to write to it.
+  const auto anyWrite = fs::perms::owner_write | fs::perms::group_write | fs::perms::others_write;
+  if (fs::is_regular_file(status) && ((status.permissions() & anyWrite) == fs::perms::none ||
+                                      !std::ofstream(destination, std::ios::app))) {
+    fail("it is read-only");
+  }
   if (fs::is_regular_file(status)) destination_ = fs::canonical(destination);  // Links are kept.
   if (fs::is_regular_file(status) || !fs::exists(status)) {
     staged_ = destination_.parent_path() /

@@ -3,12 +3,12 @@
 from ._native import cmake_prefix_path  # isort: skip (it checks PyTorch's version first)
 
 from ._C import ExportError
-from ._export import install as _install
-from ._export_aten import export_aten
-from ._operators import register_decomposition, register_gradient
+from ._export.aten import export_aten
+from ._export.call import install as _install
+from ._export.trace import trace
+from ._export.verify import verify
 from ._options import disabled, options
-from ._trace import trace
-from ._verify import verify
+from ._record.operators import register_decomposition, register_gradient
 
 __all__ = [
     "ExportError",

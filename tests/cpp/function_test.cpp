@@ -5,7 +5,7 @@
 #include <future>
 
 #include "helpers.h"
-#include "onnx/model.h"
+#include "ir/onnx_model.h"
 
 namespace oge::test {
 namespace {

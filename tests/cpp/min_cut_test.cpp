@@ -1,4 +1,4 @@
-#include "passes/min_cut.h"
+#include "backends/onnx/min_cut.h"
 
 #include <gtest/gtest.h>
 

@@ -1,12 +1,13 @@
 // Each pass on graphs that are built by hand, against libtorch's own autograd.
+#include "backends/aten/evaluate.h"
+#include "backends/onnx/legalise.h"
+#include "backends/onnx/lower.h"
 #include "helpers.h"
-#include "passes/differentiate.h"
-#include "passes/functionalise.h"
-#include "passes/legalise.h"
-#include "passes/pipeline.h"
+#include "pipeline/pipeline.h"
 #include "primitives/all.h"
+#include "primitives/differentiate.h"
 #include "primitives/map.h"
-#include "torchscript/evaluate.h"
+#include "staging/functionalise.h"
 
 namespace oge::test {
 namespace {

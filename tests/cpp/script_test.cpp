@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "helpers.h"
-#include "onnx/model.h"
+#include "ir/onnx_model.h"
 
 namespace oge::test {
 namespace {

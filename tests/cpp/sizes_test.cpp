@@ -2,10 +2,10 @@
 
 #include <random>
 
+#include "backends/aten/evaluate.h"
 #include "helpers.h"
-#include "passes/pipeline.h"
+#include "pipeline/pipeline.h"
 #include "primitives/all.h"
-#include "torchscript/evaluate.h"
 
 namespace oge::test {
 namespace {

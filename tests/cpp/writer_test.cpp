@@ -1,11 +1,11 @@
-// What save() does to the file system. tests/test_command.py runs such files in ONNX Runtime.
+// What save() does to the file system. tests/export/test_command.py runs such files in ONNX Runtime.
 #include "onnx_grad_ext/writer.h"
 
 #include <fstream>
 #include <random>
 
 #include "helpers.h"
-#include "onnx/model.h"
+#include "ir/onnx_model.h"
 
 namespace oge::test {
 namespace {

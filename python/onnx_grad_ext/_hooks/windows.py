@@ -5,11 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-
-from .numbers import is_number
-from .patches import Function, Patches
+from .. import _compat
+from .._record.numbers import is_number
+from .._record.patches import Function, Patches
 
 _POOLINGS = (
     "avg_pool{}d",
@@ -52,7 +50,7 @@ def _convolution(axes: int, names: tuple[str, ...]) -> Function:
             return value if isinstance(value, list | tuple) else (value,) * axes
 
         batched = given["input"].dim() == axes + 2
-        result = torch._convolution(
+        result = _compat.convolution(
             given["input"] if batched else given["input"].unsqueeze(0),
             given["weight"],
             given.get("bias"),
@@ -77,7 +75,7 @@ def install(patches: Patches) -> None:
         replacements = {name.format(axes): _pooling(axes) for name in _POOLINGS}
         replacements[f"conv{axes}d"] = _convolution(axes, _FORWARD)
         replacements[f"conv_transpose{axes}d"] = _convolution(axes, _TRANSPOSED)
-        for owner in (torch, torch._C._nn, F):
+        for owner in _compat.LAYER_BINDINGS:
             for name, replacement in replacements.items():
                 # F's own Python functions end in one of the bindings.
                 if inspect.isbuiltin(getattr(owner, name, None)):

@@ -1,0 +1,46 @@
+#include "backends/aten/tensors.h"
+
+#include <ATen/ATen.h>
+
+#include "ir/leaves.h"
+
+namespace oge {
+
+DType toDType(at::ScalarType type) {
+  if (const auto dtype = fromScalarTypeCode(static_cast<int64_t>(type))) return *dtype;
+  refuse(std::string("the dtype ") + c10::toString(type) + " is not supported",
+         "Write the computation with real float, integer or bool tensors.");
+}
+
+at::ScalarType toScalarType(DType dtype) {
+  return static_cast<at::ScalarType>(scalarTypeCode(dtype));
+}
+
+std::shared_ptr<Bytes> toBytes(const at::Tensor& tensor, bool copy) {
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_meta()) {
+    refuse("it uses a sparse, nested or meta tensor", "Use dense tensors that hold data.");
+  }
+  auto host = std::make_shared<at::Tensor>(
+      tensor.detach().resolve_neg().to(at::kCPU, tensor.scalar_type(), false, copy).contiguous());
+  auto bytes = std::make_shared<Bytes>();
+  bytes->data = host->const_data_ptr();
+  bytes->size = host->nbytes();
+  bytes->owner = std::move(host);
+  return bytes;
+}
+
+Expr toConstant(const at::Tensor& tensor) {
+  const DType dtype = toDType(tensor.scalar_type());
+  if (tensor.dim() != 0) return constant(dtype, tensor.sizes().vec(), toBytes(tensor, true));
+  return isFloating(dtype) ? scalar(tensor.item<double>(), dtype)
+                           : integerScalar(tensor.item<int64_t>(), dtype);
+}
+
+at::Tensor toTensor(const std::shared_ptr<const Bytes>& bytes, DType dtype, const Ints& sizes) {
+  const auto options = at::TensorOptions(toScalarType(dtype));
+  if (bytes->size == 0) return at::empty(sizes, options);
+  return at::from_blob(
+      const_cast<void*>(bytes->data), sizes, [bytes](void* /*data*/) {}, options);
+}
+
+}  // namespace oge

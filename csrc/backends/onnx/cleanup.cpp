@@ -1,0 +1,55 @@
+#include "backends/onnx/cleanup.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace oge {
+namespace {
+
+void keepNeeded(OnnxGraph& graph, std::unordered_set<std::string>& needed) {
+  for (const OnnxValueInfo& output : graph.outputs) needed.insert(output.name);
+  const auto isNeeded = [&](const std::string& name) { return needed.contains(name); };
+  std::vector<OnnxNode> kept;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (std::none_of(node->outputs.begin(), node->outputs.end(), isNeeded)) continue;
+    needed.insert(node->inputs.begin(), node->inputs.end());
+    forEachSubgraph(*node, [&](OnnxGraph& inner) { keepNeeded(inner, needed); });
+    kept.push_back(std::move(*node));
+  }
+  std::reverse(kept.begin(), kept.end());
+  graph.nodes = std::move(kept);
+}
+
+}  // namespace
+
+void forEachSubgraph(OnnxNode& node, const std::function<void(OnnxGraph&)>& visit) {
+  for (auto& entry : node.attributes) {
+    if (const auto* graph = std::get_if<std::shared_ptr<OnnxGraph>>(&entry.second)) visit(**graph);
+  }
+}
+
+void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& visit) {
+  for (OnnxNode& node : graph.nodes) {
+    visit(node);
+    forEachSubgraph(node, [&](OnnxGraph& inner) { forEachOnnxNode(inner, visit); });
+  }
+}
+
+void removeUnused(OnnxGraph& graph) {
+  std::unordered_set<std::string> needed;
+  for (const OnnxValueInfo& input : graph.inputs) needed.insert(input.name);
+  keepNeeded(graph, needed);
+  std::erase_if(graph.initializers, [&](const OnnxTensor& x) { return !needed.contains(x.name); });
+}
+
+void renameValues(OnnxGraph& graph, const std::unordered_map<std::string, std::string>& names) {
+  forEachOnnxNode(graph, [&](OnnxNode& node) {
+    for (auto* list : {&node.inputs, &node.outputs}) {
+      for (std::string& name : *list) {
+        if (const auto found = names.find(name); found != names.end()) name = found->second;
+      }
+    }
+  });
+}
+
+}  // namespace oge

@@ -1,0 +1,87 @@
+// Which variable stands for which real tensor, and which tap for which edge of the real autograd
+// graph.
+#pragma once
+
+#include <torch/csrc/autograd/edge.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "frontends/eager/journal.h"
+#include "frontends/eager/stash.h"
+#include "frontends/eager/storage.h"
+#include "staging/functionalise.h"
+
+namespace oge {
+
+/// Whether the node's backward is user code: that of an autograd Function, in Python or C++.
+bool isUserFunction(const torch::autograd::Node& node);
+/// The nodes that a backward pass from these edges can reach.
+std::vector<torch::autograd::Node*> reachableNodes(const torch::autograd::edge_list& roots);
+/// The leaf whose .grad this node adds to, or an undefined tensor.
+at::Tensor leafOf(torch::autograd::Node& node);
+
+class Bindings {
+ public:
+  Bindings(Functionaliser& functionaliser, Journal& journal, Stash& stash)
+      : functionaliser_(functionaliser), journal_(journal), stash_(stash) {}
+
+  /// The variable of a tensor, or null if it has not been seen.
+  Variable* find(const at::Tensor& tensor) const;
+  /// The same, but a tensor that has not been seen gets one, and autograd's changes are followed.
+  Variable* variableOf(const at::Tensor& tensor);
+  void bind(const at::Tensor& tensor, Variable* variable);
+  /// The same for a tensor that existed before the recording.
+  void bindExisting(const at::Tensor& tensor, Variable* variable);
+
+  /// The tap for one input of an autograd node. Undefined if it lies inside a recorded call.
+  Expr tapOf(torch::autograd::Node& node, uint32_t input);
+  /// The tensor whose gradient arrives there, if it is still alive.
+  at::Tensor tensorOf(const torch::autograd::Node& node, uint32_t input) const;
+
+  /// Refuses a write that would also change a tensor which is not known to be a view of this one.
+  void checkWritable(const at::Tensor& tensor) const;
+
+ private:
+  struct Bound {
+    WeakTensor tensor;
+    Variable* variable;
+    /// The sequence number of the grad_fn that it had when last seen.
+    uint64_t history;
+  };
+  struct Window {
+    int64_t offset;
+    Ints sizes;
+    Ints strides;
+    at::ScalarType dtype;
+    Variable* variable;
+    bool shows(const at::Tensor& tensor) const;
+  };
+  struct Memory {
+    WeakStorage storage;
+    std::vector<Window> windows;
+    /// Unrelated variables stand for overlapping parts of it.
+    bool entangled = false;
+  };
+  struct Edge {
+    Expr tap;
+    WeakTensor tensor;
+    Variable* variable;
+  };
+
+  Variable* adopt(const at::Tensor& tensor);
+  Variable* adoptAlias(const at::Tensor& tensor, const Memory& memory);
+  void followHistory(const at::Tensor& tensor, Bound& bound);
+  void becomeOpaque(Variable* variable, const Exprs& inputs, const std::string& name);
+
+  Functionaliser& functionaliser_;
+  Journal& journal_;
+  Stash& stash_;
+  std::unordered_map<const c10::TensorImpl*, Bound> tensors_;
+  std::unordered_map<const c10::StorageImpl*, Memory> memories_;
+  std::map<std::pair<uint64_t, uint32_t>, Edge> edges_;
+};
+
+}  // namespace oge

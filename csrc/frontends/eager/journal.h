@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+
+#include <memory>
+
+#include "staging/undo.h"
+
+namespace oge {
+
+/// While it lives, saves each tensor that existed before it just ahead of this thread's first
+/// write. All else that an export must restore goes into the same log.
+class Journal {
+ public:
+  Journal();
+  ~Journal();
+  Journal(const Journal&) = delete;
+  Journal& operator=(const Journal&) = delete;
+
+  /// For a write that no ATen call shows.
+  void willWrite(const at::Tensor& tensor);
+  /// Remembers a tensor's .grad, requires_grad and memory, which may be replaced without a write.
+  void watch(const at::Tensor& tensor);
+  UndoLog& log();
+  void rollBack();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace oge

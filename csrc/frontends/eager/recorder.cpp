@@ -1,0 +1,167 @@
+#include "frontends/eager/recorder.h"
+
+#include <ATen/ATen.h>
+
+#include <unordered_set>
+
+#include "backends/aten/tensors.h"
+#include "frontends/eager/bindings.h"
+#include "frontends/eager/calls.h"
+#include "frontends/eager/user_operators.h"
+#include "primitives/all.h"
+
+namespace oge {
+namespace {
+
+thread_local Recorder* innermost = nullptr;
+
+}  // namespace
+
+struct Recorder::State {
+  State(Recorder& recorder, std::shared_ptr<Journal> given)
+      : outer(innermost), journal(std::move(given)), listener(recorder, stash) {}
+
+  struct Assumption {
+    Expr holds;
+    std::string message;
+    Origin origin;
+  };
+
+  Recorder* outer;
+  Builder builder;
+  Builder::Use use{builder};
+  Functionaliser functionaliser;
+  std::shared_ptr<Journal> journal;
+  Stash stash;
+  Bindings bindings{functionaliser, *journal, stash};
+  CallListener listener;
+
+  InputList inputs;
+  std::vector<at::Tensor> examples;
+  std::vector<Assumption> assumptions;
+  std::unordered_set<Expr> assumed;
+  std::optional<Refusal> failure;
+};
+
+Recorder::Recorder() : Recorder(std::make_shared<Journal>()) {}
+
+Recorder::Recorder(std::shared_ptr<Journal> journal)
+    : state_(std::make_unique<State>(*this, std::move(journal))) {
+  prepareOperators();
+  innermost = this;
+}
+Recorder::~Recorder() { innermost = state_->outer; }
+
+Recorder* Recorder::current() { return innermost; }
+
+Recorder* Recorder::listening() {
+  return innermost != nullptr && innermost->state_->listener.listening() ? innermost : nullptr;
+}
+
+void Recorder::start() { state_->listener.setListening(true); }
+void Recorder::stop() { state_->listener.setListening(false); }
+
+Recorder::Pause::Pause(Recorder& recorder)
+    : recorder_(recorder), wasListening_(recorder.state_->listener.listening()) {
+  recorder_.stop();
+}
+
+Recorder::Pause::~Pause() { recorder_.state_->listener.setListening(wasListening_); }
+
+void Recorder::addInput(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
+                        InputList::OnClash onClash) {
+  const Pause pause(*this);
+  const Expr x = state_->inputs.add(name, toDType(tensor.scalar_type()), std::move(axes), onClash);
+  state_->examples.push_back(tensor.detach().clone());
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+}
+
+void Recorder::addWeight(const at::Tensor& tensor, const std::string& name, bool asInput) {
+  const Pause pause(*this);
+  // Tied weights keep their first name. One that cannot be stored is refused where it is used.
+  const auto dtype = fromScalarTypeCode(static_cast<int64_t>(tensor.scalar_type()));
+  if (state_->bindings.find(tensor) != nullptr || !dtype || storageOf(tensor) == nullptr) return;
+  Expr x;
+  if (asInput) {
+    std::vector<Axis> axes;
+    for (const int64_t size : tensor.sizes()) axes.push_back({size, "", {}});
+    // A copy: state that was made for this recording is written to, and not rolled back.
+    x = state_->inputs.add(name, *dtype, axes, InputList::OnClash::Refuse, toBytes(tensor, true));
+    state_->examples.push_back(tensor.detach().clone());
+  } else {
+    // The bytes are shared. If the model writes to them, rollBack() restores them before any use.
+    x = weight(name, *dtype, tensor.sizes().vec(), toBytes(tensor, false));
+  }
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+}
+
+Variable* Recorder::variableOf(const at::Tensor& tensor) {
+  const Pause pause(*this);
+  return state_->bindings.variableOf(tensor);
+}
+
+Expr Recorder::valueOf(const at::Tensor& tensor) {
+  return state_->functionaliser.read(variableOf(tensor));
+}
+
+void Recorder::bind(const at::Tensor& tensor, Variable* variable) {
+  state_->bindings.bind(tensor, variable);
+}
+
+void Recorder::bind(const at::Tensor& tensor, Expr value) {
+  try {
+    matchExample(value, tensor);
+  } catch (const Refusal& refusal) {
+    value = poison(refusal, {unknownTypeOf(tensor)}, {value}).front();
+  }
+  bind(tensor, state_->functionaliser.create(value.asWeak(false)));
+}
+
+void Recorder::willWrite(const at::Tensor& tensor) {
+  state_->journal->watch(tensor);
+  state_->journal->willWrite(tensor);
+}
+
+void Recorder::assume(Expr holds, const std::string& message) {
+  if (holds.integer() == 1 || !state_->assumed.insert(holds).second) return;
+  state_->assumptions.push_back({holds, message, state_->builder.origin()});
+}
+
+void Recorder::fail(const Refusal& refusal) {
+  if (!state_->failure) state_->failure = refusal;
+}
+
+Program Recorder::finish(const std::vector<at::Tensor>& outputs,
+                         const std::vector<std::string>& names) {
+  stop();
+  state_->listener.reportEscapes();
+  if (state_->failure) throw Refusal(*state_->failure);
+  Program program{state_->inputs.values(), {}, names};
+  for (const at::Tensor& tensor : outputs) program.outputs.push_back(valueOf(tensor).asWeak(false));
+  // A run may ask for any one output, so each waits for the checks.
+  for (const auto& [holds, message, origin] : state_->assumptions) {
+    const OriginScope scope(origin);
+    for (Expr& output : program.outputs) output = checked(output, holds, message);
+  }
+  return program;
+}
+
+const std::vector<at::Tensor>& Recorder::exampleInputs() const { return state_->examples; }
+
+void Recorder::rollBack() {
+  stop();
+  state_->journal->rollBack();
+}
+
+Origin Recorder::originOf(const std::string& op) const {
+  Origin origin = locate ? locate() : Origin{};
+  origin.op = op;
+  return origin;
+}
+
+Functionaliser& Recorder::functionaliser() { return state_->functionaliser; }
+Bindings& Recorder::bindings() { return state_->bindings; }
+Journal& Recorder::journal() { return *state_->journal; }
+Stash& Recorder::stash() { return state_->stash; }
+
+}  // namespace oge

@@ -1,0 +1,97 @@
+// Follows eager PyTorch, call by call, and builds the graph of what it computes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/inputs.h"
+#include "staging/functionalise.h"
+
+namespace oge {
+
+class Bindings;
+class Journal;
+class Stash;
+
+/// One recording, on one thread. Its builder is the current one for as long as it lives.
+///
+/// An operator that cannot be followed does not interrupt the model: its results become poison.
+class Recorder {
+ public:
+  Recorder();
+  /// With the journal in which the caller has saved the rest of the model.
+  explicit Recorder(std::shared_ptr<Journal> journal);
+  ~Recorder();
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+
+  /// The thread's recorder, or null.
+  static Recorder* current();
+  /// The same, but only while it is listening.
+  static Recorder* listening();
+
+  /// Declares an input. Axes with one name are equal. Undeclared tensors become constants.
+  void addInput(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
+                InputList::OnClash onClash);
+  /// Names a parameter or a buffer. With `asInput` it is an input that has this value by default.
+  void addWeight(const at::Tensor& tensor, const std::string& name, bool asInput = false);
+
+  /// Listens to the calls of this thread, from start() to stop(). These may alternate.
+  void start();
+  void stop();
+  /// Stops listening while it lives.
+  class Pause {
+   public:
+    explicit Pause(Recorder& recorder);
+    ~Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+
+   private:
+    Recorder& recorder_;
+    bool wasListening_;
+  };
+
+  /// The variable that stands for a tensor, with its requires_grad brought up to date.
+  Variable* variableOf(const at::Tensor& tensor);
+  Expr valueOf(const at::Tensor& tensor);
+  /// From now on `tensor`, which was computed while paused, stands for this variable or value.
+  void bind(const at::Tensor& tensor, Variable* variable);
+  void bind(const at::Tensor& tensor, Expr value);
+  /// Call before a tensor is changed while paused, so that rollBack() can restore it.
+  void willWrite(const at::Tensor& tensor);
+
+  /// The graph is right only while this bool scalar is true, and fails at run time otherwise.
+  void assume(Expr holds, const std::string& message);
+  /// Makes finish() raise this, whatever the outputs need.
+  void fail(const Refusal& refusal);
+
+  /// The program that computes these tensors from the declared inputs, not yet optimised.
+  Program finish(const std::vector<at::Tensor>& outputs, const std::vector<std::string>& names);
+  /// The values of the program's inputs before the model ran.
+  const std::vector<at::Tensor>& exampleInputs() const;
+  /// Restores the elements and the .grad of every tensor that existed before the recording.
+  void rollBack();
+
+  /// Gives the location and the scope of the user's present line. Python sets it.
+  std::function<Origin()> locate;
+  /// Identifies the instruction that the user's program is at. Python sets it.
+  std::function<uint64_t()> instruction;
+  Origin originOf(const std::string& op) const;
+
+  Functionaliser& functionaliser();
+  Bindings& bindings();
+  Journal& journal();
+  Stash& stash();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace oge

@@ -1,0 +1,44 @@
+#include "pipeline/pipeline.h"
+
+#include "ir/leaves.h"
+#include "ir/rewriter.h"
+#include "ir/walk.h"
+#include "passes/batch.h"
+#include "passes/contract.h"
+#include "passes/simplify/simplify.h"
+#include "pipeline/summaries.h"
+#include "primitives/autograd.h"
+#include "primitives/control_nodes.h"
+
+namespace oge {
+namespace {
+
+Program stripAutograd(const Program& program) {
+  return Rewriter([](const Node& old, const Exprs& inputs) -> Exprs {
+    const Primitive* op = old.op;
+    if (op != &prim::tap && op != &prim::stop && op != &prim::custom && op != &prim::opaque)
+      return {};
+    return {inputs.begin(), inputs.begin() + static_cast<ptrdiff_t>(old.outputs.size())};
+  })(program);
+}
+
+void raiseLivePoison(const Program& program) {
+  for (const Node* node : reachableNodes(program.outputs)) {
+    if (node->op == &prim::poison) raisePoison(*node);
+  }
+}
+
+}  // namespace
+
+Program optimise(const Program& recorded) {
+  Program program = logged("strip", stripAutograd(logged("record", recorded)));
+  program = logged("prune", pruneControl(program));
+  raiseLivePoison(program);
+  // Batching builds with functions that attach gradient rules.
+  program = logged("batch", stripAutograd(batchMaps(program)));
+  program = logged("simplify", simplify(logged("summarise", storeSummaries(program))));
+  const Program shared = shareAdjointProducts(program);
+  return shared.outputs == program.outputs ? program : logged("contract", simplify(shared));
+}
+
+}  // namespace oge

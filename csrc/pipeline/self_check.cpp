@@ -1,0 +1,150 @@
+#include "pipeline/self_check.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <cmath>
+#include <limits>
+#include <sstream>
+
+#include "backends/aten/evaluate.h"
+#include "backends/aten/tensors.h"
+#include "ir/rewriter.h"
+
+namespace oge {
+namespace {
+
+/// How often, and by how many roundings, the data is shaken to see how far rounding can move a
+/// result.
+constexpr int kShakes = 6;
+constexpr double kShakeUlps = 16;
+/// A difference counts as rounding up to this multiple of the largest movement that was seen.
+constexpr double kMargin = 16;
+
+/// Copies in float64 of a large model's gradients would cost more than the model does.
+at::Tensor comparable(const at::Tensor& x) {
+  return x.scalar_type() == at::kFloat ? x : x.to(at::kDouble);
+}
+
+double largestMagnitude(const at::Tensor& x) {
+  return x.numel() == 0 ? 0 : at::nan_to_num(comparable(x), 0, 0, 0).abs_().max().item<double>();
+}
+
+/// The largest difference. It is infinite if the sizes, the NaNs or the infinities differ.
+double distance(const at::Tensor& a, const at::Tensor& b) {
+  if (a.sizes() != b.sizes()) return std::numeric_limits<double>::infinity();
+  if (a.numel() == 0) return 0;
+  const at::Tensor x = comparable(a);
+  const at::Tensor y = comparable(b);
+  if (const auto plain = (x - y).abs_().max().item<double>(); !std::isnan(plain)) return plain;
+  const at::Tensor same = x.eq(y).logical_or(x.isnan().logical_and(y.isnan()));
+  const auto largest = (x - y).abs().masked_fill(same, 0).max().item<double>();
+  return std::isnan(largest) ? std::numeric_limits<double>::infinity() : largest;
+}
+
+double epsilon(const at::Tensor& x) {
+  return x.is_floating_point() ? epsilonOf(toDType(x.scalar_type())) : 0;
+}
+
+at::Tensor shaken(const at::Tensor& x, double least, at::Generator& generator) {
+  if (!x.is_floating_point()) return x;
+  const double amount = std::min(kShakeUlps * std::max(epsilon(x), least), 0.01);
+  return (x * (1 + amount * at::randn(x.sizes(), generator, at::kDouble))).to(x.scalar_type());
+}
+
+/// An output that differs from eager PyTorch's by more than plain rounding.
+struct Suspect {
+  size_t output = 0;
+  double difference = 0;
+  double scale = 0;
+};
+
+/// Drops the suspects that a change on the order of rounding moves as far. Near a kink, a tie or a
+/// cancellation that is far more than the rounding itself. Each try costs a run, so it stops early.
+void clearSensitive(const Program& program, const std::vector<at::Tensor>& inputs,
+                    const std::vector<at::Tensor>& results, std::vector<Suspect>& suspects) {
+  const auto compare = [&](const std::vector<at::Tensor>& others) {
+    std::erase_if(suspects, [&](const Suspect& each) {
+      return each.difference <= kMargin * distance(results[each.output], others[each.output]);
+    });
+  };
+  compare(evaluate(program, inputs, at::kCPU, true));
+
+  double coarsest = 0;
+  for (const Node* node : schedule(program.outputs, Builder::current().root())) {
+    const Expr x = node->result();
+    if (isFloating(x.dtype())) coarsest = std::max(coarsest, epsilonOf(x.dtype()));
+  }
+  at::Generator generator = at::detail::createCPUGenerator(0);
+  for (int shake = 0; shake < kShakes && !suspects.empty(); ++shake) {
+    Rewriter shakeWeights([&](const Node& node, const Exprs& /*inputs*/) -> Exprs {
+      if (node.op != &prim::weight) return {};
+      const Ints& sizes = node.integers("sizes");
+      const DType dtype = node.result().dtype();
+      const at::Tensor value =
+          toTensor(std::static_pointer_cast<const Bytes>(node.payload), dtype, sizes);
+      return {weight(node.text("name"), dtype, sizes,
+                     toBytes(shaken(value, coarsest, generator), false))};
+    });
+    std::vector<at::Tensor> others;
+    others.reserve(inputs.size());
+    for (const at::Tensor& input : inputs) others.push_back(shaken(input, coarsest, generator));
+    try {
+      compare(evaluate(shakeWeights(program), others));
+    } catch (const c10::Error&) {
+      continue;  // Shaking took the data out of an operator's domain.
+    }
+  }
+}
+
+[[noreturn]] void refuseMismatch(const std::string& name, double difference, double scale) {
+  std::ostringstream problem;
+  problem << "on the example, the graph's output '" << name << "' differs from eager PyTorch's ";
+  if (std::isinf(difference)) {
+    problem << "in its sizes, NaNs or infinities";
+  } else {
+    problem << "by " << difference << ", where the largest value is " << scale;
+  }
+  throw Refusal({}, problem.str(),
+                "Something that the model does was not followed, such as a write through .data to "
+                "a tensor that backward needs, or code that reads a tensor's memory directly. If "
+                "the difference is harmless, export under onnx_grad_ext.options(check=False).");
+}
+
+}  // namespace
+
+void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& inputs,
+                       const std::vector<at::Tensor>& expected) {
+  Program program{optimised.inputs, {}, {}};
+  std::vector<at::Tensor> wanted;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    if ((optimised.outputs[i].value()->varies & kAtRandom) != 0) continue;
+    program.outputs.push_back(optimised.outputs[i]);
+    program.outputNames.push_back(optimised.outputNames.at(i));
+    wanted.push_back(expected[i].detach().cpu());
+  }
+  if (wanted.empty()) return;
+  std::vector<at::Tensor> onHost;
+  onHost.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) onHost.push_back(input.cpu());
+  const std::vector<at::Tensor> results = evaluate(program, onHost);
+
+  std::vector<Suspect> suspects;
+  double largest = 1;
+  for (const at::Tensor& each : wanted) largest = std::max(largest, largestMagnitude(each));
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const double difference = distance(results[i], wanted[i]);
+    const double scale = largestMagnitude(wanted[i]);
+    if (difference <= 3 * std::sqrt(epsilon(wanted[i])) * scale) continue;
+    // Terms that cancel exactly in the graph leave rounding errors in eager.
+    if (largestMagnitude(results[i]) < scale / 2 && difference <= 64 * epsilon(wanted[i]) * largest)
+      continue;
+    suspects.push_back({i, difference, scale});
+  }
+  if (!suspects.empty()) clearSensitive(program, onHost, results, suspects);
+  if (suspects.empty()) return;
+  const Suspect& first = suspects.front();
+  refuseMismatch(program.outputNames[first.output], first.difference, first.scale);
+}
+
+}  // namespace oge

@@ -1,0 +1,150 @@
+#include "primitives/exact_forms.h"
+
+#include "ir/estimate.h"
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+#include "primitives/rules.h"
+
+namespace oge {
+namespace {
+
+// The most terms that are added in float32. Equal terms are the worst case, and these lengths keep
+// their sum within about 3e-5. Along the last axes, each lane of a vector has a total of its own.
+constexpr int64_t kLongestStridedSum = 2048, kLongestLastSum = 16384;
+/// PyTorch keeps a running total in float64, so only a short one is close to it without.
+constexpr int64_t kLongestRunningSum = 64;
+/// Below this many elements an If takes longer than the work that it may save.
+constexpr int64_t kLargeTensor = 1 << 14;
+
+/// A float32 node of `count` terms, computed in float64 if those are more than `most`.
+Exprs withoutDrift(const Node& n, Expr count, int64_t most, const Target& target) {
+  const DType dtype = n[0].dtype();
+  if (dtype == DType::Double || n.has("rough") || provablyAtLeast(most, count)) return {};
+  if (dtype == DType::Half) return computedIn(n, dtype, DType::Float);
+  const auto wide = [&] { return computedIn(n, dtype, DType::Double); };
+  // Not every device has float64, so a portable file uses it only when it must.
+  const bool mostlyShort =
+      Estimate().elements(n[0]) >= kLargeTensor && exampleOf(count).value_or(0) <= most;
+  if (count.integer() || target.opset < 11 || !(mostlyShort || target.portable)) return wide();
+  return branch(
+      count <= most, [&] { return marked(n, "rough"); }, wide);
+}
+
+Exprs integerSum(const Node& n, const Target& target) {
+  Expr x = n[0];
+  if (x.dtype() != DType::Int64) return computedIn(n, x.dtype(), DType::Int64);
+  if (x.is(prim::cast) && byteSize(x.node()[0].dtype()) <= 2) return {};
+  // CumSum and MatMul are exact.
+  for (const int64_t axis : n.integers("axes")) {
+    const Expr size = x.size(axis);
+    if (target.opset >= 11) {
+      x = slice(cumsum(pad(x, axis, 1, 0), axis), axis, size, 1);
+    } else {
+      const Expr ones = full({size + 1, 1}, 1, DType::Int64);
+      x = moveAxis(matmul(pad(moveAxis(x, axis, -1), -1, 1, 0), ones), -1, axis);
+    }
+  }
+  return {x};
+}
+
+/// Applies `step` until it says to stop, at most `most` times. More steps than are needed must do
+/// no harm: a portable file has no Loop, and takes them all.
+Exprs repeated(int64_t most, Exprs values, const Target& target,
+               const std::function<Step(const Exprs&)>& step) {
+  if (!target.portable && target.opset >= 11) {
+    return loop(most, values, [&](Expr, const Exprs& carried) { return step(carried); });
+  }
+  for (int64_t i = 0; i < most; ++i) values = step(values).carried;
+  return values;
+}
+
+/// The products of neighbours along the first axis.
+Expr pairwiseProducts(Expr x) {
+  const Expr size = x.size(0), pairs = divideSizes(size + 1, 2);
+  const Expr even = pad(x, 0, 0, 2 * pairs - size, 1);
+  return slice(even, 0, 0, pairs, 2) * slice(even, 0, 1, pairs, 2);
+}
+
+}  // namespace
+
+Exprs legaliseSum(const Node& n, const Target& target) {
+  const Expr x = n[0];
+  if (!isFloating(x.dtype())) return integerSum(n, target);
+  const Ints& axes = n.integers("axes");
+  const Expr count = countOver(x, axes);
+
+  // Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
+  // as long as a copy. A large sum of that kind is skipped at run time.
+  const auto isUncertain = [&](int64_t axis) { return x.size(axis).is(prim::where); };
+  if (!target.portable && target.opset >= 11 && !n.has("needed") &&
+      std::ranges::all_of(axes, isUncertain) &&
+      exampleOf(numel(n.result().shape())).value_or(0) >= kLargeTensor) {
+    return branch(
+        eq(count, 1), [&] { return Exprs{reshape(x, n.result().shape())}; },
+        [&] { return marked(n, "needed"); });
+  }
+
+  Ints last, others = axes;
+  for (int64_t axis = x.rank() - 1; !others.empty(); --axis) {
+    if (others.back() != axis && !isAll(x.size(axis), 1)) break;
+    if (others.back() != axis) continue;
+    last.push_back(axis);
+    others.pop_back();
+  }
+  if (others.empty()) return withoutDrift(n, count, kLongestLastSum, target);
+  const bool fine = x.dtype() != DType::Float || n.has("rough") || last.empty() ||
+                    provablyAtLeast(kLongestStridedSum, count);
+  if (fine) return withoutDrift(n, count, kLongestStridedSum, target);
+  // Two short sums, as for the bias of a convolution.
+  return {sum(sum(x, last, true), others, true)};
+}
+
+Exprs legaliseCumsum(const Node& n, const Target& target) {
+  const DType dtype = n[0].dtype();
+  if (!isFloating(dtype)) return widenIntegers(n, target);
+  if (dtype == DType::Half) return computedIn(n, dtype, DType::Float);
+  return withoutDrift(n, n[0].size(n.integer("axis")), kLongestRunningSum, target);
+}
+
+Exprs legaliseProd(const Node& n, const Target& target) {
+  Expr x = n[0];
+  if (isFloating(x.dtype())) return {};
+  if (x.dtype() != DType::Int64) return computedIn(n, x.dtype(), DType::Int64);
+  for (const int64_t axis : n.integers("axes")) {
+    const Shape kept = withSize(x.shape(), axis, 1);
+    const bool fixed = x.size(axis).integer().has_value();
+    // The spare factor gives an empty product its value.
+    x = pad(moveAxis(x, axis, 0), 0, 0, 1, 1);
+    if (fixed) {
+      while (!isAll(x.size(0), 1)) x = pairwiseProducts(x);
+    } else {
+      constexpr int64_t kMostHalvings = 32;
+      x = repeated(kMostHalvings, {x}, target, [](const Exprs& in) {
+            const Expr fewer = pairwiseProducts(in[0]);
+            return Step{{fewer}, {}, fewer.size(0) > 1};
+          }).front();
+    }
+    x = reshape(x, kept);
+  }
+  return {x};
+}
+
+Exprs integerPower(const Node& n, const Target& target) {
+  // As vectors, since the builder would expand the powers of a scalar into a polynomial.
+  const Shape& shape = n.result().shape();
+  const auto flat = [&](Expr x) { return flatten(expand(cast(x, DType::Int64), shape)); };
+  const Expr base = flat(n[0]), exponent = flat(n[1]);
+  const auto bits = static_cast<int64_t>(8 * byteSize(n[1].dtype()));
+  // A negative power is 0, unless the base is 1 or -1.
+  const Expr negative = exponent < 0;
+  const Expr start = cast(~negative | eq(base, 1) | eq(base, -1), DType::Int64);
+  const Expr rest = where(negative, remainder(exponent, 2), exponent);
+  const Exprs results = repeated(bits, {start, base, rest}, target, [](const Exprs& in) {
+    const Expr half = truncDivide(in[2], 2);
+    const Expr product = where(eq(in[2], half + half), in[0], in[0] * in[1]);
+    return Step{{reshape(product, in[0].shape()), square(in[1]), half}, {}, any(half, {0})};
+  });
+  return {cast(reshape(results[0], shape), n[0].dtype())};
+}
+
+}  // namespace oge

@@ -1,0 +1,62 @@
+#include "primitives/guards.h"
+
+#include <cstring>
+
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+
+namespace oge {
+namespace {
+
+/// Infinities and NaNs are the numbers whose exponent has all of its bits set.
+template <class Word>
+bool noneHasAllOf(const Bytes& bytes, Word exponent) {
+  const auto* data = static_cast<const char*>(bytes.data);
+  for (size_t offset = 0; offset < bytes.size; offset += sizeof(Word)) {
+    Word word = 0;
+    std::memcpy(&word, data + offset, sizeof(Word));
+    if ((word & exponent) == exponent) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Exprs whileFinite(const Exprs& tested, const Exprs& like, const std::function<Exprs()>& fast,
+                  const std::function<Exprs()>& exact) {
+  Expr finite = true;
+  for (Expr x : tested) {
+    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand})) x = x.node()[0];
+    if (isStoredAndFinite(x)) continue;
+    const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
+    finite = finite & (abs(total) <= largestOf(total.dtype()));
+  }
+  const auto shaped = [&](Exprs values) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());
+    return values;
+  };
+  return shaped(branch(
+      finite, [&] { return shaped(fast()); }, [&] { return shaped(exact()); }));
+}
+
+bool isStoredAndFinite(Expr x) {
+  while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::slice})) {
+    x = x.node()[0];
+  }
+  if (!x.is(prim::constant) && !x.is(prim::weight)) return false;
+  const auto bytes = bytesOf(x.node());
+  switch (x.dtype()) {
+    case DType::Half:
+      return noneHasAllOf<uint16_t>(*bytes, 0x7c00U);
+    case DType::BFloat16:
+      return noneHasAllOf<uint16_t>(*bytes, 0x7f80U);
+    case DType::Float:
+      return noneHasAllOf<uint32_t>(*bytes, 0x7f800000U);
+    case DType::Double:
+      return noneHasAllOf<uint64_t>(*bytes, uint64_t{0x7ff} << 52U);
+    default:
+      return true;
+  }
+}
+
+}  // namespace oge

@@ -1,0 +1,167 @@
+"""PyTorch's private names. No module outside this folder spells one: see scripts/layers.py.
+
+A `Target` is a private function that an export hooks: its owner, and its name there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo  # PyTorch imports it late, and it would then index our temporary hooks.
+import torch.utils.checkpoint
+from torch import _vmap_internals
+from torch._dynamo.exc import UserError, UserErrorType
+from torch._functorch import apis, eager_transforms, vmap
+from torch._higher_order_ops.cond import cond_op
+from torch._higher_order_ops.scan import scan_op
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad, functional
+from torch.jit._recursive import wrap_cpp_module
+from torch.nn.utils import rnn, stateless
+from torch.onnx import _constants
+from torch.onnx._internal.torchscript_exporter import utils as _legacy
+from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
+from torch.utils import _pytree as pytree
+
+__all__ = ["GLOBALS", "cond_op", "is_fake", "pytree", "scan_op", "wrap_cpp_module"]
+
+Target = tuple[Any, str]
+
+
+def _present(owner: Any, *names: str) -> list[Target]:
+    """Those that this release has."""
+    return [(owner, name) for name in names if hasattr(owner, name)]
+
+
+# The exporters. `torch.onnx.export` looks both up at each call.
+
+LEGACY_EXPORT: Target = (_legacy, "export")
+DEFAULT_EXPORT: Target = (
+    importlib.import_module("torch.onnx._internal.exporter._compat"),
+    "export_compat",
+)
+DEFAULT_OPSET: int = _constants.ONNX_DEFAULT_OPSET
+TRACING_STATE: Target = (torch._C, "_get_tracing_state")
+
+
+def is_tracing() -> bool:
+    return bool(torch._C._get_tracing_state())
+
+
+def violates_constraints(error: BaseException) -> bool:
+    """Whether torch.export has found a declared size to be less free than it was declared."""
+    return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
+
+
+# Containers.
+
+
+def children(tree: Any) -> list[Any] | None:
+    """The parts of a container, one level down, or None for a leaf."""
+    asked = iter([False])
+    parts, structure = pytree.tree_flatten(tree, is_leaf=lambda _: next(asked, True))
+    return None if structure.is_leaf() else list(parts)
+
+
+spread_over_leaves = pytree._broadcast_to_and_flatten
+
+# Tensors and modules.
+
+TensorBase: Any = torch._C.TensorBase
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+CHECK_WITH: Target = (torch, "_check_with")
+#: The method in which a distribution checks its sample.
+VALIDATE_SAMPLE = "_validate_sample"
+CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
+DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")
+INFER_SIZE = _present(torch.nn.functional, "_infer_size")
+#: Where the bindings of pooling and convolution stand.
+LAYER_BINDINGS = (torch, torch._C._nn, torch.nn.functional)
+PACKING: list[Target] = [
+    *_present(torch, "_pack_padded_sequence", "_pad_packed_sequence"),
+    *_present(torch._VF, "_pack_padded_sequence", "_pad_packed_sequence"),
+    (torch._C._nn, "pad_sequence"),
+    (rnn, "_packed_sequence_init_args"),
+]
+check = torch._check
+convolution = torch._convolution
+
+
+def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
+    return getattr(tensor, "_backward_hooks", None)
+
+
+def global_module_hooks() -> list[Any]:
+    """torch.export adds to these, and does not always take its hooks out when it is interrupted."""
+    tables = vars(torch.nn.modules.module)
+    return [
+        table for name, table in tables.items() if name.startswith("_global_") and "hooks" in name
+    ]
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Unlike the public switch, this one works while the backends' flags are frozen."""
+    before = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
+
+
+# Autograd.
+
+RUN_ENGINE: Target = (torch.autograd, "_engine_run_backward")
+MAKE_GRADS: Target = (torch.autograd, "_make_grads")
+CHECKPOINT_GENERATORS = _present(
+    torch.utils.checkpoint,
+    "_checkpoint_without_reentrant_generator",
+    "_checkpoint_without_reentrant_generator_impl",
+)
+saved_tensors: Any = torch._C._FunctionBase.saved_tensors
+without_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, False)
+
+# torch.autograd.functional.
+
+FLAT_BASIS: Target = (functional, "_construct_standard_basis_for")
+older_vmap = _vmap_internals._vmap
+as_tuple = vars(functional)["_as_tuple"]
+prepare_inputs = vars(functional)["_grad_preprocess"]
+check_requires_grad = vars(functional)["_check_requires_grad"]
+restore_tuples = vars(functional)["_tuple_postprocess"]
+
+# torch.func.
+
+GRAD_AND_VALUE: Target = (eager_transforms, "grad_and_value_impl")
+VJP: Target = (eager_transforms, "_vjp_with_argnums")
+JVP: Target = (eager_transforms, "_jvp_with_argnums")
+BASIS_IN_CHUNKS: Target = (eager_transforms, "_chunked_standard_basis_for_")
+FUNCTIONAL_CALL: Target = (stateless, "_functional_call")
+VMAP: Target = (apis, "vmap_impl")
+vmap_impl = vmap.vmap_impl
+check_mapped_inputs = vmap._process_batched_inputs
+jacrev = eager_transforms.jacrev
+linearize = eager_transforms.linearize
+choose_arguments = eager_transforms._slice_argnums
+replace_arguments = eager_transforms._replace_args
+wrap_argnums = eager_transforms._validate_and_wrap_argnums
+check_tensor_outputs = eager_transforms.assert_non_empty_tensor_output
+with_weights = stateless._reparametrize_module
+
+# TorchScript.
+
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+
+
+def is_script(model: Any) -> bool:
+    return isinstance(model, torch.jit.ScriptModule | torch._C.ScriptFunction)
+
+
+def compiled_module(module: torch.jit.ScriptModule) -> Any:
+    return module._c

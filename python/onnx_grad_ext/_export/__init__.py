@@ -1,0 +1,1 @@
+"""The public calls: from their arguments to a recording, and from that to a file or a module."""

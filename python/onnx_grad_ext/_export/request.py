@@ -1,0 +1,105 @@
+"""The arguments of `torch.onnx.export`, read as the exporter that was asked for reads them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._C import ExportError
+from .signature import Input, describe_inputs, in_parameter_order
+
+
+@dataclasses.dataclass
+class Request:
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: All arguments of the exporter, by name.
+    given: Mapping[str, Any]
+    legacy: bool
+
+    @contextlib.contextmanager
+    def mode(self) -> Iterator[None]:
+        """dynamo=False sets the training mode that it is asked for."""
+        wanted = getattr(self.given.get("training"), "name", "PRESERVE")
+        modules = list(self.model.modules()) if isinstance(self.model, torch.nn.Module) else []
+        before = [getattr(module, "training", None) for module in modules]
+        if wanted != "PRESERVE" and modules and before[0] is not None:
+            self.model.train(wanted == "TRAINING")
+        try:
+            yield
+        finally:
+            for module, training in zip(modules, before, strict=True):
+                if training is not None:
+                    module.training = training
+
+    @property
+    def dynamic_axes(self) -> Mapping[str, Any]:
+        """`dynamic_shapes` takes its place."""
+        return (self.given.get("dynamic_shapes") is None and self.given["dynamic_axes"]) or {}
+
+    def describe_inputs(self) -> list[Input]:
+        """Puts the keyword arguments in the order of the file's inputs, and describes those."""
+        if self.legacy or self.dynamic_axes:
+            self.kwargs = in_parameter_order(self.model, self.args, self.kwargs)
+        names = self.given["input_names"]
+        inputs = self._describe(names, self.dynamic_axes)
+        keys = [key for key in self.dynamic_axes if key not in (self.given["output_names"] or ())]
+        known = {each.name for each in inputs}
+        if self.legacy or names or len(keys) != len(inputs) or known & set(keys):
+            return inputs
+        # Without input_names, the plain call takes the entries in order, whatever their keys.
+        entries = [self.dynamic_axes[key] for key in keys]
+        axes = {each.name: entry for each, entry in zip(inputs, entries, strict=True)}
+        self.given = {**self.given, "dynamic_axes": axes}
+        return self._describe(names, axes)
+
+    def _describe(self, names: Sequence[str] | None, axes: Mapping[str, Any]) -> list[Input]:
+        return describe_inputs(
+            self.model,
+            self.args,
+            self.kwargs,
+            input_names=names,
+            dynamic_axes=axes,
+            dynamic_shapes=self.given.get("dynamic_shapes"),
+            numbers=self.legacy,
+        )
+
+    def check_axis_keys(self, names: Sequence[str]) -> None:
+        """With a misspelt key, an axis that was meant to be dynamic would be fixed."""
+        named = [*(self.given["input_names"] or ()), *names]
+        unknown = [key for key in self.dynamic_axes if key not in named]
+        if not unknown:
+            return
+        problem = f"dynamic_axes names {unknown}, but the inputs and outputs are {list(names)}"
+        if not self.legacy:
+            raise ExportError(f"cannot export this model: {problem}.\nUse those names.")
+        warnings.warn(f"onnx_grad_ext: {problem}. Those entries have no effect.", stacklevel=2)
+
+
+def _has_signature(model: Any) -> bool:
+    try:
+        inspect.signature(getattr(model, "forward", model))
+    except ValueError:
+        return False
+    return True
+
+
+def parse(given: Mapping[str, Any], legacy: bool) -> Request:
+    model, args, kwargs = given["model"], given["args"], given["kwargs"]
+    # A list is the model's one argument, except where PyTorch happens to spread it.
+    by_axes = given["dynamic_axes"] is not None and given.get("dynamic_shapes") is None
+    spreads = isinstance(args, list) and (_compat.is_script(model) if legacy else by_axes)
+    args = tuple(args) if isinstance(args, tuple) or spreads else (args,)
+    # A last dict holds keyword arguments, unless those are given apart.
+    takes_dict = kwargs is None and _has_signature(model) if legacy else not kwargs
+    if takes_dict and args and isinstance(args[-1], dict):
+        args, kwargs = args[:-1], args[-1]
+    return Request(model, args, dict(kwargs or {}), given, legacy)

@@ -1,0 +1,121 @@
+"""`trace`: a model as TorchScript, with its gradients expanded."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _C, _compat
+from .._compat import children, is_script, pytree
+from .._options import disabled
+from .recording import modules_of, record
+from .signature import Input, describe_inputs, parameter_names
+
+#: (kind, constant, items, keys), as csrc/backends/aten/script_module.h describes.
+_Nesting = tuple[Any, Any, list[Any], list[Any]]
+#: An input's name, and one of its axes.
+_Axis = tuple[str, int]
+
+
+def trace(model: Any, args: Any) -> torch.jit.ScriptModule:
+    """Records a model as a ScriptModule in which every gradient is ordinary operators.
+
+    The module saves with `module.save(path)`, and runs in plain libtorch, under inference mode,
+    without this package. Every size that the model allows to change may change. The others, and
+    the arguments that are no tensors, are checked when the module runs.
+
+    Args:
+        model: A module or a function, scripted or not. It is left as it was.
+        args: A tuple of example arguments, or one tensor.
+
+    Raises:
+        ExportError: The model does something that a graph cannot hold.
+    """
+    args = args if type(args) is tuple else (args,)
+    leaves = pytree.tree_leaves(args)
+    inputs = describe_inputs(model, args, {})
+    axes = [(x.name, axis) for x in inputs for axis in range(leaves[x.position].dim())]
+    try:
+        module, dropped = _attempt(model, args, inputs, axes)
+    except _C.ExportError:
+        # What fails with every size fixed is an error. Otherwise, free one size at a time.
+        dynamic: list[_Axis] = []
+        module, dropped = _attempt(model, args, inputs, dynamic)
+        for axis in axes:
+            try:
+                module, dropped = _attempt(model, args, inputs, [*dynamic, axis])
+            except _C.ExportError:
+                continue
+            dynamic.append(axis)
+    if dropped:
+        message = f"forward changes {', '.join(dropped)}, and the traced module drops that update."
+        warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)
+    return module
+
+
+def _attempt(
+    model: Any, args: tuple[Any, ...], inputs: list[Input], dynamic: list[_Axis]
+) -> tuple[torch.jit.ScriptModule, list[str]]:
+    """The module with these axes dynamic, and the state whose update it drops."""
+    declared = [
+        Input(x.position, x.name, {a: f"{name}_dim{a}" for name, a in dynamic if name == x.name})
+        for x in inputs
+    ]
+    arguments = [_nesting(each, numbers=_C.Nesting.CONSTANT) for each in args]
+    with disabled(), record(model, args, {}, declared) as recording:
+        compiled = _C.to_script_module(
+            recording.program,
+            (_C.Nesting.TUPLE, None, arguments, argument_names(model, len(args))),
+            _nesting(recording.result, numbers=_C.Nesting.NUMBER),
+            device_of(args, *modules_of(model).values()),
+        )
+    return _compat.wrap_cpp_module(compiled), recording.dropped
+
+
+def argument_names(model: Any, count: int) -> list[str]:
+    """The names of the first positional parameters, made up where there are none."""
+    try:
+        if is_script(model):
+            names = parameter_names(model)
+        else:
+            function = model.forward if isinstance(model, torch.nn.Module) else model
+            parameters = inspect.signature(function).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except ValueError:  # A built-in function.
+        names = []
+    return [names[i] if i < len(names) and names[i] != "self" else f"arg{i}" for i in range(count)]
+
+
+def device_of(args: tuple[Any, ...], *modules: torch.nn.Module) -> torch.device:
+    """The accelerator that the example uses, if any. Lengths and the like stay on the CPU."""
+    tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    tensors += [x for module in modules for x in module.parameters()]
+    return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+
+
+def _nesting(value: Any, numbers: Any) -> _Nesting:
+    if isinstance(value, bool | int | float):
+        # A number that only run time knows claims to be one of these, so it is only asked its type.
+        is_constant = numbers == _C.Nesting.CONSTANT
+        sample = False if isinstance(value, bool) else 0 if isinstance(value, int) else 0.0
+        return numbers, value if is_constant else sample, [], []
+    if isinstance(getattr(value, "source_tensor", value), torch.Tensor):
+        return _C.Nesting.TENSOR, None, [], []
+    if value is None or isinstance(value, str):
+        return _C.Nesting.CONSTANT, value, [], []
+    parts = children(value)
+    if parts is None:
+        raise _C.ExportError(
+            f"cannot trace this model: TorchScript has no type for a {type(value).__name__}.\n"
+            "Pass and return tensors, numbers, strings, and tuples, lists and dicts of them."
+        )
+    items = [_nesting(part, numbers) for part in parts]
+    if isinstance(value, Mapping):
+        return _C.Nesting.DICT, None, items, list(value)
+    if isinstance(value, list):
+        return _C.Nesting.LIST, None, items, []
+    return _C.Nesting.TUPLE, None, items, list(getattr(value, "_fields", ()))

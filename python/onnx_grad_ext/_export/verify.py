@@ -1,0 +1,228 @@
+"""Runs an exported file in ONNX Runtime beside eager PyTorch."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import math
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from .._compat import pytree
+from .._record.snapshot import undone
+from .._record.state import State
+from .._record.tensors import fresh_copy
+from .recording import lock, modules_of
+
+Array = npt.NDArray[Any]
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2}
+# An output that should be zero holds only rounding errors, so each counts as at least this share
+# of the largest output, or of 1 if that is less.
+_SMALLEST_SHARE = 1e-2
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One output for one set of inputs."""
+
+    inputs: int
+    output: str
+    #: The largest absolute difference. Infinite where there is nothing to compare.
+    error: float
+    #: The largest finite magnitude in eager PyTorch's output.
+    scale: float
+    #: Empty if the output matches.
+    problem: str = ""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        table = [("inputs", "output", "max error", "max value", "")] + [
+            (str(r.inputs), r.output, f"{r.error:.2e}", f"{r.scale:.2e}", r.problem or "ok")
+            for r in self.rows
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def verify(
+    model: Any,
+    path: str | os.PathLike[str] | io.BytesIO,
+    *inputs: tuple[Any, ...],
+    tolerance: float | None = None,
+) -> Report:
+    """Compares the file at `path`, run in ONNX Runtime, with `model` on each tuple of arguments.
+
+    Each call starts from the model's present state and mode, and leaves it unchanged.
+
+    Args:
+        tolerance: The error allowed, as a share of an output's largest magnitude. By default
+            1e-4 for float32, 1e-9 for float64 and 2e-2 for float16.
+            Integers, sizes, dtypes, NaNs and infinities must match exactly.
+
+    Returns:
+        A report with `rows`, which prints as a table of the error of each output.
+
+    Raises:
+        AssertionError: On a mismatch, with that table.
+    """
+    if not inputs:
+        raise TypeError("verify needs inputs to compare on, as in verify(model, path, (x,))")
+    for args in inputs:
+        if not isinstance(args, tuple):
+            raise TypeError(f"each of inputs is a tuple, as in (x,), not a {type(args).__name__}")
+    session = _session(path)
+    rows: list[Row] = []
+    for k, args in enumerate(inputs):
+        rows += _compare_once(model, session, k, args, tolerance)
+    report = Report(tuple(rows))
+    if any(row.problem for row in rows):
+        hint = ""
+        if getattr(model, "training", False):
+            hint = "\nThe model is in training mode. If the file is not, call model.eval() first."
+        raise AssertionError(f"the file does not match eager PyTorch:\n{report}{hint}")
+    return report
+
+
+def _session(path: str | os.PathLike[str] | io.BytesIO) -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ImportError("verify needs ONNX Runtime: pip install onnxruntime") from error
+    if not isinstance(path, io.BytesIO) and not os.path.isfile(path):
+        raise FileNotFoundError(f"there is no file '{os.fspath(path)}'")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # A failure is raised, and so need not be logged too.
+    source = path.getvalue() if isinstance(path, io.BytesIO) else os.fspath(path)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _compare_once(
+    model: Any, session: Any, k: int, args: tuple[Any, ...], tolerance: float | None
+) -> list[Row]:
+    names = [output.name for output in session.get_outputs()]
+    with_defaults = {each.name for each in session.get_overridable_initializers()}
+    carried = [n for n in names if n.endswith(".next") and n.removesuffix(".next") in with_defaults]
+    expected = _eager(model, args, [name.removesuffix(".next") for name in carried])
+    if len(expected) != len(names):
+        problem = f"{len(names)} outputs, where the model gives {len(expected)}"
+        return [Row(k, "all", math.inf, math.nan, problem)]
+    feeds = _feeds(session.get_inputs(), args)
+    try:
+        results = session.run(None, feeds)
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+        return [Row(k, "all", math.inf, math.nan, " ".join(str(error).split()))]
+    floating = [y for y in expected if isinstance(y, torch.Tensor) and y.is_floating_point()]
+    floor = _SMALLEST_SHARE * min(max(map(_scale, floating), default=1) or 1, 1)
+    return [
+        Row(k, name, *_difference(got, want, tolerance, floor))
+        for name, got, want in zip(names, results, expected, strict=True)
+    ]
+
+
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor | int | float)
+
+
+def _eager(model: Any, args: tuple[Any, ...], carried: Sequence[str]) -> list[Any]:
+    """The tensors and numbers that the model returns, then the state that the file carries."""
+    args = pytree.tree_map_only(torch.Tensor, fresh_copy, args)
+    with lock, undone(model, args) as snapshot:
+        values = list(filter(_is_value, pytree.tree_leaves(model(*args))))
+        if carried:
+            state = State(modules_of(model), snapshot.optimizers).tensors()
+            values += [state[name] for name in carried if name in state]
+        copies: list[Any] = pytree.tree_map_only(
+            torch.Tensor, lambda y: y.detach().to("cpu", copy=True), values
+        )
+        return copies
+
+
+def _feeds(declared: Sequence[Any], args: tuple[Any, ...]) -> dict[str, Array]:
+    values = _values_for(declared, list(filter(_is_value, pytree.tree_leaves(args))))
+    return {each.name: _to_array(x, each) for each, x in zip(declared, values, strict=True)}
+
+
+def _values_for(declared: Sequence[Any], leaves: list[Any]) -> list[Any]:
+    """Pairs the file's inputs with the arguments, by order.
+
+    A file may lack an input for a number, which is then a constant, or for an unused tensor.
+    """
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if len(tensors) == len(declared) and all(map(_could_be, tensors, declared)):
+        return tensors
+    order = range(len(leaves))
+    places = _places(declared, leaves, order)
+    if places is not None and places[::-1] == _places(declared[::-1], leaves, order[::-1]):
+        return [leaves[i] for i in places]
+    if places is None and len(declared) in (len(tensors), len(leaves)):
+        # They do not fit, and ONNX Runtime will say how.
+        return tensors if len(declared) == len(tensors) else leaves
+    raise ValueError(
+        f"cannot tell which of the {len(leaves)} tensors and numbers in the arguments are the "
+        f"file's inputs {[each.name for each in declared]}. Pass a function of only those."
+    )
+
+
+def _places(declared: Sequence[Any], leaves: list[Any], order: Iterable[int]) -> list[int] | None:
+    """For each input in turn, the next leaf that could be it."""
+    remaining = iter(order)
+    places = []
+    for each in declared:
+        places.append(next((i for i in remaining if _could_be(leaves[i], each)), -1))
+    return None if -1 in places else places
+
+
+def _could_be(leaf: Any, declared: Any) -> bool:
+    tensor = torch.as_tensor(leaf)
+    is_floating = "float" in declared.type or "double" in declared.type
+    sizes = zip(declared.shape, tensor.shape, strict=False)
+    return (
+        tensor.is_floating_point() == is_floating
+        and tensor.dim() == len(declared.shape)
+        and all(a == b for a, b in sizes if isinstance(a, int))
+    )
+
+
+def _to_array(value: Any, declared: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True)
+    return np.array(value, np.float32 if declared.type == "tensor(float)" else None)
+
+
+def _scale(x: torch.Tensor) -> float:
+    return x.double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+
+
+def _difference(
+    result: Array, expected: Any, tolerance: float | None, floor: float
+) -> tuple[float, float, str]:
+    got = torch.from_numpy(np.array(result))
+    # A Python number has no dtype to insist on.
+    want = (
+        expected if isinstance(expected, torch.Tensor) else torch.tensor(expected, dtype=got.dtype)
+    )
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        found, due = (f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in (got, want))
+        return math.inf, math.nan, f"{found}, where the model gives {due}"
+    if want.numel() == 0:
+        return 0.0, 0.0, ""
+    same = (got == want) | (got.isnan() & want.isnan())
+    errors = (got.double() - want.double()).abs().masked_fill(same, 0)
+    error = errors.nan_to_num(math.inf, math.inf).max().item()
+    scale = _scale(want)
+    if not want.is_floating_point():
+        return error, scale, "" if same.all() else "MISMATCH"
+    if math.isinf(error):
+        return error, scale, "MISMATCH in NaNs or infinities"
+    share = _TOLERANCES[want.dtype] if tolerance is None else tolerance
+    return error, scale, "" if error <= share * max(scale, floor) else "MISMATCH"

@@ -1,0 +1,1 @@
+"""NumPy in the middle of a model."""

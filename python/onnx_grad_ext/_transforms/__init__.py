@@ -1,0 +1,1 @@
+"""torch.func, Jacobians and forward mode, said with plain gradients and maps."""

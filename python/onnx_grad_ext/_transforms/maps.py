@@ -1,0 +1,175 @@
+"""vmap during a recording.
+
+The recorder cannot see into the wrapper tensors that vmap makes. So the function runs twice: on
+one sample as plain tensors, which gives the graph, and unrecorded on all of them, which gives the
+example's values. The self-check then compares the two.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._compat import pytree
+from .._record.patches import Patches, paused
+
+#: Takes the mapped tensors, or one sample of each. Returns tensors or None.
+Mappable = Callable[[list[Tensor]], Sequence[Any]]
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+_nesting = _Nesting()
+
+
+def _first_sample(whole: Tensor) -> Tensor:
+    with paused(), torch.enable_grad():
+        return whole[0].clone() if len(whole) else whole.sum(0).to(whole.dtype)
+
+
+def map_samples(
+    one: Mappable, every: Mappable, mapped: list[Tensor], separate_draws: bool = True
+) -> list[Any]:
+    """Records `one` as a map over the first axes, and returns what `every` computes.
+
+    Where `every` gives None, the result is the sample's: it is not mapped.
+    """
+    level = _C.Map(mapped[0], separate_draws)
+    _nesting.depth += 1
+    try:
+        samples = [_first_sample(whole) for whole in mapped]
+        for whole, sample in zip(mapped, samples, strict=True):
+            level.enter(whole, sample)
+        versions = [_C.write_count(sample) for sample in samples]
+        results = one(samples)
+    finally:
+        _nesting.depth -= 1
+        level.close()
+
+    def collect(sample: Tensor, whole: Tensor) -> Tensor:
+        with paused(), torch.enable_grad():
+            whole = (whole if sample.requires_grad else whole.detach()).clone()
+        level.exit(sample, whole)
+        return whole
+
+    written = [i for i, sample in enumerate(samples) if _C.write_count(sample) != versions[i]]
+    with paused():
+        # Memory that the recorder knows must not change behind its back.
+        inputs = [whole.clone() if i in written else whole for i, whole in enumerate(mapped)]
+        wholes = every(inputs)
+    results = [
+        sample if whole is None else collect(sample, whole)
+        for sample, whole in zip(results, wholes, strict=True)
+    ]
+    for i in written:
+        mapped[i].copy_(collect(samples[i], inputs[i]))
+    return results
+
+
+def one_by_one(one: Mappable) -> Mappable:
+    """The same values as vmap, also for code that has no batching rules."""
+
+    def every(wholes: list[Tensor]) -> list[Any]:
+        count = len(wholes[0])
+        rows = [one([whole[i] for whole in wholes]) for i in range(count)]
+        rows = rows or [one([_first_sample(whole) for whole in wholes])]
+        columns = zip(*rows, strict=True)
+        return [None if column[0] is None else torch.stack(column)[:count] for column in columns]
+
+    return every
+
+
+def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
+    return tensor if source == destination else tensor.movedim(source, destination)
+
+
+def _record_vmap(
+    func: Callable[..., Any],
+    real: Callable[..., Any],
+    args: tuple[Any, ...],
+    in_dims: Any,
+    out_dims: Any,
+    separate_draws: bool,
+) -> Any:
+    """`real` is the whole of vmap(func)."""
+    leaves, structure = pytree.tree_flatten(args)
+    axes_in: Any = _compat.spread_over_leaves(in_dims, structure)
+    places = [i for i, axis in enumerate(axes_in) if axis is not None]
+    results: Any = None
+    axes_out: Any = None
+
+    def arguments(tensors: list[Tensor]) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+
+    def one(samples: list[Tensor]) -> list[Any]:
+        nonlocal results
+        outputs, results = pytree.tree_flatten(func(*arguments(samples)))
+        return outputs
+
+    def every(wholes: list[Tensor]) -> list[Any]:
+        nonlocal axes_out
+        restored = [_moved(x, 0, axes_in[i]) for x, i in zip(wholes, places, strict=True)]
+        outputs = pytree.tree_leaves(real(*arguments(restored)))
+        # A lone tensor may have its axis in a tuple.
+        axes_out = _compat.spread_over_leaves(out_dims, results) or out_dims
+        return [
+            None if x is None or axis is None else _moved(x, axis, 0)
+            for x, axis in zip(outputs, axes_out, strict=True)
+        ]
+
+    mapped = [_moved(leaves[i], axes_in[i], 0) for i in places]
+    outputs = map_samples(one, every, mapped, separate_draws)
+    placed = [
+        x if x is None or axis is None else _moved(x, 0, axis)
+        for x, axis in zip(outputs, axes_out, strict=True)
+    ]
+    return pytree.tree_unflatten(placed, results)
+
+
+def _vmap_impl(original: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap_impl(*args: Any, **kwargs: Any) -> Any:
+        if not _C.listening():
+            return original(*args, **kwargs)
+        (func, in_dims, out_dims, randomness, _), inputs = args[:5], args[5:]
+        with paused():  # For its messages.
+            _compat.check_mapped_inputs(in_dims, inputs, func)
+        real = functools.partial(original, *args[:5], **kwargs)
+        bound = functools.partial(func, **kwargs)
+        return _record_vmap(bound, real, inputs, in_dims, out_dims, randomness == "different")
+
+    return vmap_impl
+
+
+def _older_vmap(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The vmap behind is_grads_batched and torch.autograd.functional."""
+
+    def vmap(func: Callable[..., Any], in_dims: Any = 0, out_dims: Any = 0, **options: Any) -> Any:
+        real = original(func, in_dims, out_dims, **options)
+        if not _C.listening():
+            return real
+        return lambda *args: _record_vmap(func, real, args, in_dims, out_dims, False)
+
+    return vmap
+
+
+def _keeping_graph(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_backward(outputs: Any, seeds: Any, keep_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        # The run on all samples will go the same way.
+        return original(outputs, seeds, keep_graph or _nesting.depth > 0, *args, **kwargs)
+
+    return run_backward
+
+
+def install(patches: Patches) -> None:
+    patches.divert(_compat.vmap_impl, _vmap_impl)
+    patches.divert(_compat.older_vmap, _older_vmap)
+    patches.wrap(*_compat.RUN_ENGINE, _keeping_graph)
