@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import io
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -55,6 +57,21 @@ def copies(tree):
 def as_module(model):
     is_exportable = isinstance(model, torch.nn.Module | torch._C.ScriptFunction)
     return model if is_exportable else Fn(model)
+
+
+class BesideAGradient(torch.nn.Module):
+    """Makes a model that takes no gradient this package's to export. No output uses this one."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = as_module(model)
+        self.training = getattr(model, "training", False)
+
+    def forward(self, *args):
+        with torch.enable_grad():
+            unused = torch.ones((), requires_grad=True)
+            torch.autograd.grad(unused.sin(), unused)
+        return self.model(*args)
 
 
 def export(model, args, dynamic=None, route="legacy", **options):
@@ -129,6 +146,14 @@ def check(model, inputs, dynamic=None, route="legacy", tolerance=1e-4, **options
     return proto
 
 
+def export_values(model, *args, **options):
+    return export(BesideAGradient(model), *args, **options)
+
+
+def check_values(model, *args, **options):
+    return check(BesideAGradient(model), *args, **options)
+
+
 def with_derivatives(function, order):
     """The function's values, then its derivatives of each order for all floating arguments."""
 
@@ -162,15 +187,29 @@ def check_gradients(function, inputs, dynamic=None, order=2, **options):
     return check(with_derivatives(function, order), inputs, dynamic, **options)
 
 
-def operator_types(graph):
-    """The operators of a model or a graph, those of its subgraphs too."""
+def operator_types(graph, while_finite=False):
+    """The operators of a model or a graph, those of its subgraphs too.
+
+    `while_finite` leaves out the second side of each If, which is for infinities and NaNs.
+    """
     graph = getattr(graph, "graph", graph)
     found = [node.op_type for node in graph.node]
     for node in graph.node:
         for attribute in node.attribute:
-            if attribute.HasField("g"):
-                found += operator_types(attribute.g)
+            if attribute.HasField("g") and not (while_finite and attribute.name == "else_branch"):
+                found += operator_types(attribute.g, while_finite)
     return found
+
+
+def in_new_process(function):
+    """Calls a module's function in a new interpreter, and returns all that it has printed."""
+    name = function.__module__
+    code = f"import sys; sys.path = {sys.path}; import {name}; {name}.{function.__name__}()"
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", "-c", code], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout + done.stderr
 
 
 ExportError = onnx_grad_ext.ExportError

@@ -29,7 +29,7 @@ Exprs whileFinite(const Exprs& tested, const Exprs& like, const std::function<Ex
     while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand})) x = x.node()[0];
     if (isStoredAndFinite(x)) continue;
     const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
-    finite = finite & (abs(total) <= largestOf(total.dtype()));
+    finite = finite & (abs(total) < largestOf(total.dtype()));
   }
   const auto shaped = [&](Exprs values) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());

@@ -16,7 +16,9 @@ from helpers import (
     assert_close,
     check,
     check_gradients,
+    check_values,
     export,
+    export_values,
     leaf,
     operator_types,
     run,
@@ -114,7 +116,7 @@ def test_infinities_and_nans(opset):
         ]
 
     for dtype in (torch.float32, torch.float64):
-        check(function, [(torch.tensor(SPECIAL, dtype=dtype),)], opset_version=opset)
+        check_values(function, [(torch.tensor(SPECIAL, dtype=dtype),)], opset_version=opset)
 
 
 @pytest.mark.parametrize("opset", [11, 13, 20])
@@ -128,7 +130,7 @@ def test_integers(dtype, opset):
         ]
 
     a, b = torch.tensor([-100, -7, 0, 7, 100, 7]), torch.tensor([3, -2, 5, -3, 90, 7])
-    check(function, [(a.to(dtype), b.to(dtype))], opset_version=opset)
+    check_values(function, [(a.to(dtype), b.to(dtype))], opset_version=opset)
 
 
 def test_integer_sums_are_exact_and_wrap_around():
@@ -136,7 +138,7 @@ def test_integer_sums_are_exact_and_wrap_around():
         return x.sum(), x.sum(0), x.sum(1, keepdim=True), x.int().sum(dtype=torch.int32)
 
     x = torch.tensor([[2**62 + 1, 2**31 - 1, 5], [2**53 + 1, 2**31 - 1, -7]])
-    check(function, [(x,), (x[:0],), (x[:1, :0],)], MATRIX)
+    check_values(function, [(x,), (x[:0],), (x[:1, :0],)], MATRIX)
 
 
 @pytest.mark.parametrize("opset", [9, 13, 20])
@@ -148,7 +150,7 @@ def test_bool(opset):
         ]
 
     a, b = torch.tensor([True, True, False, False]), torch.tensor([True, False, True, False])
-    check(function, [(a, b)], opset_version=opset)
+    check_values(function, [(a, b)], opset_version=opset)
 
 
 def test_broadcasting_that_only_run_time_decides():
@@ -183,12 +185,12 @@ def test_size_arithmetic_rounds_as_python_does():
         return x.sum() + (n - 5) // 2, x.sum() + (n - 5) % 3, x.sum() + 7 // (n - 9)
 
     for opset in (9, 20):
-        check(function, matrices((6,), (2,), (0,)), {0: {0: "n"}}, opset_version=opset)
+        check_values(function, matrices((6,), (2,), (0,)), {0: {0: "n"}}, opset_version=opset)
 
 
 def test_an_old_opset_names_the_one_that_is_needed():
     with pytest.raises(ExportError, match=r"(?s)cumsum.*needs opset 11.*opset_version=11"):
-        export(lambda x: x.cumsum(0), (torch.randn(3),), opset_version=10)
+        export_values(lambda x: x.cumsum(0), (torch.randn(3),), opset_version=10)
 
 
 def test_float64_functions_keep_their_precision():
@@ -204,7 +206,7 @@ def test_float64_scales_are_not_rounded_into_products():
         return (h @ h.T) * 0.7, (0.3 * h).T @ h / 7, (h @ h.T).T / 3, F.layer_norm(h, (6,))
 
     model = Fn(function, layer=nn.Linear(5, 6)).double()
-    check(model, [(torch.randn(4, 5).double(),)], tolerance=1e-13)
+    check_values(model, [(torch.randn(4, 5).double(),)], tolerance=1e-13)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-2), (torch.bfloat16, 5e-2)])
@@ -221,7 +223,7 @@ def test_reduced_precision(dtype, tolerance, opset):
 
 
 def test_half_precision_is_scaled_by_numbers_that_it_cannot_hold():
-    check(
+    check_values(
         lambda x: (x / 1e5, x * 1e-6, x.mean()), [(torch.full((9,), 3e4).half(),)], tolerance=1e-3
     )
 
@@ -242,7 +244,7 @@ def test_random_numbers_are_drawn_afresh_and_apart():
     # The seed is the process's, and the 0 that other tests leave correlates separate nodes.
     ort.set_seed(987_654_321)
     x = torch.zeros(4000)
-    runtime = session(export(lambda x: (torch.rand_like(x), torch.rand_like(x)), (x,)))
+    runtime = session(export_values(lambda x: (torch.rand_like(x), torch.rand_like(x)), (x,)))
     (a, b), (c, _) = run(runtime, (x,)), run(runtime, (x,))
     assert abs(a.mean() - 0.5) < 0.05
     assert max(abs(np.corrcoef(a, b)[0, 1]), abs(np.corrcoef(a, c)[0, 1])) < 0.1

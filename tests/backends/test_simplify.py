@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import grad
 
-from helpers import Fn, check, check_gradients, leaf, operator_types
+from helpers import Fn, check, check_gradients, check_values, leaf, operator_types
 
 ROWS = {0: {0: "n"}}
 
@@ -59,12 +59,12 @@ def test_expansions_sink():
 
 
 def test_an_expansion_to_nothing():
-    check(lambda x: x.exp()[:, None].expand(-1, 0, 4).sum(1) + x, batches(4), ROWS)
+    check_values(lambda x: x.exp()[:, None].expand(-1, 0, 4).sum(1) + x, batches(4), ROWS)
 
 
 def test_the_sum_of_no_copies_of_infinity_is_zero():
     inputs = [(torch.zeros(n), torch.tensor([math.inf])) for n in (2, 0)]
-    check(lambda x, y: y.expand(x.shape[0]).sum(), inputs, ROWS)
+    check_values(lambda x, y: y.expand(x.shape[0]).sum(), inputs, ROWS)
 
 
 def test_an_expansion_that_only_run_time_decides():
@@ -83,11 +83,11 @@ def test_an_expansion_that_only_run_time_decides():
     ],
 )
 def test_permutations_merge(function):
-    assert count(check(function, batches(4, 6), ROWS), "Transpose") == 1
+    assert count(check_values(function, batches(4, 6), ROWS), "Transpose") == 1
 
 
 def test_permutations_stay_apart_where_a_reshape_mixes_axes():
-    check(lambda x: x.mT.reshape(x.shape[0], 4, 6).permute(2, 0, 1), batches(4, 6), ROWS)
+    check_values(lambda x: x.mT.reshape(x.shape[0], 4, 6).permute(2, 0, 1), batches(4, 6), ROWS)
 
 
 def test_the_gradient_of_a_split_is_one_concatenation():
@@ -114,14 +114,14 @@ def test_writes_to_each_column_are_one_concatenation():
             y[:, i] = x[:, i].exp() * i
         return y
 
-    assert count(check(function, batches(6), ROWS), "Concat") == 1
+    assert count(check_values(function, batches(6), ROWS), "Concat") == 1
 
 
 def test_slices_move_ahead_of_products():
     def function(self, x):
         return self.last(x.sin()).tanh()[:, 2:4], (x @ x.T)[:1], x.exp().T[1::3][1:]
 
-    proto = check(Fn(function, last=nn.Linear(9, 50)), batches(9), ROWS)
+    proto = check_values(Fn(function, last=nn.Linear(9, 50)), batches(9), ROWS)
     assert any(n.op_type == "Slice" and n.input[0] == "last.bias" for n in proto.graph.node)
 
 
@@ -139,11 +139,11 @@ def test_signs_and_factors():
         return -x * 2 * 3, x + -x.sin(), -(x / column), -x * -x.cos(), x * column * 3 * column
 
     check_gradients(function, batches(4), ROWS)
-    assert operator_types(check(lambda x: -x * 2 * 3, batches(4), ROWS)) == ["Mul"]
+    assert operator_types(check_values(lambda x: -x * 2 * 3, batches(4), ROWS)) == ["Mul"]
 
 
 def test_factors_that_keep_a_product_in_range_stay_in_order():
-    check(lambda x: x * 1e30 * 1e30, [(torch.tensor([1e-30]),)])
+    check_values(lambda x: x * 1e30 * 1e30, [(torch.tensor([1e-30]),)])
 
 
 def test_repeated_gradients_share_their_work():
@@ -187,11 +187,10 @@ def test_finite_gradients_are_masked_by_products(activation):
 
     net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), activation(), nn.Linear(8, 3))
     labels = [[0, 2, 1], [1, -100, 0], [-100] * 3]
-    inputs = [(torch.tensor(each), torch.randn(3, 4)) for each in labels]
+    inputs = [(torch.tensor(each * 512), torch.randn(1536, 4)) for each in labels]
     proto = check(gradient(loss, net=net), inputs)
-    assert not any(
-        n.op_type == "Where" and n.name.startswith("net.2/grad") for n in proto.graph.node
-    )
+    kinds = {n.op_type for n in proto.graph.node if n.name.startswith("net.2/grad")}
+    assert "If" in kinds and "Where" not in kinds
 
 
 @pytest.mark.parametrize(
@@ -211,7 +210,9 @@ def test_a_mask_still_stops_infinities_and_nans(score):
         first.weight.copy_(torch.eye(2))
     mask = nn.Buffer(torch.tensor([1, math.inf]))
     x, w = torch.tensor([[1.0, -1.0], [-1.0, -2.0]]), torch.tensor([[1, math.nan], [math.inf, 1]])
-    check(gradient(score, first=first, second=second, mask=mask), [(w, x)])
+    model = gradient(score, first=first, second=second, mask=mask)
+    check(model, [(w, x)])
+    check(model, [(w.repeat(4096, 1), x.repeat(4096, 1))])
 
 
 def random_step(rng, x):

@@ -16,7 +16,18 @@ from torch.autograd import grad
 from torch.export import Dim
 
 import onnx_grad_ext
-from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
+from helpers import (
+    ROUTES,
+    ExportError,
+    Fn,
+    assert_close,
+    check,
+    export,
+    export_values,
+    leaf,
+    run,
+    session,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -315,9 +326,9 @@ def test_a_lazy_module_must_have_run():
     model = Slope()
     model.net = nn.LazyLinear(2)
     with pytest.raises(ExportError, match="no weights yet"):
-        export(model, (torch.randn(2, 3),))
+        export_values(model, (torch.randn(2, 3),))
 
 
 def test_random_numbers_from_outside_pytorch_are_warned_of():
     with pytest.warns(UserWarning, match="keeps the example's"):
-        export(lambda x: x * random.random(), (torch.ones(2),))
+        export_values(lambda x: x * random.random(), (torch.ones(2),))

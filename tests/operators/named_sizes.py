@@ -2,7 +2,7 @@
 
 import torch
 
-from helpers import check_gradients
+from helpers import check_gradients, check_values
 
 # The first is the example. Each size is both odd and even, since strides leave a remainder.
 SIZES = (
@@ -33,6 +33,10 @@ def check_row(function, *shapes, sizes=SIZES, make=torch.randn, **options):
     """Checks the value and the first two derivatives at every set of sizes."""
     inputs, dynamic = inputs_for(shapes, sizes, make)
     check_gradients(function, inputs, dynamic=dynamic, **options)
+
+
+def check_row_values(function, *shapes):
+    check_values(function, *inputs_for(shapes))
 
 
 def doubles(shape):

@@ -6,7 +6,7 @@ from domains import each_of, with_slopes
 from named_sizes import check_row, doubles
 from torch import linalg
 
-from helpers import ExportError, check, export
+from helpers import ExportError, check_values, export
 
 SQUARE, SIDES = ("n", "c", "c"), ("c", 4)
 
@@ -100,11 +100,11 @@ def test_failures_are_reported_in_info():
         return linalg.cholesky_ex(a).info, linalg.inv_ex(a).info, a.det(), a.slogdet().sign
 
     matrices = torch.tensor([[[2.0, 0], [0, 1]], [[1, 2], [2, 4]], [[-1, 0], [0, 0]]])
-    check(infos, [(matrices,)])
+    check_values(infos, [(matrices,)])
 
 
 def test_vander_of_integers():
-    check(lambda x: torch.vander(x, 4), [(torch.tensor([0, -2, 3]),)])
+    check_values(lambda x: torch.vander(x, 4), [(torch.tensor([0, -2, 3]),)])
 
 
 @pytest.mark.parametrize(

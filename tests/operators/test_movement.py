@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import check, check_gradients, export, session
+from helpers import check, check_gradients, export_values, session
 from helpers import run as run_file
 from onnx_grad_ext import ExportError, options
 
@@ -220,7 +220,7 @@ DRAWS = {
 def test_draws_have_the_distribution_of_eager(name):
     torch.manual_seed(0)
     ort.set_seed(0)
-    runtime = session(export(DRAWS[name], (torch.full((5,), 0.3),), {0: {0: "n"}}))
+    runtime = session(export_values(DRAWS[name], (torch.full((5,), 0.3),), {0: {0: "n"}}))
     x = torch.full((20_000,), 0.3)
     (drawn,), expected = run_file(runtime, (x,)), DRAWS[name](x).numpy()
     assert drawn.dtype == expected.dtype

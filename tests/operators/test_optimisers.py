@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from named_sizes import check_row
+from named_sizes import check_row, check_row_values
 
 from helpers import check
 
@@ -28,7 +28,7 @@ def on_lists(x, y):
 
 
 def test_foreach_forms():
-    check_row(on_lists, ("n", "w"), ("n", "w"), order=0)
+    check_row_values(on_lists, ("n", "w"), ("n", "w"))
 
 
 def test_gradients_of_foreach_forms():

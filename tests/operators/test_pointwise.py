@@ -10,7 +10,7 @@ from domains import INF, MATRIX, NAN, all_pairs, between, each_of, with_slopes
 from named_sizes import check_row
 from torch import special
 
-from helpers import check, export, run, script, session
+from helpers import check, check_values, export_values, run, script, session
 
 ANY, POSITIVE, UNIT, SIGNED_UNIT = (-4, 4), (0.1, 6), (0.02, 0.98), (-0.95, 0.95)
 
@@ -113,7 +113,7 @@ RANGES = {
 def test_each_element_is_accurate_over_the_whole_range(name, dtype, error):
     function, x = RANGES[name]
     x = x.to(dtype)
-    (got,) = run(session(export(function, (x,))), (x,))
+    (got,) = run(session(export_values(function, (x,))), (x,))
     np.testing.assert_allclose(got, function(x.double()).numpy(), rtol=error)
 
 
@@ -129,7 +129,7 @@ def test_unary_values_at_the_edges_of_domains():
         *(torch.isnan, torch.isinf, torch.isfinite, torch.isposinf, torch.isneginf, torch.isreal),
         *(torch.nan_to_num, partial(torch.nan_to_num, nan=1, posinf=2, neginf=3), torch.signbit),
     )
-    check(functions, [(torch.tensor(EDGES),)])
+    check_values(functions, [(torch.tensor(EDGES),)])
 
 
 def test_binary_values_at_the_edges_of_domains():
@@ -138,13 +138,13 @@ def test_binary_values_at_the_edges_of_domains():
         *(torch.fmax, torch.fmin, torch.heaviside, torch.isclose),
         partial(torch.isclose, rtol=0.5, equal_nan=True),
     )
-    check(functions, [all_pairs(EDGES)])
+    check_values(functions, [all_pairs(EDGES)])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_nextafter_and_frexp_are_exact(dtype):
     inputs = all_pairs([-INF, -4, -0.3, 0, 1, 1e30, 1024, INF], dtype)
-    check(lambda x, y: (torch.nextafter(x, y), torch.frexp(x)), [inputs], tolerance=0)
+    check_values(lambda x, y: (torch.nextafter(x, y), torch.frexp(x)), [inputs], tolerance=0)
 
 
 def test_float64_constants_that_float32_takes_for_0_or_1():
@@ -152,12 +152,12 @@ def test_float64_constants_that_float32_takes_for_0_or_1():
         x = -x
         return [y.abs() for y in (x + 1e-300, x - 1e-300, x * (1 + 1e-9), x / (1 - 1e-9))]
 
-    check(shifted, [(torch.tensor([0, 3], dtype=torch.float64),)], tolerance=0)
+    check_values(shifted, [(torch.tensor([0, 3], dtype=torch.float64),)], tolerance=0)
 
 
 def test_logarithms_of_powers_are_whole():
     steps = torch.arange(10.0)
-    check(lambda x, y: (x.log2(), y.log10()), [(2 ** (3 * steps), 10**steps)], tolerance=0)
+    check_values(lambda x, y: (x.log2(), y.log10()), [(2 ** (3 * steps), 10**steps)], tolerance=0)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ COMPARISONS = (
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
 def test_comparisons(dtype):
-    check(each_of(*COMPARISONS), [all_pairs(KINKS, dtype)])
+    check_values(each_of(*COMPARISONS), [all_pairs(KINKS, dtype)])
 
 
 @pytest.mark.parametrize("opset", [14, 18])
@@ -202,7 +202,7 @@ def test_bits(dtype, opset):
         lambda x, y: operator.ixor(x.clone(), y),
     )
     values = [limits.min, limits.min // 3, 0, 1, 6, 77, limits.max // 5, limits.max]
-    check(functions, [all_pairs(values, dtype)], opset_version=opset)
+    check_values(functions, [all_pairs(values, dtype)], opset_version=opset)
 
 
 def test_dtypes_promote_as_in_pytorch():
@@ -220,11 +220,11 @@ def test_dtypes_promote_as_in_pytorch():
         )
 
     i = torch.tensor([1, 2, 7], dtype=torch.int32)
-    check(mixed, [(i, torch.tensor([0.5, -1, 2]), torch.tensor([True, False, True]))])
+    check_values(mixed, [(i, torch.tensor([0.5, -1, 2]), torch.tensor([True, False, True]))])
 
 
 def test_isin_rounds_a_number_to_the_tensor():
-    check(lambda x: (torch.isin(x, 0.1), torch.isin(0.1, x)), [(torch.tensor([0.1, 0.2]),)])
+    check_values(lambda x: (torch.isin(x, 0.1), torch.isin(0.1, x)), [(torch.tensor([0.1, 0.2]),)])
 
 
 def test_in_place_and_out_forms():
@@ -242,6 +242,6 @@ def test_scripts_compare_whole_tensors():
 
     x = torch.tensor([1.0, 2, 3])
     dynamic = {0: {0: "m"}, 1: {0: "n"}}
-    runtime = session(export(script(compare), (x, x + 1), dynamic))
+    runtime = session(export_values(script(compare), (x, x + 1), dynamic))
     for y in (x, x + 0.05, x[:2], x + 1):
         assert [bool(each) for each in run(runtime, (x, y))] == list(compare(x, y))

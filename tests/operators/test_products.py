@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from domains import NAN, each_of
 from named_sizes import check_row
 
-from helpers import check
+from helpers import check_values
 
 
 def einsum(equation, *shapes):
@@ -58,4 +58,4 @@ def test_product(name):
 
 
 def test_a_beta_of_zero_ignores_nan():
-    check(lambda x, a: torch.addmm(x, a, a, beta=0), [(torch.full((2,), NAN), torch.eye(2))])
+    check_values(lambda x, a: torch.addmm(x, a, a, beta=0), [(torch.full((2,), NAN), torch.eye(2))])

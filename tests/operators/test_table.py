@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row
+from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row, check_row_values
 
-from helpers import check
+from helpers import check_values
 from onnx_grad_ext import _C
 
 aten = torch.ops.aten
@@ -218,7 +218,7 @@ def test_factories_by_their_own_names():
             (torch.randint_like(x, 4, 5), aten.normal_functional(x, 2.0, 0.0)),
         )
 
-    check_row(made, MATRIX, order=0)
+    check_row_values(made, MATRIX)
 
 
 def test_searches_by_their_own_names():
@@ -234,7 +234,9 @@ def test_searches_by_their_own_names():
             *(aten.__lshift__(x, 1), aten.__rshift__(x, 1)),
         )
 
-    check(found, [(torch.tensor(x),) for x in ([[1, 0], [1, 0], [0, 3]], [[2, 2], [0, 1], [2, 2]])])
+    check_values(
+        found, [(torch.tensor(x),) for x in ([[1, 0], [1, 0], [0, 3]], [[2, 2], [0, 1], [2, 2]])]
+    )
 
 
 #: They need a GPU or a complex tensor, or run only inside PyTorch's own tracers.

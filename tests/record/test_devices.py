@@ -7,6 +7,8 @@ import sys
 import threading
 
 import pytest
+import test_autograd
+import test_training
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -14,8 +16,6 @@ from torch.autograd import grad
 from torch.nn.utils import rnn
 
 import onnx_grad_ext
-import test_autograd
-import test_training
 from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, script, session
 
 

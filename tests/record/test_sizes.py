@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import numel
 
-from helpers import ExportError, check, export, run, session
+from helpers import ExportError, check, check_values, export_values, run, session
 
 AXES = {0: {0: "n", 1: "m"}}
 
@@ -90,7 +90,7 @@ FOLLOWED = {
 
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_followed(name):
-    check(FOLLOWED[name], inputs(), AXES)
+    check_values(FOLLOWED[name], inputs(), AXES)
 
 
 def caught(x):
@@ -149,12 +149,12 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_refused(name):
     with pytest.raises(ExportError, match=r"test_sizes\.py:\d+"):
-        export(REFUSED[name], inputs()[0], AXES)
+        export_values(REFUSED[name], inputs()[0], AXES)
 
 
 @pytest.mark.parametrize("name", ["iteration", "range", "branch on a size", "tolist"])
 def test_the_same_is_followed_at_fixed_sizes(name):
-    check(REFUSED[name], [(torch.randn(4, 6),) for _ in range(2)])
+    check_values(REFUSED[name], [(torch.randn(4, 6),) for _ in range(2)])
 
 
 def test_a_size_of_one_in_the_example_does_not_prove_broadcasting():
@@ -172,14 +172,18 @@ def test_equal_sizes_in_the_example_do_not_make_an_expansion_a_no_op():
         return torch.broadcast_tensors(a, b)[0] + 0, a.expand_as(b) + 0
 
     sizes = ((3, 3), (1, 4))
-    check(widened, [(torch.randn(n), torch.randn(m)) for n, m in sizes], {0: {0: "n"}, 1: {0: "m"}})
+    check_values(
+        widened, [(torch.randn(n), torch.randn(m)) for n, m in sizes], {0: {0: "n"}, 1: {0: "m"}}
+    )
 
 
 def test_what_the_graph_assumes_is_checked_at_run_time():
     def first(a, b):
         return torch.ops.aten.broadcast_tensors([a, b])[0] + 0
 
-    runtime = session(export(first, (torch.ones(3), torch.ones(3)), {0: {0: "n"}, 1: {0: "m"}}))
+    runtime = session(
+        export_values(first, (torch.ones(3), torch.ones(3)), {0: {0: "n"}, 1: {0: "m"}})
+    )
     assert run(runtime, (torch.ones(4), torch.ones(4)))[0].shape == (4,)
     with pytest.raises(Exception, match="does not broadcast"):
         run(runtime, (torch.ones(1), torch.ones(4)))
@@ -193,9 +197,9 @@ def test_memory_that_only_a_size_of_one_shares(copy):
         return source if returns_the_source else result
 
     sizes = [(torch.randn(n, 3),) for n in (1, 4)]
-    check(lambda x: written(x, False), sizes, {0: {0: "n"}})
+    check_values(lambda x: written(x, False), sizes, {0: {0: "n"}})
     with pytest.raises(ExportError, match="differs from eager"):
-        export(lambda x: written(x, True), sizes[0], {0: {0: "n"}})
+        export_values(lambda x: written(x, True), sizes[0], {0: {0: "n"}})
 
 
 def test_squeeze_to_a_vector_holds_for_one_row():

@@ -5,6 +5,7 @@ import io
 import math
 from typing import NamedTuple, Optional
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,9 @@ from helpers import (
     Fn,
     assert_close,
     check,
+    check_values,
     export,
+    export_values,
     jit_load,
     jit_save,
     jit_trace,
@@ -65,7 +68,9 @@ def test_script_that_takes_a_gradient_inside_an_eager_model(route):
 
 
 def test_script_without_gradients_is_left_to_pytorch():
-    assert export(script(mlp()), rows()[0], BATCH, "legacy").producer_name == "pytorch"
+    file = io.BytesIO()
+    torch.onnx.export(script(mlp()), rows()[0], file, dynamo=False)
+    assert onnx.load_from_string(file.getvalue()).producer_name == "pytorch"
 
 
 def test_saved_and_loaded():
@@ -234,9 +239,9 @@ def test_unsupported_operator_matters_only_if_it_is_needed():
         return x + spectrum if use else x * 2
 
     scripted = script(program)
-    check(lambda x: scripted(x, False), rows(), BATCH)
+    check_values(lambda x: scripted(x, False), rows(), BATCH)
     with pytest.raises(ExportError, match=r"(?s)eig.*test_script\.py:\d+.*spectrum ="):
-        export(lambda x: scripted(x, True), rows()[0], BATCH)
+        export_values(lambda x: scripted(x, True), rows()[0], BATCH)
 
 
 def write_through_a_reshape(x):
@@ -266,4 +271,4 @@ def always_raises(x):
 )
 def test_refusals(program, problem):
     with pytest.raises(ExportError, match=problem):
-        export(script(program), rows()[0], BATCH)
+        export_values(script(program), rows()[0], BATCH)

@@ -6,7 +6,17 @@ import pytest
 import torch
 from torch import Tensor
 
-from helpers import ExportError, check, export, operator_types, run, script, session
+from helpers import (
+    ExportError,
+    check,
+    check_values,
+    export,
+    export_values,
+    operator_types,
+    run,
+    script,
+    session,
+)
 
 BATCH = {0: {0: "batch"}}
 
@@ -377,7 +387,7 @@ def test_rank_that_changes_in_the_first_step():
             total = total + x
         return total
 
-    runtime = session(check(script(program), stepped(2, 1, 4), BATCH))
+    runtime = session(check_values(script(program), stepped(2, 1, 4), BATCH))
     with pytest.raises(Exception, match="first.step"):
         run(runtime, stepped(0)[0])
 
@@ -412,7 +422,7 @@ def test_assertion_in_a_loop_fails_only_if_it_is_reached():
             x = x.sin()
         return x
 
-    runtime = session(check(script(program), stepped(), BATCH))
+    runtime = session(check_values(script(program), stepped(), BATCH))
     with pytest.raises(Exception, match="too.many.steps"):
         run(runtime, stepped(6)[0])
 
@@ -473,4 +483,4 @@ def list_of_one_changing_tensor(x, n):
 )
 def test_refusals_name_the_line(program, problem):
     with pytest.raises(ExportError, match=rf"(?s){problem}.*test_script_control\.py:\d+"):
-        export(script(program), stepped()[0], BATCH)
+        export_values(script(program), stepped()[0], BATCH)

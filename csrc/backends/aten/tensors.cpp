@@ -29,6 +29,14 @@ std::shared_ptr<Bytes> toBytes(const at::Tensor& tensor, bool copy) {
   return bytes;
 }
 
+void followMemory(Bytes& bytes) {
+  const auto& host = *static_cast<const at::Tensor*>(bytes.owner.get());
+  if (host.storage().nbytes() < host.storage_offset() * host.element_size() + bytes.size) {
+    refuse("it frees the memory of one of its weights", "Keep the weights during the export.");
+  }
+  bytes.data = host.const_data_ptr();
+}
+
 Expr toConstant(const at::Tensor& tensor) {
   const DType dtype = toDType(tensor.scalar_type());
   if (tensor.dim() != 0) return constant(dtype, tensor.sizes().vec(), toBytes(tensor, true));

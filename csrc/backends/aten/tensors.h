@@ -15,6 +15,8 @@ at::ScalarType toScalarType(DType dtype);
 
 /// The elements of a tensor on any device. Without `copy`, a contiguous CPU tensor is shared.
 std::shared_ptr<Bytes> toBytes(const at::Tensor& tensor, bool copy);
+/// Call this on shared bytes after code that may have resized the tensor, which moves its memory.
+void followMemory(Bytes& bytes);
 /// A constant with a copy of the tensor's present elements.
 Expr toConstant(const at::Tensor& tensor);
 /// A CPU tensor that shares the bytes. Do not write to it.

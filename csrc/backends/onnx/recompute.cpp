@@ -51,10 +51,10 @@ Program recomputeCheapValues(const Program& legalised) {
   };
   const Block* root = Builder::current().root();
   return Rewriter([&](const Node& old, const Exprs& inputs) -> Exprs {
-    if (old.block != root || !old.blocks.empty() || old.inputs.empty()) return {};
+    if (!old.blocks.empty() || old.inputs.empty()) return {};
     Exprs operands = readCopies(old, inputs);
     if (old.origin->gradient) return operands == inputs ? Exprs{} : emitLike(old, operands);
-    if (!planned.contains(beforeReshapes(old.result()))) return {};
+    if (old.block != root || !planned.contains(beforeReshapes(old.result()))) return {};
 
     Origin backwards = *old.origin;
     backwards.gradient = true;

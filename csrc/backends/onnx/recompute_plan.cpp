@@ -12,7 +12,9 @@
 #include "ir/estimate.h"
 #include "ir/leaves.h"
 #include "ir/sizes.h"
+#include "ir/walk.h"
 #include "primitives/all.h"
+#include "primitives/control_nodes.h"
 #include "primitives/convolution.h"
 #include "primitives/nodes.h"
 #include "primitives/normalisation.h"
@@ -52,6 +54,7 @@ bool isRepeatable(const Node& node) {
 bool toleratesRounding(const Node& node, size_t operand) {
   if (node.op == &prim::divide) return operand == 0;
   if (node.op == &prim::where_by_product) return true;
+  if (node.op == &prim::cast) return node.result().dtype() >= DType::Float;
   return isOneOf(node, {&prim::add,
                         &prim::subtract,
                         &prim::multiply,
@@ -90,6 +93,16 @@ std::unordered_set<Expr> exactValues(const std::vector<const Node*>& nodes) {
   std::unordered_set<Expr> exact;
   for (auto it = nodes.rbegin(); it != nodes.rend(); ++it) {
     const Node& node = **it;
+    if (node.op == &prim::branch) {
+      // The nodes of its sides come next, and speak for themselves.
+      exact.insert(node[0]);
+      for (const Block* side : node.blocks) {
+        for (size_t i = 0; i < node.outputs.size(); ++i) {
+          if (exact.contains(node.outputs[i])) exact.insert(side->results[i]);
+        }
+      }
+      continue;
+    }
     const bool passesOn =
         exact.contains(node.result()) &&
         !isOneOf(node, {&prim::matmul, &prim::conv, &prim::conv_input, &prim::standardise});
@@ -138,7 +151,7 @@ class Planner {
  public:
   explicit Planner(const Program& program) {
     const std::vector<const Node*> nodes = schedule(program.outputs, Builder::current().root());
-    const std::unordered_set<Expr> exact = exactValues(nodes);
+    const std::unordered_set<Expr> exact = exactValues(reachableNodes(program.outputs));
     // Outputs live to the end in any case.
     const std::unordered_set<Expr> outputs(program.outputs.begin(), program.outputs.end());
     Estimate estimate;

@@ -38,6 +38,7 @@ struct Recorder::State {
 
   InputList inputs;
   std::vector<at::Tensor> examples;
+  std::vector<std::shared_ptr<Bytes>> shared;
   std::vector<Assumption> assumptions;
   std::unordered_set<Expr> assumed;
   std::optional<Refusal> failure;
@@ -90,7 +91,8 @@ void Recorder::addWeight(const at::Tensor& tensor, const std::string& name, bool
     state_->examples.push_back(tensor.detach().clone());
   } else {
     // The bytes are shared. If the model writes to them, rollBack() restores them before any use.
-    x = weight(name, *dtype, tensor.sizes().vec(), toBytes(tensor, false));
+    state_->shared.push_back(toBytes(tensor, false));
+    x = weight(name, *dtype, tensor.sizes().vec(), state_->shared.back());
   }
   state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
 }
@@ -151,6 +153,7 @@ const std::vector<at::Tensor>& Recorder::exampleInputs() const { return state_->
 void Recorder::rollBack() {
   stop();
   state_->journal->rollBack();
+  for (const auto& bytes : state_->shared) followMemory(*bytes);
 }
 
 Origin Recorder::originOf(const std::string& op) const {
