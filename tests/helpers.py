@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import pickle
 import subprocess
 import sys
 import warnings
@@ -129,7 +130,7 @@ def eager(model, args):
     """The model's outputs, from a copy of it: a call may change its weights or their .grad."""
     model = as_module(model)
     if isinstance(model, torch.nn.Module):
-        with contextlib.suppress(RuntimeError):  # It holds a tensor that is no leaf.
+        with contextlib.suppress(RuntimeError, pickle.PickleError):  # It holds a non-leaf, or a script.
             model = copy.deepcopy(model)
     return [y.detach().clone() for y in tensors(model(*copies(args)))]
 

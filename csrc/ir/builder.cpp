@@ -14,6 +14,9 @@ namespace {
 
 thread_local Builder* currentBuilder = nullptr;
 
+/// Some twenty times what the gradient of a large language model takes.
+constexpr size_t kMostNodes = 5'000'000;
+
 void mix(size_t& hash, size_t more) {
   hash ^= more + 0x9e3779b97f4a7c15U + (hash << 6U) + (hash >> 2U);
 }
@@ -186,6 +189,10 @@ Exprs Builder::add(Node node) {
   const size_t hash = sharable ? hashOf(node) : 0;
   if (const Node* equal = sharable ? state_->find(node, hash) : nullptr) return equal->outputs;
 
+  if (state_->nodes.size() >= kMostNodes) {
+    refuse("its graph has more than " + std::to_string(kMostNodes) + " nodes",
+           "Script a long loop, or export one step and repeat it outside the file.");
+  }
   Types types = node.op->infer(node);
   const Node& stored = state_->store(std::move(node), std::move(types));
   if (sharable) state_->shared.emplace(hash, &stored);

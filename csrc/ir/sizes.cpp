@@ -156,6 +156,18 @@ const Primitive size_broadcast{.name = "size_broadcast", .infer = inferSize, .fo
 
 bool isSizeLike(Expr x) { return x && x.dtype() == DType::Int64 && x.rank() == 0; }
 
+bool mayWrap(Expr x) {
+  if (!x.is(prim::polynomial) || x.value()->isSize) return false;
+  const auto isData = [](Expr atom) {
+    return (atom.value()->varies & (kWithData | kAtRandom | kWithWeights)) != 0 &&
+           !nonNegativeAtom(atom, kProofDepth);
+  };
+  return std::ranges::any_of(termsOf(x.node()), [&](const Term& term) {
+    const bool grows = term.factors.size() > 1 || term.coefficient > 1 || term.coefficient < -1;
+    return grows && std::ranges::any_of(term.factors, isData);
+  });
+}
+
 Expr addSizes(Expr a, Expr b) { return (poly(a) + poly(b)).build(); }
 Expr subtractSizes(Expr a, Expr b) { return (poly(a) - poly(b)).build(); }
 Expr multiplySizes(Expr a, Expr b) { return (poly(a) * poly(b)).build(); }

@@ -28,6 +28,10 @@ extern const Primitive size_broadcast;
 /// Whether x is an int64 scalar.
 bool isSizeLike(Expr x);
 
+/// Whether x may have wrapped around, as a large multiple of a number from the data may. Sums and
+/// products of such a polynomial are right, but its quotients and its order cannot be read off it.
+bool mayWrap(Expr x);
+
 Expr addSizes(Expr a, Expr b);
 Expr subtractSizes(Expr a, Expr b);
 Expr multiplySizes(Expr a, Expr b);

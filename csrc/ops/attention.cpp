@@ -46,7 +46,7 @@ Expr attend(const Call& c) {
   const Expr scale = c.has("scale") ? c["scale"] : 1 / sqrt(cast(q.size(-1), q.dtype()));
   Expr scores = matmul(q * scale, transpose(k));
   if (bias) scores = scores + bias;
-  Expr output = matmul(randomlyDropped(softmax(scores, -1), c["dropout_p"]), v);
+  Expr output = matmul(randomlyDropped(c, softmax(scores, -1), c["dropout_p"]), v);
   if (attends) output = output * cast(attends, output.dtype());
   return cast(output, c["query"].dtype());
 }

@@ -1,4 +1,5 @@
 #include "ops/call.h"
+#include "primitives/effects.h"
 
 namespace oge {
 namespace {
@@ -54,6 +55,13 @@ DType Call::dtype(const char* key, DType ifNone) const {
   if (const auto dtype = fromScalarTypeCode(integer(key))) return *dtype;
   refuse("complex, quantised, 8-bit float and wide unsigned dtypes are not supported",
          "Use a real dtype; hold the two parts of a complex tensor in two real ones.");
+}
+
+Expr Call::assuming(Expr x, Expr holds, const std::string& reason) const {
+  if (!notes) return checked(x, holds, "the file needs that " + reason);
+  // Python has seen the results' number and rank, so all that follows depends on it.
+  notes->assumed.emplace_back(holds, reason);
+  return x;
 }
 
 }  // namespace oge

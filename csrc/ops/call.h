@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -41,6 +42,15 @@ struct Call {
   /// Arguments that the rule changed beside its results, by write().
   mutable std::vector<std::pair<std::string, Expr>> writes;
 
+  /// What a rule leaves for a recorder. Null in a script.
+  struct Notes {
+    std::vector<std::pair<Expr, std::string>> assumed;
+    /// The masks of its dropouts, in order.
+    Exprs masks;
+    Exprs results;
+  };
+  std::shared_ptr<Notes> notes;
+
   const Argument& argument(const char* key) const;
   bool has(const char* key) const { return !argument(key).isNone(); }
   /// A tensor or a number, which may be dynamic. Undefined for None.
@@ -63,6 +73,10 @@ struct Call {
   /// None is "".
   std::string text(const char* key) const { return argument(key).text.value_or(""); }
   DType dtype(const char* key, DType ifNone) const;
+
+  /// x, for a rule that is right only while `holds`, since the number or the rank of its results
+  /// depends on that. `reason` is a clause that is then true.
+  Expr assuming(Expr x, Expr holds, const std::string& reason) const;
 
   /// Changes a tensor argument, as batch_norm does its running statistics.
   void write(const char* key, Expr value) const { writes.emplace_back(key, value); }

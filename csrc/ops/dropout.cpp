@@ -10,7 +10,11 @@ namespace {
 /// The limit of SELU at minus infinity, negated: scale times alpha.
 constexpr double kSeluSaturation = 1.7580993408473766;
 
-Expr drawKept(const Shape& shape, Expr p) { return randomUniform(shape, DType::Float) >= p; }
+Expr drawKept(const Call& c, const Shape& shape, Expr p) {
+  const Expr kept = randomUniform(shape, DType::Float) >= p;
+  if (c.notes) c.notes->masks.push_back(kept);
+  return kept;
+}
 
 /// With p = 1 nothing is kept, and any finite scale will do.
 Expr keptShare(Expr p) { return where(p < 1, 1 - p, 1.0).asWeak(); }
@@ -30,14 +34,14 @@ Rule dropoutRule(Expr (*apply)(Expr x, Expr kept, Expr p), bool wholeChannels) {
     if (!c.flag("train") || c["p"].number() == 0.0) return x;
     Shape shape = x.shape();
     for (size_t axis = 2; wholeChannels && axis < shape.size(); ++axis) shape[axis] = 1;
-    return apply(x, drawKept(shape, c["p"]), c["p"]);
+    return apply(x, drawKept(c, shape, c["p"]), c["p"]);
   };
 }
 
 }  // namespace
 
-Expr randomlyDropped(Expr x, Expr p) {
-  return p.number() == 0.0 ? x : scaleKept(x, drawKept(x.shape(), p), p);
+Expr randomlyDropped(const Call& c, Expr x, Expr p) {
+  return p.number() == 0.0 ? x : scaleKept(x, drawKept(c, x.shape(), p), p);
 }
 
 void addDropout(OpTable& ops) {
@@ -51,7 +55,7 @@ void addDropout(OpTable& ops) {
     if (c.integer("train", 1) == 0 || c["p"].number() == 0.0) {
       return {x, full(x.shape(), true, DType::Bool)};
     }
-    const Expr kept = drawKept(x.shape(), c["p"]);
+    const Expr kept = drawKept(c, x.shape(), c["p"]);
     return {scaleKept(x, kept, c["p"]), kept};
   });
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "ops/call.h"
 
 namespace oge {
 
 /// Zeroes each element with probability p, and scales the rest to keep the mean.
-Expr randomlyDropped(Expr x, Expr p);
+Expr randomlyDropped(const Call& c, Expr x, Expr p);
 
 }  // namespace oge

@@ -79,7 +79,7 @@ Exprs runStack(const Call& c, Cell cell, Expr tokens, Expr timing, Expr batch) {
   std::vector<Exprs> last(initial.size());
   for (int64_t i = 0; i < layers; ++i) {
     const auto first = weights.begin() + i * directions;
-    if (i > 0 && rate > 0) tokens = randomlyDropped(tokens, rate);
+    if (i > 0 && rate > 0) tokens = randomlyDropped(c, tokens, rate);
     Layer layer{cell, tokens, timing, {}, {first, first + directions}};
     for (Expr state : initial) {
       const Shape shape = {Expr(directions), batch, state.size(2)};

@@ -23,32 +23,20 @@ Expr reshapeCompleting(Expr x, const Exprs& sizes) {
 /// The rank is fixed, so a dynamic size must stay 1, or stay other than 1, or the graph fails.
 Expr squeezeAxes(const Call& c) {
   Expr x = c["self"];
-  const bool named = c.has("dim");
-  Ints axes = named ? c.integers("dim") : allAxes(x);
+  Ints axes = c.has("dim") ? c.integers("dim") : allAxes(x);
   for (int64_t& axis : axes) axis = wrapAxis(axis, x.rank());
 
   Shape kept;
-  Expr noneIsOne;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const Expr size = x.size(axis);
     if (std::find(axes.begin(), axes.end(), axis) == axes.end() || provablyDifferent(size, 1)) {
       kept.push_back(size);
-    } else if (size == 1) {
-      continue;
-    } else if (exampleOf(size) != 1) {
-      noneIsOne = noneIsOne ? noneIsOne & ne(size, 1) : ne(size, 1);
-      kept.push_back(size);
-    } else if (named) {
-      x = checked(x, eq(size, 1), "squeeze() met a size other than 1 on an axis that it dropped");
+    } else if (exampleOf(size) == 1) {
+      x = c.assuming(x, eq(size, 1), "squeeze() drops that axis");
     } else {
-      refuse("axis " + std::to_string(axis) +
-                 " is dynamic but has size 1 in the example, so the result's rank would vary",
-             "Name the axes to drop, as in squeeze(-1).");
+      x = c.assuming(x, ne(size, 1), "squeeze() keeps that axis");
+      kept.push_back(size);
     }
-  }
-  // PyTorch treats a vector of one element and a scalar alike, so only higher ranks can go wrong.
-  if (noneIsOne && kept.size() > 1) {
-    x = checked(x, noneIsOne, "squeeze() met a size of 1 on an axis that it kept at export");
   }
   return reshape(x, kept);
 }
@@ -142,17 +130,18 @@ Exprs splitWithRest(Expr x, int64_t axis, Expr length, int64_t count) {
 }
 
 /// Parts of this length. Unless their number is provable, the graph checks that it is `usual`.
-Exprs splitEvery(Expr x, int64_t axis, Expr length, std::optional<size_t> usual) {
+Exprs splitEvery(const Call& c, int64_t axis, Expr length, std::optional<size_t> usual) {
+  const Expr x = c["self"];
   const Expr size = x.size(axis);
   if (size == 0) return {x};
   const Expr whole = divideSizes(size, length);
   const Expr count = whole * length == size ? whole : divideSizes(size + length - 1, length);
   if (const auto fixed = count.integer()) return splitWithRest(x, axis, length, *fixed);
-  if (!usual || length.integer()) refuseVaryingCount();
+  if (!usual || (length.integer() && !c.notes)) refuseVaryingCount();
   const auto parts = static_cast<int64_t>(*usual);
   const Expr holds = (size <= length * parts) & ((size > length * (parts - 1)) | eq(size, 0));
-  const std::string message = "a split no longer gives " + std::to_string(parts) + " parts";
-  return splitWithRest(checked(x, holds, message), axis, length, parts);
+  const std::string reason = "a split gives " + std::to_string(parts) + " parts";
+  return splitWithRest(c.assuming(x, holds, reason), axis, length, parts);
 }
 
 Exprs chunk(const Call& c) {
@@ -161,7 +150,7 @@ Exprs chunk(const Call& c) {
   const Expr size = x.size(axis), even = divideSizes(size, chunks);
   if (even * chunks == size) return splitWithRest(x, axis, even, chunks);
   const Expr length = divideSizes(size + (chunks - 1), chunks);
-  return splitEvery(x, axis, length, c.exampleResults.value_or(static_cast<size_t>(chunks)));
+  return splitEvery(c, axis, length, c.exampleResults.value_or(static_cast<size_t>(chunks)));
 }
 
 /// numpy.array_split: by a number of sections, or at a list of positions.
@@ -179,7 +168,7 @@ Exprs splitAt(const Call& c, int64_t axis) {
     if (!asked.integer() && !c.exampleResults) refuseVaryingCount();
     const int64_t sections =
         asked.integer().value_or(static_cast<int64_t>(c.exampleResults.value_or(0)));
-    x = checked(x, eq(asked, sections), "a split no longer gives as many parts as at export");
+    x = c.assuming(x, eq(asked, sections), "a split gives " + std::to_string(sections) + " parts");
     Shape lengths;
     for (int64_t i = sections; i-- > 0;) lengths.push_back(divideSizes(x.size(axis) + i, sections));
     return splitInto(x, axis, lengths);
@@ -200,14 +189,16 @@ void addSplits(OpTable& ops) {
             const Expr x = c["self"];
             const char* key = c.has("split_size") ? "split_size" : "split_sizes";
             if (c.argument(key).isList) return splitInto(x, c.integer("dim"), asSizes(c.list(key)));
-            return splitEvery(x, c.integer("dim"), asSize(c[key]), c.exampleResults);
+            return splitEvery(c, c.integer("dim"), asSize(c[key]), c.exampleResults);
           });
   ops.add({"chunk", "unsafe_chunk"}, chunk);
   ops.add("unbind", [](const Call& c) {
-    const Expr x = c["self"];
+    Expr x = c["self"];
     const int64_t axis = axisOf(c, "dim", x);
-    const auto count = x.size(axis).integer();
+    auto count = x.size(axis).integer();
+    if (!count && c.exampleResults) count = static_cast<int64_t>(*c.exampleResults);
     if (!count) refuseVaryingCount();
+    x = c.assuming(x, eq(x.size(axis), *count), "there are " + std::to_string(*count) + " slices");
     Exprs parts;
     for (int64_t i = 0; i < *count; ++i) parts.push_back(select(x, axis, i));
     return parts;
@@ -299,7 +290,12 @@ void addViews(OpTable& ops) {
   });
 
   ops.add("slice", [](const Call& c) {
-    return pythonSlice(c["self"], c.integer("dim"), c["start"], c["end"], c.integer("step"));
+    const int64_t axis = c.integer("dim");
+    const Expr step = asSize(c["step"]);
+    const Expr x = pythonSlice(c["self"], axis, c["start"], c["end"], step.integer().value_or(1));
+    if (step.integer()) return x;
+    const Expr valid = checked(step, step > 0, "the step of a slice is not positive");
+    return gather(x, axis, iota(divideSizes(x.size(axis) + valid - 1, valid)) * valid);
   });
   ops.add("select", [](const Call& c) {
     const Expr x = c["self"];

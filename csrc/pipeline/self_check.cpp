@@ -9,14 +9,13 @@
 
 #include "backends/aten/evaluate.h"
 #include "backends/aten/tensors.h"
-#include "ir/rewriter.h"
 
 namespace oge {
 namespace {
 
 /// How often, and by how many roundings, the data is shaken to see how far rounding can move a
 /// result.
-constexpr int kShakes = 6;
+constexpr int kShakes = 6, kShakesOfInputsAlone = 4;
 constexpr double kShakeUlps = 16;
 /// A difference counts as rounding up to this multiple of the largest movement that was seen.
 constexpr double kMargin = 16;
@@ -49,7 +48,8 @@ double epsilon(const at::Tensor& x) {
 at::Tensor shaken(const at::Tensor& x, double least, at::Generator& generator) {
   if (!x.is_floating_point()) return x;
   const double amount = std::min(kShakeUlps * std::max(epsilon(x), least), 0.01);
-  return (x * (1 + amount * at::randn(x.sizes(), generator, at::kDouble))).to(x.scalar_type());
+  const at::Tensor noise = at::randn(x.sizes(), generator, at::kFloat).mul_(amount);
+  return at::addcmul(x, x, noise).to(x.scalar_type());
 }
 
 /// An output that differs from eager PyTorch's by more than plain rounding.
@@ -68,7 +68,11 @@ void clearSensitive(const Program& program, const std::vector<at::Tensor>& input
       return each.difference <= kMargin * distance(results[each.output], others[each.output]);
     });
   };
-  compare(evaluate(program, inputs, at::kCPU, true));
+  try {
+    compare(evaluate(program, inputs, at::kCPU, true));
+  } catch (const FailedCheck&) {
+    // More precision has changed what a branch tests. The shakes remain.
+  }
 
   double coarsest = 0;
   for (const Node* node : schedule(program.outputs, Builder::current().root())) {
@@ -77,53 +81,45 @@ void clearSensitive(const Program& program, const std::vector<at::Tensor>& input
   }
   at::Generator generator = at::detail::createCPUGenerator(0);
   for (int shake = 0; shake < kShakes && !suspects.empty(); ++shake) {
-    Rewriter shakeWeights([&](const Node& node, const Exprs& /*inputs*/) -> Exprs {
-      if (node.op != &prim::weight) return {};
-      const Ints& sizes = node.integers("sizes");
-      const DType dtype = node.result().dtype();
-      const at::Tensor value =
-          toTensor(std::static_pointer_cast<const Bytes>(node.payload), dtype, sizes);
-      return {weight(node.text("name"), dtype, sizes,
-                     toBytes(shaken(value, coarsest, generator), false))};
-    });
     std::vector<at::Tensor> others;
     others.reserve(inputs.size());
     for (const at::Tensor& input : inputs) others.push_back(shaken(input, coarsest, generator));
+    std::function<at::Tensor(const at::Tensor&)> shakeWeight;
+    if (shake >= kShakesOfInputsAlone ||
+        std::ranges::none_of(inputs, &at::Tensor::is_floating_point)) {
+      shakeWeight = [&](const at::Tensor& x) { return shaken(x, coarsest, generator); };
+    }
     try {
-      compare(evaluate(shakeWeights(program), others));
-    } catch (const c10::Error&) {
+      compare(evaluate(program, others, at::kCPU, false, shakeWeight));
+    } catch (const Refusal&) {
       continue;  // Shaking took the data out of an operator's domain.
     }
   }
 }
 
-[[noreturn]] void refuseMismatch(const std::string& name, double difference, double scale) {
-  std::ostringstream problem;
-  problem << "on the example, the graph's output '" << name << "' differs from eager PyTorch's ";
-  if (std::isinf(difference)) {
-    problem << "in its sizes, NaNs or infinities";
-  } else {
-    problem << "by " << difference << ", where the largest value is " << scale;
-  }
-  throw Refusal({}, problem.str(),
-                "Something that the model does was not followed, such as a write through .data to "
-                "a tensor that backward needs, or code that reads a tensor's memory directly. If "
-                "the difference is harmless, export under onnx_grad_ext.options(check=False).");
+std::string extentOf(const Suspect& suspect) {
+  if (std::isinf(suspect.difference)) return "in its sizes, NaNs or infinities";
+  std::ostringstream text;
+  text << "by " << suspect.difference << ", where the largest value is " << suspect.scale;
+  return text.str();
 }
 
 }  // namespace
 
-void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& inputs,
-                       const std::vector<at::Tensor>& expected) {
+std::optional<Mismatch> findMismatch(const Program& optimised,
+                                     const std::vector<at::Tensor>& inputs,
+                                     const std::vector<at::Tensor>& expected) {
+  std::vector<size_t> compared;
   Program program{optimised.inputs, {}, {}};
   std::vector<at::Tensor> wanted;
   for (size_t i = 0; i < expected.size(); ++i) {
     if ((optimised.outputs[i].value()->varies & kAtRandom) != 0) continue;
+    compared.push_back(i);
     program.outputs.push_back(optimised.outputs[i]);
     program.outputNames.push_back(optimised.outputNames.at(i));
     wanted.push_back(expected[i].detach().cpu());
   }
-  if (wanted.empty()) return;
+  if (wanted.empty()) return std::nullopt;
   std::vector<at::Tensor> onHost;
   onHost.reserve(inputs.size());
   for (const at::Tensor& input : inputs) onHost.push_back(input.cpu());
@@ -142,9 +138,21 @@ void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& 
     suspects.push_back({i, difference, scale});
   }
   if (!suspects.empty()) clearSensitive(program, onHost, results, suspects);
-  if (suspects.empty()) return;
-  const Suspect& first = suspects.front();
-  refuseMismatch(program.outputNames[first.output], first.difference, first.scale);
+  if (suspects.empty()) return std::nullopt;
+  return Mismatch{compared[suspects.front().output], extentOf(suspects.front())};
+}
+
+void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& inputs,
+                       const std::vector<at::Tensor>& expected) {
+  const auto mismatch = findMismatch(optimised, inputs, expected);
+  if (!mismatch) return;
+  throw Refusal({},
+                "on the example, the graph's output '" +
+                    optimised.outputNames.at(mismatch->output) + "' differs from eager PyTorch's " +
+                    mismatch->extent,
+                "Something that the model does was not followed, such as a write through data() to "
+                "a tensor that backward needs, or code that reads a tensor's memory directly. If "
+                "the difference is harmless, turn the option `check` off.");
 }
 
 }  // namespace oge

@@ -2,14 +2,28 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "ir/leaves.h"
 
 namespace oge {
 
-/// Evaluates an optimised program on the example, and refuses if it differs from what eager PyTorch
-/// gave by more than rounding explains. Outputs that depend on random numbers are skipped.
+/// An output that differs from eager PyTorch's by more than rounding explains.
+struct Mismatch {
+  size_t output = 0;
+  /// As in "by 0.5, where the largest value is 2".
+  std::string extent;
+};
+
+/// Evaluates an optimised program, and compares it with what eager PyTorch gave for these inputs.
+/// Outputs that depend on random numbers are skipped.
+std::optional<Mismatch> findMismatch(const Program& optimised,
+                                     const std::vector<at::Tensor>& inputs,
+                                     const std::vector<at::Tensor>& expected);
+
+/// Refuses if there is one.
 void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& inputs,
                        const std::vector<at::Tensor>& expected);
 

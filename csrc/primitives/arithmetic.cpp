@@ -340,7 +340,7 @@ Expr floorDivide(Expr a, Expr b) {
   const bool weak = a.weak() && b.weak();
   a = cast(a, dtype);
   b = cast(b, dtype);
-  if (isSizeLike(a) && isSizeLike(b)) return divideSizes(a, b).asWeak(weak);
+  if (isSizeLike(a) && isSizeLike(b) && !mayWrap(a)) return divideSizes(a, b).asWeak(weak);
   // Without the remainder the quotient is whole, but for rounding: floor(a / b) can be one too
   // high.
   const Expr rest = isFloating(dtype) ? fmod(a, b) : remainder(a, b);

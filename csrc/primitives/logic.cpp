@@ -25,7 +25,8 @@ Exprs foldComparison(const Node& n, Compare compare) {
 }
 
 bool onUnknownSizes(const Node& n) {
-  return isSizeLike(n[0]) && isSizeLike(n[1]) && !(n[0].integer() && n[1].integer());
+  return isSizeLike(n[0]) && isSizeLike(n[1]) && !mayWrap(n[0]) && !mayWrap(n[1]) &&
+         !(n[0].integer() && n[1].integer());
 }
 
 bool provablyAbove(Expr a, Expr b) { return provablyAtLeast(a, b) && provablyDifferent(a, b); }

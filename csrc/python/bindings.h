@@ -3,10 +3,34 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <memory>
+#include <stdexcept>
+
+#include "frontends/eager/recorder.h"
+
 namespace oge::python {
+
+/// Python's garbage collector must not decide when thread-local state ends, so it is closed by
+/// hand.
+template <class T>
+struct Closable {
+  std::shared_ptr<T> object;
+
+  T* operator->() const {
+    if (!object) throw std::logic_error("it has been closed");
+    return object.get();
+  }
+};
+
+inline Recorder& recorder() {
+  if (Recorder::current() == nullptr) throw std::logic_error("no recording is open on this thread");
+  return *Recorder::current();
+}
 
 /// Recorder and Program.
 void bindRecorder(pybind11::module_& module);
+/// Observer, and the comparison of a program with a plain run.
+void bindWitness(pybind11::module_& module);
 /// lower(program, opset, portable): an OnnxModel as Python data.
 void bindOnnx(pybind11::module_& module);
 /// Script calls during a recording, and programs as TorchScript or ATen graphs.

@@ -5,6 +5,7 @@
 
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/recorder.h"
+#include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/differentiate.h"
 #include "primitives/map.h"
@@ -14,12 +15,6 @@ namespace oge::python {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-
-Recorder& recorder() {
-  Recorder* current = Recorder::current();
-  if (current == nullptr) throw std::logic_error("no model is being recorded");
-  return *current;
-}
 
 void adopt(const at::Tensor& tensor, Expr value) {
   recorder().bind(tensor, tensor.requires_grad() ? value : stopGradient(value));
@@ -76,6 +71,29 @@ bool hasFunctions(const Tensors& outputs) {
                              [](torch::autograd::Node* node) { return isUserFunction(*node); });
 }
 
+/// Forward mode ignores no_grad, and the derivative of the pullback cannot.
+void refuseCuts(const Tensors& outputs, const Tensors& inputs) {
+  if (recorder().cuts.empty()) return;
+  Exprs roots;
+  for (const at::Tensor& output : outputs) roots.push_back(recorder().valueOf(output));
+  std::unordered_set<Expr> needed, moving;
+  for (const at::Tensor& x : inputs) moving.insert(recorder().variableOf(x)->state.edge);
+  const auto isFloat = [](Expr x) { return isFloating(x.dtype()); };
+  const auto moves = [&](Expr x) { return moving.contains(x); };
+  for (const Node* node : oge::nodesBehind(roots, isFloat)) {
+    const bool passes = std::ranges::any_of(node->dependencies(), moves);
+    for (const Expr x : node->outputs) {
+      needed.insert(x);
+      if (passes && x.active()) moving.insert(x);
+    }
+  }
+  for (const auto& [result, operands] : recorder().cuts) {
+    if (!needed.contains(result) || std::ranges::none_of(operands, moves)) continue;
+    throw Refusal(*result.node().origin, "forward mode passes through no_grad here",
+                  "Use detach() to stop a derivative, or take this out of no_grad.");
+  }
+}
+
 /// Forward mode without the engine. Binds `results`, which hold the example's values.
 void pushForward(const Tensors& outputs, const Tensors& inputs, const Tensors& tangents,
                  const Tensors& results) {
@@ -112,6 +130,7 @@ void bindMaps(pybind11::module_& module) {
              [](const at::Tensor& x) { return recorder().variableOf(x)->root->state.version; });
   module.def("has_hooks", &hasHooks);
   module.def("has_functions", &hasFunctions);
+  module.def("refuse_cuts", &refuseCuts);
   module.def("push_forward", &pushForward);
   module.def("bind_like", [](const at::Tensor& copy, const at::Tensor& source) {
     recorder().bind(copy, recorder().valueOf(source));

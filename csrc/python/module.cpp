@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
       "The model cannot be exported. The message names the operator, the line and a way out.";
 
   oge::python::bindRecorder(module);
+  oge::python::bindWitness(module);
   oge::python::bindOnnx(module);
   oge::python::bindTorchScript(module);
   oge::python::bindMaps(module);

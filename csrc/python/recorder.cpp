@@ -8,11 +8,11 @@
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/calls.h"
 #include "frontends/eager/engine.h"
-#include "frontends/eager/stash.h"
+#include "frontends/eager/samples.h"
 #include "frontends/torchscript/script_call.h"
 #include "pipeline/pipeline.h"
-#include "pipeline/self_check.h"
 #include "primitives/all.h"
+#include "primitives/nodes.h"
 #include "python/bindings.h"
 
 namespace oge::python {
@@ -22,36 +22,19 @@ namespace py = pybind11;
 using Tensors = std::vector<at::Tensor>;
 using OptionalTensors = std::vector<std::optional<at::Tensor>>;
 
-/// Python's garbage collector must not decide when thread-local state ends, so it is closed by
-/// hand.
-template <class T>
-struct Closable {
-  std::shared_ptr<T> object;
-
-  T* operator->() const {
-    if (!object) throw std::logic_error("it has been closed");
-    return object.get();
-  }
-};
-
-Recorder& recorder() {
-  if (Recorder::current() == nullptr) throw std::logic_error("no recording is open on this thread");
-  return *Recorder::current();
-}
-
 Tensors toTensors(const OptionalTensors& optional) {
   Tensors tensors;
   for (const auto& tensor : optional) tensors.push_back(tensor.value_or(at::Tensor()));
   return tensors;
 }
 
-/// A Python int, or a scalar tensor that stands for a size.
+/// A Python int, or with it a scalar tensor that stands for the size.
 py::object sizeObject(Expr size, int64_t example) {
   if (size.integer()) return py::int_(example);
   const Recorder::Pause pause(recorder());
   const at::Tensor number = at::scalar_tensor(example, at::kLong);
   recorder().bind(number, size);
-  return py::cast(number);
+  return py::make_tuple(number, example);
 }
 
 void bindProgram(py::module_& module) {
@@ -76,9 +59,6 @@ void bindProgram(py::module_& module) {
     return recorder().finish(outputs, names);
   });
   module.def("optimise", &optimise);
-  module.def("check_against_eager", [](const Program& program, const Tensors& expected) {
-    checkAgainstEager(program, recorder().exampleInputs(), expected);
-  });
 }
 
 void bindSession(py::module_& module) {
@@ -91,14 +71,15 @@ void bindSession(py::module_& module) {
              saveAttributes(script._ivalue(), self->log());
            })
       .def("add", [](OpenJournal& self, const py::function& step) { self->log().add(step); })
+      .def("was_written",
+           [](OpenJournal& self, const at::Tensor& x) { return self->wasWritten(x); })
+      .def("was_made", [](OpenJournal& self, const at::Tensor& x) { return self->wasMade(x); })
       .def("roll_back", [](OpenJournal& self) { self->rollBack(); })
       .def("close", [](OpenJournal& self) { self.object.reset(); });
   py::class_<Closable<Recorder>>(module, "Recorder")
       .def(py::init([](const OpenJournal& journal,
-                       std::function<std::pair<std::string, std::string>()> locate,
-                       std::function<uint64_t()> instruction) {
+                       std::function<std::pair<std::string, std::string>()> locate) {
         Closable<Recorder> made{std::make_shared<Recorder>(journal.object)};
-        made->instruction = std::move(instruction);
         made->locate = [locate = std::move(locate)] {
           auto [location, scope] = locate();
           return Origin{"", std::move(location), std::move(scope), false};
@@ -111,10 +92,8 @@ void bindSession(py::module_& module) {
   module.def("start", [] { recorder().start(); });
   module.def("stop", [] { recorder().stop(); });
   module.def("roll_back", [] { recorder().rollBack(); });
-  module.def("watch", [](const at::Tensor& x) {
-    recorder().journal().watch(x);
-    recorder().stash().introduce(x);
-  });
+  module.def("watch", [](const at::Tensor& x) { recorder().journal().watch(x); });
+  module.def("raise_failure", [] { recorder().raiseFailure(); });
   module.def("add_input", [](const at::Tensor& x, const std::string& name,
                              const std::map<int64_t, std::string>& dynamic) {
     std::vector<Axis> axes;
@@ -144,6 +123,7 @@ void bindValues(py::module_& module) {
     py::list sizes;
     const bool known = recorder().bindings().find(x) != nullptr || storageOf(x) != nullptr;
     const Shape shape = known ? recorder().valueOf(x).shape() : toShape(x.sizes().vec());
+    expect(static_cast<int64_t>(shape.size()) == x.dim(), "a tensor's rank changes only by a call");
     for (size_t i = 0; i < shape.size(); ++i) sizes.append(sizeObject(shape[i], x.sizes()[i]));
     return sizes;
   });
@@ -166,21 +146,14 @@ void bindValues(py::module_& module) {
   });
   module.def("mark_as_number",
              [](const at::Tensor& x) { x.unsafeGetTensorImpl()->set_wrapped_number(true); });
-  module.def("clear_item_slots", [](const py::type& type) {
-    PySequenceMethods* slots = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_as_sequence;
-    slots->sq_item = nullptr;
-    slots->sq_ass_item = nullptr;
-  });
   module.def("set_in_builtin_type",
              [](const py::type& type, const py::str& name, const py::object& value) {
                auto* builtin = reinterpret_cast<PyTypeObject*>(type.ptr());
                py::handle(builtin->tp_dict)[name] = value;
                PyType_Modified(builtin);
              });
-  module.def("follow", [](const at::Tensor& x) {
-    recorder().variableOf(x);
-    recorder().stash().introduce(x);
-  });
+  module.def("follow", [](const at::Tensor& x) { recorder().variableOf(x); });
+  module.def("last_write", [](const at::Tensor& x) { return recorder().bindings().lastWrite(x); });
   module.def("bind_detached", [](const at::Tensor& alias, const at::Tensor& x) {
     recorder().bind(alias, recorder().functionaliser().detach(recorder().variableOf(x)));
   });
@@ -197,11 +170,7 @@ void bindValues(py::module_& module) {
     const Recorder::Pause pause(recorder());
     x.set_data(data);
     recorder().bind(x, variable);
-  });
-  module.def("assume", [](const at::Tensor& holds, bool expected, const std::string& message) {
-    const OriginScope origin(recorder().originOf(""));
-    const Expr value = cast(reshape(stopGradient(recorder().valueOf(holds)), {}), DType::Bool);
-    recorder().assume(expected ? value : ~value, message);
+    recorder().bindings().noteWrite(x);
   });
   module.def("refusal",
              [](const std::string& op, const std::string& problem, const std::string& advice) {
@@ -215,6 +184,49 @@ void bindValues(py::module_& module) {
     recorder().bind(
         x, recorder().functionaliser().create(poison(refusal, {unknownTypeOf(x)}).front()));
   });
+}
+
+void bindNumbers(py::module_& module) {
+  module.def("mark_for", &markFor);
+  module.def("rehearse", [](const Tensors& numbers, const py::function& call) {
+    Places places = rehearse(numbers, call);
+    auto found = std::pair(places.arrived, places.read);
+    recorder().announce(std::move(places));
+    return found;
+  });
+  module.def("withdraw", [] { return recorder().announce(std::nullopt); });
+  module.def("assume", [](const at::Tensor& x, std::variant<bool, int64_t> expected,
+                          const std::string& reason, bool narrows) {
+    const OriginScope origin(recorder().originOf(""));
+    const Expr value = reshape(stopGradient(recorder().valueOf(x)), {});
+    const bool* truth = std::get_if<bool>(&expected);
+    const Expr holds = truth == nullptr ? eq(value, std::get<int64_t>(expected))
+                       : *truth         ? cast(value, DType::Bool)
+                                        : ~cast(value, DType::Bool);
+    recorder().assumptions().add(holds, reason, narrows);
+  });
+  module.def("assumptions", [] {
+    py::list found;
+    for (const auto& [holds, text, origin, narrows] : recorder().assumptions().all()) {
+      const bool onSizes = (holds.value()->varies & kWithData) == 0;
+      if (narrows) {
+        found.append(
+            py::make_tuple(text, origin.location, onSizes, onSizes && holds.is(prim::equal)));
+      }
+    }
+    return found;
+  });
+  module.def("bind_draw",
+             [](const at::Tensor& x, const OptionalTensors& sizes, bool normal, bool repeatable) {
+               const OriginScope origin(recorder().originOf("a random number"));
+               Shape shape = toShape(x.sizes().vec());
+               for (size_t i = 0; i < sizes.size(); ++i) {
+                 if (sizes[i]) shape.at(i) = recorder().valueOf(*sizes[i]).asWeak();
+               }
+               const Expr sample = (normal ? randomNormal : randomUniform)(shape, DType::Double);
+               recorder().bind(x, sample);
+               if (repeatable) recorder().samples().noteOutside(sample, x);
+             });
 }
 
 void bindAutograd(py::module_& module) {
@@ -232,6 +244,7 @@ void bindRecorder(py::module_& module) {
   bindProgram(module);
   bindSession(module);
   bindValues(module);
+  bindNumbers(module);
   bindAutograd(module);
 }
 

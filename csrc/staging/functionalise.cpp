@@ -206,6 +206,7 @@ std::vector<Argument> Functionaliser::call(Call call, bool gradMode,
   }
   for (auto& entry : call.arguments) readArgument(entry.second, gradMode);
   const Exprs values = applyRule(call);
+  if (call.notes) call.notes->results = values;
 
   std::vector<Variable*> written = tensorsWhere(call, &Argument::written);
   const std::vector<Variable*> outs = tensorsWhere(call, &Argument::isOut);

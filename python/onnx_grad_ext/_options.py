@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 
@@ -15,6 +15,7 @@ class Settings:
     check: bool = True
     state: str = "drop"
     portable: bool = False
+    examples: tuple[tuple[Any, ...], ...] = ()
 
 
 _DEFAULTS = Settings()
@@ -44,19 +45,25 @@ def options(
     check: bool | None = None,
     state: Literal["drop", "io"] | None = None,
     portable: bool | None = None,
+    examples: Iterable[tuple[Any, ...]] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Changes how the exports inside the block are made. What is left out stays as it is.
 
     Args:
-        check: Compare the graph with eager PyTorch on the example. On by default.
+        check: Compare the graph with eager PyTorch on the example and on a probe. On by default.
         state: With "io", each parameter, buffer and optimizer tensor that `forward` writes becomes
             an input NAME with an output NAME.next. With "drop", the default, a warning names them.
         portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
+        examples: Further tuples of positional arguments to compare on.
     """
     if state not in (None, "drop", "io"):
         raise ValueError(f"state must be 'drop' or 'io', not {state!r}")
     for name, value in (("check", check), ("portable", portable)):
         if not isinstance(value, bool | None):
             raise TypeError(f"{name} must be True or False, not {value!r}")
-    given = {"check": check, "state": state, "portable": portable}
+    examples = None if examples is None else tuple(examples)
+    for args in examples or ():
+        if not isinstance(args, tuple):
+            raise TypeError(f"each of examples is a tuple, as in (x,), not a {type(args).__name__}")
+    given = {"check": check, "state": state, "portable": portable, "examples": examples}
     return _changed(**{name: value for name, value in given.items() if value is not None})

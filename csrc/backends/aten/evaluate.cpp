@@ -86,7 +86,7 @@ class Machine {
       }
       case Kind::Check:
         if (values[0].toBool()) return {};
-        throw Refusal(*instruction.origin, instruction.literal.toStringRef(), "");
+        throw FailedCheck(*instruction.origin, instruction.literal.toStringRef(), "");
       case Kind::If:
         return run(instruction.routines[values[0].toBool() ? 0 : 1], {});
       case Kind::Loop:
@@ -126,10 +126,14 @@ class Machine {
 }  // namespace
 
 std::vector<at::Tensor> evaluate(const Program& program, const std::vector<at::Tensor>& inputs,
-                                 at::Device device, bool inDouble) {
+                                 at::Device device, bool inDouble,
+                                 const std::function<at::Tensor(const at::Tensor&)>& change) {
   const at::NoGradGuard noGrad;
   expect(inputs.size() == program.inputs.size(), "a program is given all of its inputs");
-  const Plan plan = makePlan(program, {.inDouble = inDouble});
+  Plan plan = makePlan(program, {.inDouble = inDouble});
+  for (StoredTensor& stored : plan.stored) {
+    if (change && !stored.name.empty()) stored.tensor = change(stored.tensor);
+  }
   Values arguments;
   for (const at::Tensor& input : inputs) {
     const bool widen = inDouble && input.is_floating_point();

@@ -1,6 +1,7 @@
 #include "frontends/eager/bindings.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <string_view>
@@ -73,7 +74,6 @@ Variable* Bindings::find(const at::Tensor& tensor) const {
 }
 
 void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
-  stash_.introduce(tensor);
   tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(),
                             Bound{WeakTensor(tensor.getIntrusivePtr()), variable, kNoHistory});
   const c10::StorageImpl* storage = storageOf(tensor);
@@ -107,6 +107,27 @@ void Bindings::checkWritable(const at::Tensor& tensor) const {
   }
 }
 
+std::vector<Variable*> Bindings::ownersOf(const at::Tensor& tensor) const {
+  std::vector<Variable*> owners;
+  const auto found = memories_.find(storageOf(tensor));
+  if (found == memories_.end()) return owners;
+  for (const Window& window : found->second.windows) {
+    Variable* root = window.variable->root;
+    if (std::ranges::find(owners, root) == owners.end()) owners.push_back(root);
+  }
+  return owners;
+}
+
+void Bindings::noteWrite(const at::Tensor& tensor) {
+  const auto found = memories_.find(storageOf(tensor));
+  if (found != memories_.end()) found->second.lastWrite = at::sequence_number::peek();
+}
+
+uint64_t Bindings::lastWrite(const at::Tensor& tensor) const {
+  const auto found = memories_.find(storageOf(tensor));
+  return found == memories_.end() ? 0 : found->second.lastWrite;
+}
+
 // A saved output comes back from autograd, and `.data` from PyTorch, as a new tensor on old memory.
 Variable* Bindings::adoptAlias(const at::Tensor& tensor, const Memory& memory) {
   const auto edge = edges_.find({historyOf(tensor), tensor.output_nr()});
@@ -135,9 +156,6 @@ Variable* Bindings::adopt(const at::Tensor& tensor) {
                                c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::Batched,
                                c10::DispatchKey::Functionalize, c10::DispatchKey::Python}))) {
     refuse("it gets a wrapper tensor whose origin cannot be followed", "Use plain tensors.");
-  }
-  if (stash_.isTracedSize(tensor)) {
-    refuse("it uses a size that was read from PyTorch's C++ base class", "Use Tensor.shape.");
   }
   const auto memory = memories_.find(storageOf(tensor));
   if (Variable* alias = memory == memories_.end() ? nullptr : adoptAlias(tensor, memory->second)) {

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "frontends/eager/journal.h"
-#include "frontends/eager/stash.h"
 #include "frontends/eager/storage.h"
 #include "staging/functionalise.h"
 
@@ -25,8 +24,8 @@ at::Tensor leafOf(torch::autograd::Node& node);
 
 class Bindings {
  public:
-  Bindings(Functionaliser& functionaliser, Journal& journal, Stash& stash)
-      : functionaliser_(functionaliser), journal_(journal), stash_(stash) {}
+  Bindings(Functionaliser& functionaliser, Journal& journal)
+      : functionaliser_(functionaliser), journal_(journal) {}
 
   /// The variable of a tensor, or null if it has not been seen.
   Variable* find(const at::Tensor& tensor) const;
@@ -43,6 +42,13 @@ class Bindings {
 
   /// Refuses a write that would also change a tensor which is not known to be a view of this one.
   void checkWritable(const at::Tensor& tensor) const;
+  /// The variables that own the memory of this tensor, as far as it is known.
+  std::vector<Variable*> ownersOf(const at::Tensor& tensor) const;
+
+  /// Call before a tensor's memory is written to.
+  void noteWrite(const at::Tensor& tensor);
+  /// The autograd nodes that are older than the last write have a sequence number below this.
+  uint64_t lastWrite(const at::Tensor& tensor) const;
 
  private:
   struct Bound {
@@ -64,6 +70,7 @@ class Bindings {
     std::vector<Window> windows;
     /// Unrelated variables stand for overlapping parts of it.
     bool entangled = false;
+    uint64_t lastWrite = 0;
   };
   struct Edge {
     Expr tap;
@@ -78,7 +85,6 @@ class Bindings {
 
   Functionaliser& functionaliser_;
   Journal& journal_;
-  Stash& stash_;
   std::unordered_map<const c10::TensorImpl*, Bound> tensors_;
   std::unordered_map<const c10::StorageImpl*, Memory> memories_;
   std::map<std::pair<uint64_t, uint32_t>, Edge> edges_;

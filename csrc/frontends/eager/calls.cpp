@@ -1,19 +1,16 @@
-// A dynamic number is a scalar tensor, which PyTorch's argument parser reads as a plain number
-// before it calls the operator. For `x.view(n, -1)`, the listener sees:
+// A call is opened before it runs, when its arguments are read, and closed after it, when its rule
+// is applied and compared with the real results. Nothing is heard in between.
 //
-//   aten::item(n)              n *escapes*: its value leaves the graph
-//   aten::view(x, [5, -1])     the stash says that the 5 was n, so the escape is *taken* back
+//   y = x.view(n, -1)     announced: item 0 of argument 1 is n            (rehearsal.h)
+//                         open:      aten::view(x, [5, -1]) becomes view(x, [n, -1])
+//                         close:     y stands for reshape(x, [n, numel(x) / n])
 //
-// For `range(n)` it sees only the first. The next call, or the end of the recording, then finds an
-// escape that nothing took, and the export is refused, since the 5 may have gone anywhere.
-//
-// A later call must not take an escape that was meant for something else, as in
-// `k = int(n); x.view(n, k)`. So each escape notes the Python *instruction* that caused it, which
-// Recorder::instruction gets from _record/origin.py, and only a call from that same instruction can
-// take it. An instruction that only formats text is reported as kMakesText, and nothing escapes.
+// If the rule needs a constant where it got such a number, the example's value is used and assumed.
+// If it refuses for any other reason, the results are poison.
 #include "frontends/eager/calls.h"
 
 #include <ATen/autocast_mode.h>
+#include <c10/core/AutogradState.h>
 
 #include <exception>
 #include <optional>
@@ -21,6 +18,7 @@
 #include "backends/aten/tensors.h"
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/concrete_call.h"
+#include "frontends/eager/samples.h"
 #include "ops/table.h"
 #include "primitives/all.h"
 
@@ -28,9 +26,6 @@ namespace oge {
 namespace {
 
 thread_local CallListener* innermost = nullptr;
-
-/// What Recorder::instruction gives while a number only goes into a string.
-constexpr uint64_t kMakesText = 1;
 
 void flattenTensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) tensors.push_back(value.toTensor());
@@ -58,13 +53,17 @@ void markUndeclaredAlias(Call& call, const Variable* source) {
   }
 }
 
+/// Whether the call copies a tensor just if that does not lie in memory in order.
+bool copiesIfNeeded(const Call& call) {
+  return call.name == "aten::reshape" || call.name == "aten::reshape_as" ||
+         call.name == "aten::flatten" || call.name == "aten::ravel" ||
+         call.name == "aten::contiguous";
+}
+
 /// Whether a reshape has not copied, perhaps only because a dynamic size is 1 in the example. It is
-/// then taken for a copy. If a later write makes the difference, the self-check shows it.
+/// then taken for a copy.
 bool sharesByLuck(const Call& call, const at::Tensor& source, Expr value) {
-  if (call.name != "aten::reshape" && call.name != "aten::reshape_as" &&
-      call.name != "aten::flatten" && call.name != "aten::ravel") {
-    return false;
-  }
+  if (!copiesIfNeeded(call)) return false;
   bool degenerate = false;
   bool dense = true;
   int64_t stride = 1;
@@ -115,6 +114,10 @@ struct CallListener::OpenCall : at::ObserverContext {
   std::vector<at::Tensor> tensors;
   std::vector<at::Tensor> written;
   std::optional<Refusal> refusal;
+  /// The call with the example's numbers, and the conditions under which that is the same call.
+  std::optional<Call> fixed;
+  Exprs fixedIf;
+  size_t drawsBefore = 0;
 };
 
 Type unknownTypeOf(const at::Tensor& tensor) {
@@ -137,9 +140,8 @@ void matchExample(Expr value, const at::Tensor& tensor) {
          "way meanwhile.");
 }
 
-CallListener::CallListener(Recorder& recorder, Stash& stash)
+CallListener::CallListener(Recorder& recorder)
     : recorder_(recorder),
-      stash_(stash),
       outer_(std::exchange(innermost, this)),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(beforeCall, afterCall)
                                                .needsInputs(true)
@@ -149,11 +151,6 @@ CallListener::CallListener(Recorder& recorder, Stash& stash)
 CallListener::~CallListener() {
   at::removeCallback(callback_);
   innermost = outer_;
-}
-
-void CallListener::setListening(bool on) {
-  listening_ = on;
-  stash_.setTracing(on);
 }
 
 // PyTorch swallows what these two callbacks throw, so each hands its faults to the recorder.
@@ -199,6 +196,11 @@ Argument CallListener::convert(const c10::IValue& value, OpenCall& call) {
     const at::Tensor& tensor = value.toTensor();
     call.tensors.push_back(tensor);
     argument.variable = recorder_.variableOf(tensor);
+    try {
+      recorder_.assumptions().willUse(argument.variable);
+    } catch (const Refusal& refusal) {
+      recorder_.fail(refusal);
+    }
     argument.value =
         argument.variable->state.value.asWeak(tensor.unsafeGetTensorImpl()->is_wrapped_number());
   } else if (value.isBool()) {
@@ -220,72 +222,37 @@ Argument CallListener::convert(const c10::IValue& value, OpenCall& call) {
   return argument;
 }
 
-void CallListener::restoreNumber(const at::Tensor& tensor, Argument& argument) {
-  const uint64_t instruction = recorder_.instruction ? recorder_.instruction() : 0;
-  const auto given = [&](const Escape& escape) {
-    return escape.tensor.is_same(tensor) && escape.instruction == instruction;
-  };
-  const auto found = std::find_if(escapes_.begin(), escapes_.end(), given);
-  if (found == escapes_.end()) return;
-  if (found->value.value()->varies != 0) {
-    const Expr number = reshape(stopGradient(found->value), {});
-    argument.value = cast(number, argument.value.dtype()).asWeak();
+void CallListener::refuseReading(c10::ArrayRef<const c10::IValue> inputs) {
+  for (const c10::IValue& input : inputs) {
+    if (!input.isTensor() || recorder_.bindings().find(input.toTensor()) == nullptr) continue;
+    const unsigned varies = recorder_.valueOf(input.toTensor()).value()->varies;
+    if ((varies & ~unsigned{kWithWeights}) == 0) continue;
+    recorder_.fail(Refusal(
+        recorder_.originOf(""), "a value that depends on the inputs is used as a plain number here",
+        "Keep it a tensor (torch.where can replace a branch), or script the code."));
   }
 }
 
-void CallListener::restoreNumbers(const std::string& name, Argument& argument) {
-  std::vector<at::Tensor> tensors;
-  if (argument.isList && !argument.items.empty() && argument.items.front().variable == nullptr) {
-    tensors = stash_.takeList(name, argument.items.size());
-    // For int[2] and the like, one number stands for all.
-    if (const at::Tensor one = stash_.takeNumber(name); one.defined())
-      tensors.assign(tensors.size(), one);
-    for (size_t i = 0; i < tensors.size(); ++i) restoreNumber(tensors[i], argument.items[i]);
-  } else if (argument.value && argument.variable == nullptr) {
-    tensors = {stash_.takeNumber(name)};
-    if (!tensors[0].defined() && name == "self") tensors = {stash_.takeNumber("input")};
-    restoreNumber(tensors[0], argument);
+void CallListener::placeNumbers(OpenCall& call, const Places& places) {
+  call.fixed = call.call;
+  for (const auto& [position, item, tensor] : places.places) {
+    Argument& whole = call.call.arguments.at(position).second;
+    Argument& argument = item ? whole.items.at(*item) : whole;
+    const Expr number = reshape(stopGradient(recorder_.valueOf(tensor)), {});
+    const bool checkable = !isFloating(number.dtype()) && (number.value()->varies & kAtRandom) == 0;
+    if (!checkable) call.fixed.reset();
+    const Expr placed = cast(number, argument.value.dtype());
+    if (call.fixed) call.fixedIf.push_back(eq(placed, argument.value));
+    argument.value = placed.asWeak();
+    if (argument.variable != nullptr) argument.variable = recorder_.functionaliser().create(placed);
   }
-  taken_.insert(taken_.end(), tensors.begin(), tensors.end());
-}
-
-void CallListener::reportEscapes() {
-  const uint64_t instruction = recorder_.instruction ? recorder_.instruction() : 0;
-  bool untaken = false;
-  for (const Escape& escape : escapes_) {
-    const auto same = [&](const at::Tensor& tensor) { return tensor.is_same(escape.tensor); };
-    if (escape.instruction == instruction && std::any_of(taken_.begin(), taken_.end(), same))
-      continue;
-    untaken = true;
-    const unsigned varies = escape.value.value()->varies & ~unsigned{kWithWeights};
-    if (varies == kWithSizes) {
-      recorder_.fail(
-          Refusal(escape.origin,
-                  "a size that is declared dynamic is used as a plain number here, as by "
-                  "int(), float(), range() or a list's index",
-                  "Compute with the size itself (for example n // 2, or torch.arange(n)), "
-                  "script the loop, or do not declare that axis dynamic."));
-    } else if (varies != 0) {
-      recorder_.fail(Refusal(
-          escape.origin, "a value that depends on the inputs is used as a plain number here",
-          "Keep it a tensor (torch.where can replace a branch), or script the code."));
-    }
-  }
-  if (untaken) stash_.clear();
-  escapes_.clear();
-  taken_.clear();
 }
 
 void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs) {
   const std::string& name = call.schema.name();
+  // Whoever announces a call answers for the numbers that its binding reads.
   if (readsANumber(name) || comparesElements(name)) {
-    const uint64_t instruction = recorder_.instruction ? recorder_.instruction() : 0;
-    if (instruction == kMakesText) return;
-    for (const c10::IValue& input : inputs) {
-      if (!input.isTensor() || recorder_.bindings().find(input.toTensor()) == nullptr) continue;
-      const Expr value = recorder_.valueOf(input.toTensor());
-      escapes_.push_back({input.toTensor(), value, recorder_.originOf(""), instruction});
-    }
+    if (!announced) refuseReading(inputs);
     return;
   }
   // torch.tensor(data) fills its result by hand, and hides that from tracers. It becomes a
@@ -310,7 +277,6 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
     Argument argument = convert(inputs[i], call);
     argument.written = declared.alias_info() != nullptr && declared.alias_info()->isWrite();
     argument.isOut = declared.is_out();
-    if (!escapes_.empty()) restoreNumbers(declared.name(), argument);
     call.call.arguments.emplace_back(declared.name(), std::move(argument));
   }
   if (name.starts_with("aten::as_strided")) {
@@ -318,7 +284,9 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
     call.call.arguments.emplace_back("in_order", Argument()).second.value =
         self.is_contiguous() && self.storage_offset() == 0;
   }
-  if (!escapes_.empty()) reportEscapes();
+  if (announced && announced->op == name) placeNumbers(call, *std::exchange(announced, {}));
+  for (const at::Tensor& tensor : call.written) recorder_.bindings().noteWrite(tensor);
+  if (const Observer* observer = Observer::current()) call.drawsBefore = observer->draws().size();
 }
 
 std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at::Tensor>& results) {
@@ -347,6 +315,7 @@ std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at:
   }
   call.call.exampleResults = results.size();
   const RealCall real(call.call, call.inputs, results);
+  const auto notes = call.call.notes = std::make_shared<Call::Notes>();
   std::vector<Argument> made = recorder_.functionaliser().call(
       call.call, call.gradMode,
       [&](size_t i) { return i < results.size() && sharedWith(results[i], source); });
@@ -355,7 +324,77 @@ std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at:
     if (!results[i].defined() || made[i].variable == nullptr) continue;
     matchExample(recorder_.functionaliser().read(made[i].variable), results[i]);
   }
+  for (const auto& [holds, reason] : notes->assumed) recorder_.assumptions().add(holds, reason);
   return made;
+}
+
+std::vector<Argument> CallListener::followOrFixNumbers(OpenCall& call,
+                                                       const std::vector<at::Tensor>& results) {
+  try {
+    return follow(call, results);
+  } catch (const Refusal&) {
+    if (!call.fixed || call.fixedIf.empty()) throw;
+  }
+  call.call = *call.fixed;
+  std::vector<Argument> made = follow(call, results);
+  for (const Expr holds : call.fixedIf) {
+    recorder_.assumptions().add(holds, "the call has the example's numbers");
+  }
+  return made;
+}
+
+void CallListener::noteSharing(const OpenCall& call, const at::Tensor& result,
+                               const Variable* made) {
+  if (!copiesIfNeeded(call.call) || made == nullptr || made->parent != nullptr) return;
+  const at::Tensor& source = call.tensors.front();
+  Expr apart = true;
+  for (const Expr size : recorder_.valueOf(source).shape()) {
+    if (!size.integer()) apart = apart & ne(size, 1);
+  }
+  if (apart.integer()) return;
+  recorder_.assumptions().mayShare(recorder_.variableOf(source), made, apart,
+                                   storageOf(result) != storageOf(source));
+}
+
+void CallListener::noteRandomness(const OpenCall& call, const std::vector<Argument>& made) {
+  const Observer* observer = Observer::current();
+  if (observer == nullptr || observer->draws().size() == call.drawsBefore) return;
+  const Call::Notes& notes = *call.call.notes;
+  const bool isLayer = !notes.masks.empty();
+  // Of these calls, `self` only lends its sizes.
+  const bool selfCounts = call.call.name == "aten::multinomial" ||
+                          (call.call.name == "aten::bernoulli" && !call.call.has("p"));
+  unsigned parameters = 0;
+  for (const auto& [name, argument] : call.call.arguments) {
+    const bool counts = isLayer ? name.ends_with('p') : name != "self" || selfCounts;
+    if (counts && argument.value) parameters |= argument.value.value()->varies;
+  }
+  // A number that changes with the sizes changes the values too.
+  if ((parameters & kWithSizes) != 0 && call.call.name != "aten::randperm") parameters |= kWithData;
+  const Exprs samples = isLayer || made.empty() ? notes.masks : notes.results;
+  try {
+    recorder_.samples().note(samples, observer->draws(), call.drawsBefore, parameters,
+                             recorder_.assumptions());
+  } catch (const Refusal& refusal) {
+    recorder_.fail(refusal);
+  }
+}
+
+void CallListener::noteCut(const OpenCall& call, const std::vector<Argument>& made) {
+  if (call.gradMode || !c10::AutogradState::get_tls_state().get_fw_grad_mode() ||
+      call.call.name.starts_with("aten::detach") || call.call.name.ends_with("_like") ||
+      call.call.name.starts_with("aten::new_")) {
+    return;
+  }
+  Exprs operands;
+  for (const at::Tensor& tensor : call.tensors) {
+    if (tensor.requires_grad()) operands.push_back(recorder_.valueOf(tensor));
+  }
+  for (const Argument& result : made) {
+    if (operands.empty() || result.variable == nullptr) continue;
+    const Expr value = result.variable->state.value;
+    if (isFloating(value.dtype())) recorder_.cuts.push_back({value, operands});
+  }
 }
 
 void CallListener::poisonResults(const OpenCall& call, const std::vector<at::Tensor>& results,
@@ -367,7 +406,8 @@ void CallListener::poisonResults(const OpenCall& call, const std::vector<at::Ten
     if (variable != nullptr && call.gradMode) operands.push_back(functionaliser.read(variable));
   }
   for (const at::Tensor& tensor : call.written) {
-    if (Variable* variable = recorder_.bindings().find(tensor)) {
+    // The tensor may be a view that has no rule, and so is not known to be one.
+    for (Variable* variable : recorder_.bindings().ownersOf(tensor)) {
       const Type type = typeOf(functionaliser.read(variable));
       functionaliser.write(variable, poison(refusal, {type}, operands).front(), call.gradMode);
     }
@@ -390,7 +430,10 @@ void CallListener::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   // A question about a tensor's type, or a check, neither gives nor changes a tensor.
   if (results.empty() && call.written.empty()) return;
   try {
-    const std::vector<Argument> made = follow(call, results);
+    const std::vector<Argument> made = followOrFixNumbers(call, results);
+    if (!results.empty()) noteSharing(call, results.front(), made.front().variable);
+    noteRandomness(call, made);
+    noteCut(call, made);
     for (size_t i = 0; i < results.size(); ++i) {
       if (!results[i].defined()) continue;
       // Where to() or contiguous() returns its argument, that is still one tensor to autograd.
@@ -401,8 +444,9 @@ void CallListener::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
         if (made[i].variable->state.value.shape() == before.shape()) continue;
         // At other sizes the call would not be a no-op, as with broadcast_tensors.
         for (int64_t axis = 0; axis < before.rank(); ++axis) {
-          recorder_.assume(eq(before.size(axis), made[i].variable->state.value.size(axis)),
-                           call.call.name + " does not broadcast, as in the example");
+          recorder_.assumptions().add(
+              eq(before.size(axis), made[i].variable->state.value.size(axis)),
+              call.call.name + " does not broadcast");
         }
       } else if (made[i].variable != nullptr) {
         recorder_.bind(results[i], made[i].variable);

@@ -7,51 +7,44 @@
 #include <vector>
 
 #include "frontends/eager/recorder.h"
-#include "frontends/eager/stash.h"
 
 namespace oge {
 
 class CallListener {
  public:
-  CallListener(Recorder& recorder, Stash& stash);
+  explicit CallListener(Recorder& recorder);
   ~CallListener();
   CallListener(const CallListener&) = delete;
   CallListener& operator=(const CallListener&) = delete;
 
   bool listening() const { return listening_; }
-  void setListening(bool on);
-  /// Fails the recording if a computed value has gone to the caller as a plain number.
-  void reportEscapes();
+  void setListening(bool on) { listening_ = on; }
+
+  /// The numbers among the arguments of the next call.
+  std::optional<Places> announced;
 
  private:
   struct OpenCall;
-  /// A tensor that was read as a number. That is harmless if the call that follows was given it.
-  struct Escape {
-    at::Tensor tensor;
-    Expr value;
-    Origin origin;
-    uint64_t instruction;
-  };
 
   static std::unique_ptr<at::ObserverContext> beforeCall(const at::RecordFunction& function);
   static void afterCall(const at::RecordFunction& function, at::ObserverContext* context);
   void open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs);
   void close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs);
   Argument convert(const c10::IValue& value, OpenCall& call);
-  void restoreNumbers(const std::string& name, Argument& argument);
-  void restoreNumber(const at::Tensor& tensor, Argument& argument);
+  void refuseReading(c10::ArrayRef<const c10::IValue> inputs);
+  void placeNumbers(OpenCall& call, const Places& places);
   std::vector<Argument> follow(OpenCall& call, const std::vector<at::Tensor>& results);
+  std::vector<Argument> followOrFixNumbers(OpenCall& call, const std::vector<at::Tensor>& results);
+  void noteSharing(const OpenCall& call, const at::Tensor& result, const Variable* made);
+  void noteRandomness(const OpenCall& call, const std::vector<Argument>& made);
+  void noteCut(const OpenCall& call, const std::vector<Argument>& made);
   void poisonResults(const OpenCall& call, const std::vector<at::Tensor>& results,
                      const Refusal& refusal);
 
   Recorder& recorder_;
-  Stash& stash_;
   CallListener* outer_;
   at::CallbackHandle callback_;
   bool listening_ = false;
-  std::vector<Escape> escapes_;
-  /// The tensors that the present call was given for numbers.
-  std::vector<at::Tensor> taken_;
 };
 
 /// Refuses a value whose type contradicts the real tensor's, and notes the example's sizes.

@@ -11,6 +11,9 @@
 namespace oge {
 namespace {
 
+/// Each order of a derivative has some three times the nodes of the last.
+constexpr size_t kMostAutogradNodes = 500'000;
+
 /// A tensor whose .grad the engine may add to, and that .grad before it does.
 struct Receiver {
   at::Tensor tensor;
@@ -91,6 +94,10 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
     roots.push_back(torch::autograd::impl::gradient_edge(output));
   }
   const std::vector<torch::autograd::Node*> nodes = reachableNodes(roots);
+  if (nodes.size() > kMostAutogradNodes) {
+    refuse("it passes through more than " + std::to_string(kMostAutogradNodes) + " operators",
+           "Take a derivative of lower order, or script a long loop.");
+  }
   const std::vector<Receiver> receivers = findReceivers(recorder, request, nodes);
   Exprs targets;
   for (const at::Tensor& input : request.inputs)

@@ -59,6 +59,7 @@ struct Journal::State {
   at::CallbackHandle callback = 0;
   std::unordered_map<const c10::StorageImpl*, WeakStorage> created;
   std::unordered_set<const void*> saved;
+  std::unordered_set<const c10::StorageImpl*> written;
   UndoLog log;
 
   void save(const at::Tensor& tensor) {
@@ -85,6 +86,7 @@ struct Journal::State {
       const bool statistics = argument.name().starts_with("running_");
       forEachTensor(call.inputs()[first + i], [&](const at::Tensor& tensor) {
         context->storages.push_back(storageOf(tensor));
+        if (written && !statistics) innermost->written.insert(storageOf(tensor));
         if (written || statistics) innermost->save(tensor);
       });
     }
@@ -133,6 +135,14 @@ void Journal::watch(const at::Tensor& tensor) {
   state_->log.add(
       [tensor, data = tensor.variable_data(), grad = tensor.grad(),
        required = tensor.requires_grad()] { restoreLeaf(tensor, data, grad, required); });
+}
+
+bool Journal::wasWritten(const at::Tensor& tensor) const {
+  return state_->written.contains(storageOf(tensor)) && state_->saved.contains(storageOf(tensor));
+}
+
+bool Journal::wasMade(const at::Tensor& tensor) const {
+  return state_->created.contains(storageOf(tensor));
 }
 
 UndoLog& Journal::log() { return state_->log; }

@@ -22,6 +22,10 @@ class Journal {
   void willWrite(const at::Tensor& tensor);
   /// Remembers a tensor's .grad, requires_grad and memory, which may be replaced without a write.
   void watch(const at::Tensor& tensor);
+  /// Whether a call has written to the memory of a tensor that is older than the journal.
+  bool wasWritten(const at::Tensor& tensor) const;
+  /// Whether a call has made the memory of this tensor.
+  bool wasMade(const at::Tensor& tensor) const;
   UndoLog& log();
   void rollBack();
 

@@ -2,11 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include <unordered_set>
-
 #include "backends/aten/tensors.h"
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/calls.h"
+#include "frontends/eager/samples.h"
 #include "frontends/eager/user_operators.h"
 #include "primitives/all.h"
 
@@ -19,28 +18,22 @@ thread_local Recorder* innermost = nullptr;
 
 struct Recorder::State {
   State(Recorder& recorder, std::shared_ptr<Journal> given)
-      : outer(innermost), journal(std::move(given)), listener(recorder, stash) {}
-
-  struct Assumption {
-    Expr holds;
-    std::string message;
-    Origin origin;
-  };
+      : outer(innermost), journal(std::move(given)), listener(recorder) {}
 
   Recorder* outer;
   Builder builder;
   Builder::Use use{builder};
   Functionaliser functionaliser;
   std::shared_ptr<Journal> journal;
-  Stash stash;
-  Bindings bindings{functionaliser, *journal, stash};
+  Bindings bindings{functionaliser, *journal};
   CallListener listener;
 
   InputList inputs;
   std::vector<at::Tensor> examples;
   std::vector<std::shared_ptr<Bytes>> shared;
-  std::vector<Assumption> assumptions;
-  std::unordered_set<Expr> assumed;
+  Assumptions assumptions;
+  Samples samples;
+  Program unsettled;
   std::optional<Refusal> failure;
 };
 
@@ -124,28 +117,35 @@ void Recorder::willWrite(const at::Tensor& tensor) {
   state_->journal->willWrite(tensor);
 }
 
-void Recorder::assume(Expr holds, const std::string& message) {
-  if (holds.integer() == 1 || !state_->assumed.insert(holds).second) return;
-  state_->assumptions.push_back({holds, message, state_->builder.origin()});
+bool Recorder::announce(std::optional<Places> places) {
+  return std::exchange(state_->listener.announced, std::move(places)).has_value();
 }
 
 void Recorder::fail(const Refusal& refusal) {
   if (!state_->failure) state_->failure = refusal;
 }
 
+void Recorder::raiseFailure() const {
+  if (state_->failure) throw Refusal(*state_->failure);
+}
+
 Program Recorder::finish(const std::vector<at::Tensor>& outputs,
                          const std::vector<std::string>& names) {
   stop();
-  state_->listener.reportEscapes();
-  if (state_->failure) throw Refusal(*state_->failure);
-  Program program{state_->inputs.values(), {}, names};
-  for (const at::Tensor& tensor : outputs) program.outputs.push_back(valueOf(tensor).asWeak(false));
-  // A run may ask for any one output, so each waits for the checks.
-  for (const auto& [holds, message, origin] : state_->assumptions) {
-    const OriginScope scope(origin);
-    for (Expr& output : program.outputs) output = checked(output, holds, message);
+  raiseFailure();
+  Exprs values;
+  for (const at::Tensor& tensor : outputs) {
+    state_->assumptions.willUse(variableOf(tensor));
+    values.push_back(valueOf(tensor).asWeak(false));
   }
-  return program;
+  state_->unsettled = {state_->inputs.values(), state_->assumptions.guard(values), names};
+  const Observer* observer = Observer::current();
+  if (observer == nullptr) return state_->unsettled;
+  return state_->samples.settle(state_->unsettled, observer->draws());
+}
+
+Program Recorder::pinned(const std::vector<Draw>& draws, bool atExample) {
+  return state_->samples.pinned(state_->unsettled, draws, atExample);
 }
 
 const std::vector<at::Tensor>& Recorder::exampleInputs() const { return state_->examples; }
@@ -165,6 +165,7 @@ Origin Recorder::originOf(const std::string& op) const {
 Functionaliser& Recorder::functionaliser() { return state_->functionaliser; }
 Bindings& Recorder::bindings() { return state_->bindings; }
 Journal& Recorder::journal() { return *state_->journal; }
-Stash& Recorder::stash() { return state_->stash; }
+Assumptions& Recorder::assumptions() { return state_->assumptions; }
+Samples& Recorder::samples() { return state_->samples; }
 
 }  // namespace oge

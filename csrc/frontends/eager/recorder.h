@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "frontends/eager/assumptions.h"
+#include "frontends/eager/rehearsal.h"
 #include "ir/inputs.h"
 #include "staging/functionalise.h"
 
@@ -16,7 +18,8 @@ namespace oge {
 
 class Bindings;
 class Journal;
-class Stash;
+class Samples;
+struct Draw;
 
 /// One recording, on one thread. Its builder is the current one for as long as it lives.
 ///
@@ -66,13 +69,25 @@ class Recorder {
   /// Call before a tensor is changed while paused, so that rollBack() can restore it.
   void willWrite(const at::Tensor& tensor);
 
-  /// The graph is right only while this bool scalar is true, and fails at run time otherwise.
-  void assume(Expr holds, const std::string& message);
+  /// Says which arguments of the next call stand for numbers. Returns whether the call that was
+  /// last announced has failed to come.
+  bool announce(std::optional<Places> places);
   /// Makes finish() raise this, whatever the outputs need.
   void fail(const Refusal& refusal);
+  /// Raises that at once.
+  void raiseFailure() const;
+
+  /// A result that no_grad has cut off from its operands. Forward mode would pass it.
+  struct Cut {
+    Expr result;
+    Exprs operands;
+  };
+  std::vector<Cut> cuts;
 
   /// The program that computes these tensors from the declared inputs, not yet optimised.
   Program finish(const std::vector<at::Tensor>& outputs, const std::vector<std::string>& names);
+  /// The same, with what the model drew taken from another run. It is for the self-check.
+  Program pinned(const std::vector<Draw>& draws, bool atExample);
   /// The values of the program's inputs before the model ran.
   const std::vector<at::Tensor>& exampleInputs() const;
   /// Restores the elements and the .grad of every tensor that existed before the recording.
@@ -80,14 +95,13 @@ class Recorder {
 
   /// Gives the location and the scope of the user's present line. Python sets it.
   std::function<Origin()> locate;
-  /// Identifies the instruction that the user's program is at. Python sets it.
-  std::function<uint64_t()> instruction;
   Origin originOf(const std::string& op) const;
 
   Functionaliser& functionaliser();
   Bindings& bindings();
   Journal& journal();
-  Stash& stash();
+  Assumptions& assumptions();
+  Samples& samples();
 
  private:
   struct State;

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "frontends/eager/bindings.h"
 #include "frontends/eager/concrete_call.h"
 #include "frontends/eager/conventions.h"
 #include "frontends/eager/foreign_call.h"
@@ -35,12 +36,14 @@ class Registry {
     if (function) functions_.emplace(name, std::move(function));
   }
 
-  Function find(const Call& call) {
+  Function find(const Call& call) { return find(c10::OperatorName(call.name, call.overload)); }
+
+  Function find(const c10::OperatorName& op) {
     const std::lock_guard lock(mutex_);
     if (functions_.empty()) return nullptr;
     auto found =
-        functions_.find(call.name + "." + (call.overload.empty() ? "default" : call.overload));
-    if (found == functions_.end()) found = functions_.find(call.name);
+        functions_.find(op.name + "." + (op.overload_name.empty() ? "default" : op.overload_name));
+    if (found == functions_.end()) found = functions_.find(op.name);
     return found == functions_.end() ? nullptr : found->second;
   }
 
@@ -152,7 +155,7 @@ Tensors gradientsOf(const Decomposition& function, const ConcreteCall& call) {
   return gradients;
 }
 
-/// The export's own check cannot see this, since the decomposition also serves its eager run.
+/// The self-check cannot see this, since the decomposition also serves the plain run.
 void compareWithOwnGradient(const Decomposition& decomposition, const ConcreteCall& call) {
   if (std::ranges::none_of(call.results, [](const at::Tensor& y) { return y.requires_grad(); })) {
     return;
@@ -324,6 +327,26 @@ Exprs applyExtendedRule(const Call& call) {
 }
 
 }  // namespace
+
+void applyRegisteredRules(const c10::OperatorHandle& op, const Arguments& arguments,
+                          const Tensors& results) {
+  const auto decomposition = Registry<Decomposition>::instance().find(op.operator_name());
+  const auto gradient = Registry<Gradient>::instance().find(op.operator_name());
+  if ((!decomposition && !gradient) || Decomposing::names().contains(op.schema().name())) return;
+  // A recorder does not see PyTorch's own backward formulas.
+  const auto node = torch::autograd::get_current_node();
+  if (node && !isUserFunction(*node)) return;
+  const ConcreteCall call{op, arguments, {}, results};
+  if (gradient) {
+    attachGradient(gradient, call, {});
+    return;
+  }
+  const Decomposing decomposing(op.schema().name());
+  Tensors counterparts = decomposition(arguments);
+  if (counterparts.size() != results.size()) return;
+  for (at::Tensor& each : counterparts) each = each.clone();
+  redirectAutograd(results, counterparts);
+}
 
 void prepareOperators() {
   adoptConventions();

@@ -99,13 +99,14 @@ class ScriptCall {
  public:
   ScriptCall(Recorder& recorder, at::Device device)
       : recorder_(recorder),
-        interpreter_(
-            recorder.functionaliser(),
-            {.variableOf = [this](const at::Tensor& tensor) { return enter(tensor); },
-             .assume = [this](Expr holds,
-                              const std::string& message) { recorder_.assume(holds, message); },
-             .device = device,
-             .gradMode = at::GradMode::is_enabled()}),
+        interpreter_(recorder.functionaliser(),
+                     {.variableOf = [this](const at::Tensor& tensor) { return enter(tensor); },
+                      .assume =
+                          [this](Expr holds, const std::string& message) {
+                            recorder_.assumptions().add(holds, message);
+                          },
+                      .device = device,
+                      .gradMode = at::GradMode::is_enabled()}),
         memory_(interpreter_.memory()) {}
 
   ScriptResult run(const jit::Graph& graph, const Values& arguments) {
@@ -213,8 +214,8 @@ class ScriptCall {
   c10::IValue bind(const Item& item, const c10::IValue& real) {
     const bool absent = real.isNone() || (real.isTensor() && !real.toTensor().defined());
     if (item.present) {
-      recorder_.assume(absent ? ~item.present : item.present,
-                       "an optional result is None just where the example's is");
+      recorder_.assumptions().add(absent ? ~item.present : item.present,
+                                  "an optional result is None just where the example's is");
       if (absent) return {};
     }
     if (item.is(Item::Kind::Unknown) && real.isTensor() && !absent) {

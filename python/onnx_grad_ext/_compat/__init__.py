@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,11 +25,10 @@ from torch.autograd import forward_ad, functional
 from torch.jit._recursive import wrap_cpp_module
 from torch.nn.utils import rnn, stateless
 from torch.onnx import _constants
-from torch.onnx._internal.torchscript_exporter import utils as _legacy
-from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
+from torch.onnx._internal.exporter import _flags
 from torch.utils import _pytree as pytree
 
-__all__ = ["GLOBALS", "cond_op", "is_fake", "pytree", "scan_op", "wrap_cpp_module"]
+__all__ = ["cond_op", "is_fake", "pytree", "scan_op", "wrap_cpp_module"]
 
 Target = tuple[Any, str]
 
@@ -40,17 +40,17 @@ def _present(owner: Any, *names: str) -> list[Target]:
 
 # The exporters. `torch.onnx.export` looks both up at each call.
 
-LEGACY_EXPORT: Target = (_legacy, "export")
+#: Empty where PyTorch has retired that exporter.
+LEGACY_EXPORT: list[Target] = []
+with contextlib.suppress(ImportError):
+    _legacy = importlib.import_module("torch.onnx._internal.torchscript_exporter.utils")
+    LEGACY_EXPORT.append((_legacy, "export"))
 DEFAULT_EXPORT: Target = (
     importlib.import_module("torch.onnx._internal.exporter._compat"),
     "export_compat",
 )
 DEFAULT_OPSET: int = _constants.ONNX_DEFAULT_OPSET
-TRACING_STATE: Target = (torch._C, "_get_tracing_state")
-
-
-def is_tracing() -> bool:
-    return bool(torch._C._get_tracing_state())
+IS_EXPORTING: Target = (_flags, "_is_onnx_exporting")
 
 
 def violates_constraints(error: BaseException) -> bool:
@@ -72,16 +72,15 @@ spread_over_leaves = pytree._broadcast_to_and_flatten
 
 # Tensors and modules.
 
-TensorBase: Any = torch._C.TensorBase
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+no_torch_function: Any = torch._C.DisableTorchFunction
+no_subclasses: Any = torch._C.DisableTorchFunctionSubclass
+#: Python's, not PyTorch's. NumPy seeds a new generator through it.
+ENTROPY: Target = (random, "_urandom")
 CHECK_WITH: Target = (torch, "_check_with")
-#: The method in which a distribution checks its sample.
-VALIDATE_SAMPLE = "_validate_sample"
 CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
 DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 INFER_SIZE = _present(torch.nn.functional, "_infer_size")
-#: Where the bindings of pooling and convolution stand.
-LAYER_BINDINGS = (torch, torch._C._nn, torch.nn.functional)
 PACKING: list[Target] = [
     *_present(torch, "_pack_padded_sequence", "_pad_packed_sequence"),
     *_present(torch._VF, "_pack_padded_sequence", "_pad_packed_sequence"),
@@ -89,11 +88,27 @@ PACKING: list[Target] = [
     (rnn, "_packed_sequence_init_args"),
 ]
 check = torch._check
-convolution = torch._convolution
+
+
+def any_overrides(kinds: set[Any]) -> bool:
+    """Whether a call would go to the `__torch_function__` of one of these."""
+    is_on = torch._C._is_torch_function_enabled()
+    return is_on and any(kind.__torch_function__ is not NO_TORCH_FUNCTION for kind in kinds)
 
 
 def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
     return getattr(tensor, "_backward_hooks", None)
+
+
+def version_and_memory(tensor: torch.Tensor) -> tuple[int | None, int]:
+    has_memory = tensor.layout == torch.strided and type(tensor) in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    )
+    return (
+        None if tensor.is_inference() else tensor._version,
+        tensor.data_ptr() if has_memory else 0,
+    )
 
 
 def global_module_hooks() -> list[Any]:
@@ -127,6 +142,20 @@ CHECKPOINT_GENERATORS = _present(
 saved_tensors: Any = torch._C._FunctionBase.saved_tensors
 without_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, False)
 
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """The tensors that one of PyTorch's own autograd nodes holds for its backward."""
+    found = []
+    for name in (name for name in dir(node) if name.startswith("_saved_")):
+        with contextlib.suppress(RuntimeError):  # The engine will raise it too, if it matters.
+            found += pytree.tree_leaves(getattr(node, name))
+    return [each for each in found if isinstance(each, torch.Tensor)]
+
+
 # torch.autograd.functional.
 
 FLAT_BASIS: Target = (functional, "_construct_standard_basis_for")
@@ -143,6 +172,7 @@ VJP: Target = (eager_transforms, "_vjp_with_argnums")
 JVP: Target = (eager_transforms, "_jvp_with_argnums")
 BASIS_IN_CHUNKS: Target = (eager_transforms, "_chunked_standard_basis_for_")
 FUNCTIONAL_CALL: Target = (stateless, "_functional_call")
+FUNCTIONALIZE: Target = (eager_transforms, "_wrap_all_tensors_to_functional")
 VMAP: Target = (apis, "vmap_impl")
 vmap_impl = vmap.vmap_impl
 check_mapped_inputs = vmap._process_batched_inputs
@@ -152,7 +182,6 @@ choose_arguments = eager_transforms._slice_argnums
 replace_arguments = eager_transforms._replace_args
 wrap_argnums = eager_transforms._validate_and_wrap_argnums
 check_tensor_outputs = eager_transforms.assert_non_empty_tensor_output
-with_weights = stateless._reparametrize_module
 
 # TorchScript.
 

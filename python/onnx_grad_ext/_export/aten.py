@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ import torch
 from .. import _C
 from .._compat import pytree
 from .._options import disabled
-from . import aten_plan
-from .recording import modules_of, record
+from . import aten_plan, notices
+from .capture import capture, modules_of
 from .signature import describe_inputs
 from .trace import argument_names, device_of
 
@@ -52,16 +51,17 @@ def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export
     try:
         for parameter in parameters.values():
             parameter.grad = None
-        with disabled(), record(step, example, {}, inputs, modules=modules) as recording:
+        with disabled(), capture(step, example, {}, inputs, modules=modules) as recording:
             routine, stored, device = _C.plan(recording.program)
             # Constants must outlive the recording.
             stored = [(where, name, x if name else x.clone()) for where, name, x in stored]
     finally:
         for name, parameter in parameters.items():
             parameter.grad = earlier[name]
-    if recording.dropped:
-        message = f"the call changes {', '.join(recording.dropped)}; the program drops that update."
-        warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)
+    messages = notices.about_guards(recording)
+    if changed := ", ".join(recording.dropped):
+        messages.append(f"the call changes {changed}; the program drops that update.")
+    notices.warn(messages)
 
     plan = _Plan(routine, stored, device, [x.position for x in inputs], recording.result)
     module = _to_module(plan, modules, list(data), device_of(example, *modules.values()))

@@ -1,8 +1,4 @@
-"""What `torch.onnx.export` does once the package is imported.
-
-PyTorch's own exporter always starts. Only if the model turns out to need this package is that
-attempt undone, and the model recorded. So other models export exactly as without the import.
-"""
+"""What `torch.onnx.export` does once the package is imported."""
 
 from __future__ import annotations
 
@@ -17,62 +13,18 @@ import torch
 
 from .. import _C, _compat
 from .._options import disabled, settings
-from .._record.patches import Function, Patches, Reroute, attempt
-from .._record.snapshot import Snapshot, undone
-from .._record.tensors import fresh_copy
-from . import hooks, symbolics
+from .._record.patches import Function, Patches
+from .._record.tripwires import Reroute
 from . import model as onnx_model
-from .recording import Recording, lock, modules_of, named_modules, record, warn_about
+from . import notices, symbolics
+from .capture import capture, lock
+from .choice import export_if_ordinary
+from .recording import Guard, Recording
 from .request import Request, parse
-from .signature import Input, axis_names, check_nesting
+from .signature import Input, axis_names
+from .verify import run_beside_graph
 
 _OLDEST_OPSET = 9
-
-
-def _roots(request: Request) -> tuple[Any, ...]:
-    """What a run of the model, or PyTorch's exporter, may change."""
-    given = request.given["args"], request.given["dynamic_axes"]
-    return request.model, request.kwargs, *given, _compat.global_module_hooks()
-
-
-def _needs_us_after_all(request: Request) -> bool:
-    """PyTorch's attempt may fail before it reaches a tripwire. A plain run shows if it has one."""
-    check_nesting((request.args, request.kwargs))
-    args, kwargs = _compat.pytree.tree_map_only(
-        torch.Tensor, fresh_copy, (request.args, request.kwargs)
-    )
-    try:
-        with (
-            undone(*_roots(request)),
-            contextlib.suppress(Exception),
-            request.mode(),
-            attempt(probe=True),
-        ):
-            request.model(*args, **kwargs)
-    except Reroute:
-        return True
-    return False
-
-
-def _try_stock(request: Request, stock: Callable[[], Any]) -> Any:
-    """PyTorch's own result. Raises Reroute, with all undone, if the model needs this package."""
-    with (
-        Snapshot(*_roots(request)) as before,
-        named_modules(modules_of(request.model)),
-        Patches() as patches,
-    ):
-        hooks.trip(patches)
-        try:
-            with request.mode() if request.legacy else contextlib.nullcontext(), attempt():
-                return stock()
-        except Reroute:
-            before.restore()
-            raise
-        except Exception:
-            before.restore()
-            if _needs_us_after_all(request):
-                raise Reroute from None
-            raise
 
 
 def _opset(request: Request) -> int:
@@ -97,31 +49,50 @@ def _fixed(inputs: list[Input]) -> list[Input]:
     ]
 
 
-def _lower(request: Request, inputs: list[Input], opset: int) -> Any:
+def _lower(
+    request: Request, inputs: list[Input], opset: int, rejects: Callable[[Guard], bool]
+) -> Any:
+    """None if the graph has a guard that is rejected."""
+    given = request.given
     recorded = functools.partial(
-        record,
+        capture,
         request.model,
         request.args,
         request.kwargs,
         inputs,
-        output_names=request.given["output_names"],
+        output_names=given["output_names"],
     )
     plan = None
     if settings().state == "io":
-        with recorded() as first:
+        with recorded(check=False) as first:
             plan = first.plan
-    with recorded(plan=plan) as recording:
+    with recorded(plan=plan, check=given.get("verify") or None) as recording:
+        if any(map(rejects, recording.guards)):
+            return None
+        if given.get("verify"):
+            whole = _C.lower(recording.program, opset, settings().portable)
+            run_beside_graph(onnx_model.to_onnx_program(whole), recording)
         for each in inputs:
             if each.is_number:
                 recording.program.drop_unused_input(each.name)
         lowered = _C.lower(recording.program, opset, settings().portable)
         declared = [name for name, _, _ in lowered["graph"]["inputs"]]
         request.check_axis_keys([*declared, *recording.output_names])
-        _name_output_axes(lowered, recording, request.given["dynamic_axes"] or {})
-        warn_about(recording)
-        if request.given["verbose"]:
+        _name_output_axes(lowered, recording, given["dynamic_axes"] or {})
+        notices.warn(notices.about_guards(recording) + notices.about_state(recording))
+        if given["verbose"]:
             print(recording.program)
     return lowered
+
+
+def _lower_freely(request: Request, inputs: list[Input], opset: int) -> Any:
+    """What may be fixed stays free only if that costs the file no generality."""
+    has_numbers = any(each.is_number for each in inputs)
+    if _fixed(inputs) != inputs:
+        with contextlib.suppress(_C.ExportError):
+            if lowered := _lower(request, inputs, opset, lambda x: has_numbers or x.fixes_a_size):
+                return lowered
+    return _lower(request, _fixed(inputs), opset, lambda _: False)
 
 
 def _name_output_axes(lowered: Any, recording: Recording, dynamic_axes: Mapping[str, Any]) -> None:
@@ -151,12 +122,7 @@ def _export(request: Request) -> Any:
     opset = _opset(request)
     inputs = request.describe_inputs()
     with request.mode(), symbolics.translations(given.get("custom_translation_table")):
-        try:
-            lowered = _lower(request, inputs, opset)
-        except _C.ExportError:
-            if _fixed(inputs) == inputs:
-                raise
-            lowered = _lower(request, _fixed(inputs), opset)
+        lowered = _lower_freely(request, inputs, opset)
 
     storage = {name: given[name] for name in ("export_params", "keep_initializers_as_inputs")}
     if request.legacy:
@@ -170,10 +136,6 @@ def _export(request: Request) -> Any:
     return program
 
 
-def _is_ours_from_the_start(model: Any) -> bool:
-    return settings().state == "io" or settings().portable or hooks.needs_us(model)
-
-
 def _exporter(legacy: bool, original: Function) -> Function:
     signature = inspect.signature(original)
 
@@ -184,9 +146,8 @@ def _exporter(legacy: bool, original: Function) -> Function:
         bound.apply_defaults()
         request = parse(bound.arguments, legacy)
         with lock, disabled():
-            if not _is_ours_from_the_start(model):
-                with contextlib.suppress(Reroute):
-                    return _try_stock(request, lambda: original(model, *args, **kwargs))
+            with contextlib.suppress(Reroute):
+                return export_if_ordinary(request, lambda: original(model, *args, **kwargs))
             return _export(request)
 
     return export
@@ -195,5 +156,6 @@ def _exporter(legacy: bool, original: Function) -> Function:
 def install() -> None:
     """These two hooks last as long as the process."""
     permanent = Patches()
-    permanent.wrap(*_compat.LEGACY_EXPORT, functools.partial(_exporter, True))
+    for target in _compat.LEGACY_EXPORT:
+        permanent.wrap(*target, functools.partial(_exporter, True))
     permanent.wrap(*_compat.DEFAULT_EXPORT, functools.partial(_exporter, False))

@@ -1,56 +1,40 @@
-"""The list of hook modules."""
+"""The list of hook modules. Their changes last for one run, and all threads see them."""
 
 from __future__ import annotations
 
-from .._control import branches
-from .._hooks import windows
+from torch.nn.utils import rnn
+
+from .. import _compat
 from .._numpy import crossings
-from .._record import (
-    autograd,
-    concurrency,
-    layers,
-    numbers,
-    script,
-    sequences,
-    sizes,
-    tensors,
-    ties,
-)
+from .._record import autograd, concurrency, functions, layers, script, sizes
 from .._record.patches import Patches
+from .._record.tripwires import tripwire
 from .._transforms import functorch
 
 
 def install(patches: Patches) -> None:
-    """The hooks of a recording."""
-    patches.callback(tensors.keep_from_being_a_sequence)
+    """The hooks of a recording, for what its mode cannot see."""
     autograd.install(patches)
-    branches.install(patches)
     concurrency.install(patches)
+    functions.install(patches)
     layers.install(patches)
-    numbers.install(patches)
     script.install(patches)
-    sequences.install(patches)
     sizes.install(patches)
-    tensors.install(patches)
-    ties.install(patches)
-    windows.install(patches)
     # These wrap some of the hooks above.
     functorch.install(patches)
     crossings.install(patches)
-    tensors.keep_from_being_a_sequence()
     patches.follow_imports()
 
 
 def trip(patches: Patches) -> None:
-    """The tripwires that end PyTorch's own attempt when a model turns out to need this package."""
+    """The tripwires that end a run when the model turns out to need this package."""
     autograd.trip(patches)
+    concurrency.trip(patches)
     functorch.trip(patches)
     layers.trip(patches)
     crossings.trip(patches)
     script.trip(patches)
-    sequences.trip(patches)
-
-
-def needs_us(model: object) -> bool:
-    """Whether a script is known to need this package before it has run."""
-    return script.needs_us(model)
+    for target in _compat.PACKING:
+        patches.wrap(*target, tripwire)
+    # The function itself too, before it warns about lengths in a list.
+    patches.divert(rnn.pack_padded_sequence, tripwire)

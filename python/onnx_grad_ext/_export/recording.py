@@ -4,95 +4,101 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 
 from .. import _C
 from .._compat import pytree
-from .._control import branches
+from .._control.conversion import Conversions
+from .._numpy import draws
 from .._options import settings
-from .._record import conversions, layers, numbers, origin, tensors
+from .._record import concurrency, environment, generators, mode, numbers, origin, session
 from .._record.patches import Patches
-from .._record.snapshot import Snapshot, is_uninitialised, outside_random_state
+from .._record.session import RecordAgain, Session
+from .._record.snapshot import Snapshot
 from .._record.state import Plan, State
+from .._witness.plain import Job, Log
 from . import hooks
-from .signature import Input, check_nesting, complete_names, reject_hidden_tensors
+from .signature import check_nesting, complete_names, reject_hidden_tensors
 
-#: Hooks are seen by all threads, so exports take turns.
-lock = threading.RLock()
+
+@dataclasses.dataclass
+class Guard:
+    """A condition that the file checks at run time, and that eager PyTorch does not need."""
+
+    text: str
+    location: str
+    #: It allows just one value of a size.
+    fixes_a_size: bool
 
 
 @dataclasses.dataclass
 class Recording:
-    #: Optimised and checked. It is only valid inside the `record` block.
+    #: Optimised. It is only valid inside the block that has made it.
     program: _C.Program
     output_names: list[str]
     #: What the model returned for the example. Its tensors and numbers are the outputs, in order.
     result: Any
+    #: For each leaf of that, the output's dtype, or None if it is no output.
+    dtypes: list[torch.dtype | None]
     #: The state whose update no output holds.
     dropped: list[str]
-    #: Library lines whose branch on a size is checked at run time.
-    guards: list[str]
-    #: Whether the model drew from the `random` module or from NumPy.
-    drew_outside: bool
+    guards: list[Guard]
+    #: The lines where the model would catch an operator's error.
+    handled_lines: list[str]
     plan: Plan
+    #: The graph's inputs, for each call on which it has been checked.
+    checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
 
 
-@contextlib.contextmanager
-def named_modules(modules: Mapping[str, torch.nn.Module]) -> Iterator[None]:
-    outer = origin.scopes.names
-    origin.scopes.names = {
-        id(module): name
-        for prefix, root in modules.items()
-        for name, module in root.named_modules(prefix=prefix)
-    }
-    try:
-        yield
-    finally:
-        origin.scopes.names = outer
+@dataclasses.dataclass
+class Lessons:
+    """What one recording of a call passes on to the next."""
+
+    conversions: Conversions = dataclasses.field(default_factory=Conversions)
+    #: All the code that the model is known to have.
+    codes: set[CodeType] = dataclasses.field(default_factory=set)
+    #: Once the model has drawn from Python or NumPy: the states that it left the generators in.
+    final_states: dict[int, bytes] | None = None
 
 
-def modules_of(model: Any) -> dict[str, torch.nn.Module]:
-    model = getattr(model, "__self__", model) if not isinstance(model, torch.nn.Module) else model
-    return {"": model} if isinstance(model, torch.nn.Module) else {}
-
-
-def _declare_inputs(leaves: list[Any], inputs: Sequence[Input]) -> None:
-    """Replaces the inputs among `leaves` with copies, which the model is free to change."""
-    for each in inputs:
-        given = leaves[each.position]
-        if each.is_number:
-            dtype = torch.int64 if isinstance(given, int) else torch.float64
-            copy = numbers.make_number(torch.tensor(given, dtype=dtype, device="cpu"))
-        else:
-            copy = tensors.fresh_copy(given)
+def _declare_inputs(job: Job) -> Job:
+    copies = []
+    for each, given in zip(job.inputs, job.values, strict=True):
+        dtype = torch.int64 if isinstance(given, int) else torch.float64
+        copy = (
+            torch.tensor(given, dtype=dtype, device="cpu") if each.is_number else job.copy_of(given)
+        )
         _C.add_input(copy, each.name, each.dynamic)
-        leaves[each.position] = copy
+        copies.append(numbers.number(copy, copy.item()) if each.is_number else copy)
+    return job.with_inputs(copies)
 
 
-def _output_tensors(result: Any, inputs: Mapping[int, str]) -> list[torch.Tensor]:
+def _output_tensors(result: Any, job: Job) -> list[torch.Tensor | None]:
+    """One for each leaf of the result."""
     check_nesting(result)
     leaves = [getattr(leaf, "source_tensor", leaf) for leaf in pytree.tree_leaves(result)]
     reject_hidden_tensors(leaves, "a result")
-    unset = [inputs[id(x)] for x in tensors.needless_grad_reads.tensors if id(x) in inputs]
+    inputs = {id(x): each.name for each, x in zip(job.inputs, job.values, strict=True)}
+    unset = [inputs[id(x)] for x in session.current().needless_grad_reads if id(x) in inputs]
     if unset and any(leaf is None for leaf in leaves):
         raise _C.ExportError(
             f"cannot export this model: it returns the .grad of input '{unset[0]}', which is None "
             "because the example has requires_grad=False.\n"
             "Call requires_grad_() on the example, or on the input inside forward."
         )
-    outputs = [torch.as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
-    if not outputs and settings().state != "io":
+    is_output = [isinstance(x, torch.Tensor | int | float | list) for x in leaves]
+    if not any(is_output) and settings().state != "io":
         raise _C.ExportError(
             "cannot export this model: it returns no tensor.\nReturn what the file should compute, "
             "or export a training step under onnx_grad_ext.options(state='io')."
         )
-    return outputs
+    return [
+        torch.as_tensor(x) if wanted else None for x, wanted in zip(leaves, is_output, strict=True)
+    ]
 
 
 def _not_returned(state: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]) -> list[str]:
@@ -103,130 +109,100 @@ def _not_returned(state: Mapping[str, torch.Tensor], outputs: Sequence[torch.Ten
 
 
 @contextlib.contextmanager
-def _record_once(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    inputs: Sequence[Input],
-    output_names: Sequence[str] | None,
-    modules: Mapping[str, torch.nn.Module],
-    plan: Plan | None,
-    shadowed: Sequence[conversions.Namespace],
-) -> Iterator[Recording]:
-    leaves, structure = pytree.tree_flatten((args, dict(kwargs)))
-    with (
-        lock,
-        Snapshot(model, leaves[:], list(modules.values())) as snapshot,
-        contextlib.closing(_C.Recorder(snapshot.journal, origin.locate, origin.instruction)),
-    ):
-        try:
-            with Patches() as patches, named_modules(modules):
-                for tensor in snapshot.tensors:
-                    _C.watch(tensor)
-                _declare_inputs(leaves, inputs)
-                if plan is not None:
-                    plan.create_optimizer_state()
-                state = State(modules, snapshot.optimizers)
-                state.declare(plan.names if plan else (), patches)
-                args, kwargs = pytree.tree_unflatten(leaves, structure)
-                hooks.install(patches)
-                layers.uncompile(patches, snapshot.functions)
-                conversions.shadow(patches, shadowed)
-                patches.callback(_C.stop)
-                random_state = outside_random_state()
-                _C.start()
-                result = model(*args, **kwargs)
-                _C.stop()
-                drew_outside = outside_random_state() != random_state
-                outputs = _output_tensors(result, {id(leaves[x.position]): x.name for x in inputs})
-
-            names = complete_names(
-                output_names, [f"output_{i}" for i in range(len(outputs))], "output"
-            )
-            carried = plan.names if plan else []
-            now = state.tensors()
-            outputs += [now[name] for name in carried]
-            names += [f"{name}.next" for name in carried]
-            recorded = _C.finish(outputs, names)
-            expected = [output.detach().clone() for output in outputs]
-            dropped = _not_returned(state.changed(), outputs)
-            next_plan = state.plan()
-        finally:
-            _C.roll_back()
-
-        program = _C.optimise(recorded)
-        if settings().check:
-            _C.check_against_eager(program, expected)
-        yield Recording(
-            program,
-            names,
-            result,
-            dropped,
-            sorted(set(branches.guards.lines)),
-            drew_outside,
-            next_plan,
-        )
+def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> Iterator[None]:
+    """A first recording finds out whether the model draws from Python or NumPy at all."""
+    earlier = lessons.final_states
+    generators.scramble(snapshot.generators, turn=int(earlier is not None))
+    outside = [each for each in snapshot.generators if isinstance(each, generators.OUTSIDE)]
+    follower = draws.Draws(outside, patches)
+    session.current().draws = None if earlier is None else follower
+    yield
+    moved = {id(each): generators.fingerprint(each) for each in outside if follower.has_moved(each)}
+    if earlier is None and (moved or follower.has_used_entropy):
+        lessons.final_states = moved
+        session.current().wanted |= lessons.codes | set(snapshot.codes)
+        raise RecordAgain
+    # One that ends in the same state from two different ones has been seeded.
+    if earlier is not None and not session.current().wanted:
+        follower.refuse_unseen(any(earlier.get(key) != state for key, state in moved.items()))
 
 
 @contextlib.contextmanager
-def record(
-    model: Any,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    inputs: Sequence[Input],
-    *,
-    output_names: Sequence[str] | None = None,
-    modules: Mapping[str, torch.nn.Module] | None = None,
-    plan: Plan | None = None,
+def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
+    """If there is code to convert, what this recording has come to does not count."""
+    present = session.current()
+    try:
+        yield
+    except (Exception, RecordAgain) as error:
+        if not present.wanted and not isinstance(error, RecordAgain):
+            raise
+        raise RecordAgain from None
+    else:
+        if present.wanted:
+            raise RecordAgain
+    finally:
+        present.is_running = False
+        lessons.codes.update(snapshot.codes)
+        lessons.conversions.ask(present.wanted)
+
+
+def _run(job: Job, lessons: Lessons, snapshot: Snapshot, state: State) -> tuple[Any, list[Any]]:
+    args, kwargs = pytree.tree_unflatten(job.leaves, job.structure)
+    with _learning(lessons, snapshot), environment.exporting(), Patches() as patches:
+        state.declare(job.plan.names if job.plan else (), patches)
+        lessons.conversions.apply(patches)
+        hooks.install(patches)
+        patches.callback(_C.stop)
+        with _outside_draws(snapshot, lessons, patches):
+            _C.start()
+            with mode.following():
+                result = origin.call_model(job.model, args, kwargs)
+                outputs = _output_tensors(result, job)
+            _C.stop()
+        concurrency.refuse_other_threads()
+    return result, outputs
+
+
+@contextlib.contextmanager
+def record_once(
+    job: Job, lessons: Lessons, output_names: Sequence[str] | None, log: Log | None = None
 ) -> Iterator[Recording]:
-    """Records `model(*args, **kwargs)`.
-
-    Args:
-        inputs: From `signature.describe_inputs`. All other arguments are constants.
-        modules: Whose parameters and buffers are named, by prefix. By default the model's.
-        plan: The state to make inputs and outputs, from an earlier recording.
-    """
-    modules = modules_of(model) if modules is None else modules
-    for module in (each for root in modules.values() for each in root.modules()):
-        if is_uninitialised(module):
-            raise _C.ExportError(
-                f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
-                "Call the model once before the export."
-            )
-    once = functools.partial(_record_once, model, args, kwargs, inputs, output_names, modules, plan)
+    """Raises RecordAgain if it has learnt something that a further recording needs."""
+    paths = {
+        id(module): name
+        for prefix, root in job.modules.items()
+        for name, module in root.named_modules(prefix=prefix)
+    }
+    present = Session(lessons.conversions.done, paths)
     with contextlib.ExitStack() as stack:
-        origin.scopes.readers = {}
+        snapshot = stack.enter_context(Snapshot(*job.roots()))
+        stack.enter_context(session.opened(present))
+        observer = stack.enter_context(contextlib.closing(_C.Observer(False, snapshot.meet, log)))
+        recorder = _C.Recorder(snapshot.journal, lambda: (origin.location(), present.scope))
+        stack.enter_context(contextlib.closing(recorder))
         try:
-            recording = stack.enter_context(once(()))
-        except _C.ExportError:
-            if not origin.scopes.readers:
-                raise
-            recording = None
-        yield recording or stack.enter_context(once(list(origin.scopes.readers.values())))
+            for tensor in snapshot.tensors:
+                _C.watch(tensor)
+            job = _declare_inputs(job)
+            if job.plan is not None:
+                job.plan.create_optimizer_state()
+            state = State(job.modules, snapshot.optimizers)
+            result, leaves = _run(job, lessons, snapshot, state)
 
-
-def warn_about(recording: Recording) -> None:
-    """Says what the graph leaves out or assumes."""
-    messages = []
-    if recording.dropped:
-        messages.append(
-            f"forward changes {', '.join(recording.dropped)}, and the file drops that update. To "
-            "make them inputs and outputs, export under onnx_grad_ext.options(state='io')."
+            outputs = [leaf for leaf in leaves if leaf is not None]
+            defaults = [f"output_{i}" for i in range(len(outputs))]
+            names = complete_names(output_names, defaults, "output")
+            carried, now = job.plan.names if job.plan else [], state.tensors()
+            outputs += [now[name] for name in carried]
+            names += [f"{name}.next" for name in carried]
+            recorded = _C.finish(outputs, names)
+            dropped, plan = _not_returned(state.changed(), outputs), state.plan()
+        finally:
+            observer.close()
+            _C.roll_back()
+        guards = [Guard(text, line, fixes) for text, line, _, fixes in _C.assumptions()]
+        dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
+        handled = list(present.handled_lines)
+        yield Recording(
+            _C.optimise(recorded), names, result, dtypes, dropped, guards, handled, plan
         )
-    if stale := [name for name in recording.program.weight_names if name.endswith(".grad")]:
-        messages.append(
-            f"{', '.join(stale)} held a gradient before the export, and the file adds to it as "
-            "forward would. Call zero_grad() first if that is not meant."
-        )
-    if recording.guards:
-        messages.append(
-            f"library code branches on a dynamic size at {', '.join(recording.guards)}. The file "
-            "fails at run time for sizes that would take the other branch."
-        )
-    if recording.drew_outside:
-        messages.append(
-            "forward draws from Python's or NumPy's random numbers, and the file keeps the "
-            "example's. Use torch.rand and the like to draw in the graph."
-        )
-    for message in messages:
-        warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)

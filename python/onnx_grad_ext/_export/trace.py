@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,9 @@ import torch
 from .. import _C, _compat
 from .._compat import children, is_script, pytree
 from .._options import disabled
-from .recording import modules_of, record
+from .._record.text import Text
+from . import notices
+from .capture import capture, modules_of
 from .signature import Input, describe_inputs, parameter_names
 
 #: (kind, constant, items, keys), as csrc/backends/aten/script_module.h describes.
@@ -40,40 +41,43 @@ def trace(model: Any, args: Any) -> torch.jit.ScriptModule:
     inputs = describe_inputs(model, args, {})
     axes = [(x.name, axis) for x in inputs for axis in range(leaves[x.position].dim())]
     try:
-        module, dropped = _attempt(model, args, inputs, axes)
+        module, messages = _attempt(model, args, inputs, axes)
     except _C.ExportError:
         # What fails with every size fixed is an error. Otherwise, free one size at a time.
         dynamic: list[_Axis] = []
-        module, dropped = _attempt(model, args, inputs, dynamic)
+        module, messages = _attempt(model, args, inputs, dynamic)
         for axis in axes:
             try:
-                module, dropped = _attempt(model, args, inputs, [*dynamic, axis])
+                module, messages = _attempt(model, args, inputs, [*dynamic, axis])
             except _C.ExportError:
                 continue
             dynamic.append(axis)
-    if dropped:
-        message = f"forward changes {', '.join(dropped)}, and the traced module drops that update."
-        warnings.warn(f"onnx_grad_ext: {message}", UserWarning, stacklevel=2)
+    notices.warn(messages)
     return module
 
 
 def _attempt(
     model: Any, args: tuple[Any, ...], inputs: list[Input], dynamic: list[_Axis]
 ) -> tuple[torch.jit.ScriptModule, list[str]]:
-    """The module with these axes dynamic, and the state whose update it drops."""
+    """The module with these axes dynamic, and what there is to say about it."""
     declared = [
         Input(x.position, x.name, {a: f"{name}_dim{a}" for name, a in dynamic if name == x.name})
         for x in inputs
     ]
     arguments = [_nesting(each, numbers=_C.Nesting.CONSTANT) for each in args]
-    with disabled(), record(model, args, {}, declared) as recording:
+    with disabled(), capture(model, args, {}, declared) as recording:
+        if dynamic and any(guard.fixes_a_size for guard in recording.guards):
+            raise _C.ExportError("a size is fixed")
         compiled = _C.to_script_module(
             recording.program,
             (_C.Nesting.TUPLE, None, arguments, argument_names(model, len(args))),
             _nesting(recording.result, numbers=_C.Nesting.NUMBER),
             device_of(args, *modules_of(model).values()),
         )
-    return _compat.wrap_cpp_module(compiled), recording.dropped
+    messages = notices.about_guards(recording)
+    if changed := ", ".join(recording.dropped):
+        messages.append(f"forward changes {changed}, and the traced module drops that update.")
+    return _compat.wrap_cpp_module(compiled), messages
 
 
 def argument_names(model: Any, count: int) -> list[str]:
@@ -105,6 +109,11 @@ def _nesting(value: Any, numbers: Any) -> _Nesting:
         return numbers, value if is_constant else sample, [], []
     if isinstance(getattr(value, "source_tensor", value), torch.Tensor):
         return _C.Nesting.TENSOR, None, [], []
+    if isinstance(value, Text) and value.shown:
+        raise _C.ExportError(
+            "cannot trace this model: it returns text that depends on its inputs.\n"
+            "Return the numbers, and format them outside."
+        )
     if value is None or isinstance(value, str):
         return _C.Nesting.CONSTANT, value, [], []
     parts = children(value)

@@ -13,11 +13,13 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from .. import _C
 from .._compat import pytree
 from .._record.snapshot import undone
 from .._record.state import State
 from .._record.tensors import fresh_copy
-from .recording import lock, modules_of
+from .capture import lock, modules_of
+from .recording import Recording
 
 Array = npt.NDArray[Any]
 
@@ -91,6 +93,32 @@ def verify(
             hint = "\nThe model is in training mode. If the file is not, call model.eval() first."
         raise AssertionError(f"the file does not match eager PyTorch:\n{report}{hint}")
     return report
+
+
+def run_beside_graph(file: torch.onnx.ONNXProgram, recording: Recording) -> None:
+    """For `verify=True`. The graph has matched the model, and the file must now match the graph."""
+    try:
+        for inputs in recording.checked:
+            try:
+                results = file(*(x.cpu() for x in inputs))
+            except ImportError:
+                raise
+            except Exception as error:  # ONNX Runtime's errors have no base class of their own.
+                problem = f"ONNX Runtime cannot run the file ({' '.join(str(error).split())})"
+            else:
+                found = _C.find_mismatch(recording.program, inputs, list(results), None, False)
+                if not found:
+                    continue
+                name = recording.output_names[found[0]]
+                problem = (
+                    f"in ONNX Runtime, output '{name}' differs from eager PyTorch's {found[1]}"
+                )
+            raise _C.ExportError(
+                f"cannot export this model: {problem}.\nIf the file is for another runtime, export "
+                "without verify=True. Otherwise please report this."
+            )
+    finally:
+        file.release()
 
 
 def _session(path: str | os.PathLike[str] | io.BytesIO) -> Any:

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from .. import _C
 from .._compat import pytree
-from .._record.numbers import example_of, is_fixed, is_number, item
+from .._control.escapes import is_fixed, matters
+from .._record.numbers import as_tensor, example_of, is_number, item
 from .._record.patches import Function, paused, refuse
 from . import rules
 
@@ -49,15 +50,15 @@ def leaves_of(tree: Any) -> list[Any]:
 
 
 def is_traced(value: Any) -> bool:
-    if isinstance(value, TracedArray):
+    if isinstance(value, TracedArray) or is_number(value):
         return True
     return isinstance(value, Tensor) and _C.varies(value) != 0
 
 
-def _example(value: Any) -> Any:
+def example(value: Any) -> Any:
     """What eager code would hold. It is read-only, so that no write goes unnoticed."""
     if isinstance(value, TracedArray):
-        return _example(value.tensor)[() if value.scalar else ...]
+        return example(value.tensor)[() if value.scalar else ...]
     if is_number(value):
         return example_of(value)
     if isinstance(value, Tensor):
@@ -83,9 +84,11 @@ def _operand(value: Any) -> Any:
 
 def to_tensor(value: Any, dtype: torch.dtype | None = None) -> Tensor:
     value = _operand(value)
+    if is_number(value):
+        return (value.tensor if dtype is None else as_tensor(value, dtype)).clone()
     if isinstance(value, Tensor):
-        return value.to(dtype=dtype, copy=is_number(value))
-    if any(isinstance(x, (Tensor, TracedArray)) for x in leaves_of(value)):
+        return value.to(dtype=dtype)
+    if any(isinstance(x, Tensor) or is_traced(x) for x in leaves_of(value)):
         return torch.stack([to_tensor(item, dtype) for item in value])
     return _constant(value, dtype)
 
@@ -131,7 +134,7 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
     """function(*args, **kwargs), with traced arrays as results."""
     operands = leaves_of((args, kwargs))
     with paused():
-        real_args, real_kwargs = map_leaves(_example, (args, kwargs))
+        real_args, real_kwargs = map_leaves(example, (args, kwargs))
         try:
             answer = function(*real_args, **real_kwargs)
         except ValueError as error:
@@ -207,7 +210,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]
         if not any(signature.endswith("d") for signature in ufunc.types):
             # A comparison: its operands do not take the dtype of its result.
             with paused():
-                examples = map_leaves(_example, inputs)
+                examples = map_leaves(example, inputs)
                 typed = [np.asarray(x) if isinstance(x, (list, tuple)) else x for x in examples]
             convert = functools.partial(convert, dtype=_DTYPES[np.result_type(*typed)])
         assert rule is not None
@@ -233,7 +236,7 @@ def escape(tensor: Tensor) -> None:
         elif not module.startswith("onnx_grad_ext."):
             break
         frame = frame.f_back
-    if not is_fixed(tensor):
+    if matters(tensor):
         refuse(
             name, "it turns a traced value into a plain NumPy array, which is a constant", _ADVICE
         )
@@ -284,7 +287,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _real(self) -> Any:
         with paused():
-            return _example(self)
+            return example(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -349,8 +352,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         name = "numpy.ndarray.__setitem__"
         with paused():
-            expected = _example(self).copy()
-            expected[map_leaves(_example, key)] = map_leaves(_example, value)
+            expected = example(self).copy()
+            expected[map_leaves(example, key)] = map_leaves(example, value)
         # NumPy allows the two sides to overlap.
         value = to_tensor(value, self.tensor.dtype).clone()
         rules.assign(self.writable(name), map_leaves(_operand, key), value)
@@ -362,7 +365,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return call_function(function, args, dict(kwargs))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, Tensor) and not is_number(x) for x in inputs) and _C.listening():
+        if any(isinstance(x, Tensor) for x in inputs) and _C.listening():
             return NotImplemented  # The tensor's turn: it decides the type of the result.
         return call_ufunc(ufunc, method, inputs, kwargs)
 

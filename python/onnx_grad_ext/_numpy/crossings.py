@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import builtins
 import importlib.machinery
 import operator
 import sys
-import traceback
 import types
 from typing import Any
 
@@ -15,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._record import origin
-from .._record.numbers import example_of, is_number
-from .._record.patches import Function, Patches, paused, probing, reroute
+from .._record.numbers import Number, example_of, is_number
+from .._record.patches import Function, Patches, paused
+from .._record.tripwires import attempt, reroute
 from .array import TracedArray, call_function, call_ufunc, escape, is_traced, leaves_of, map_leaves
 
 # NumPy does not hand these calls to the traced values that they may be given.
@@ -49,22 +47,10 @@ def _unwrapped(tree: Any) -> Any:
     return map_leaves(lambda x: x.read() if isinstance(x, TracedArray) else x, tree)
 
 
-def _taking_arrays(original: Function, *args: Any, **kwargs: Any) -> Any:
-    return original(*map(_unwrapped, args), **kwargs)
-
-
 def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(array, TracedArray):
         return array.read().detach()
     return original(array, *args, **kwargs)
-
-
-def _copying(original: Function, data: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch.tensor, which would warn if it were given the tensor itself."""
-    if not isinstance(data, TracedArray):
-        return original(_unwrapped(data), *args, **kwargs)
-    copy = data.read().to(kwargs.get("device"), kwargs.get("dtype"), copy=True)
-    return copy.requires_grad_(kwargs.get("requires_grad", False))
 
 
 def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -73,13 +59,15 @@ def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
     return call_function(original, args, kwargs)
 
 
-def _len(original: Function, value: Any, /) -> Any:
-    return original(value.tensor if isinstance(value, TracedArray) else value)
-
-
-def _tensor_array(original: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _to_numpy(func: Function, tensor: Tensor, **options: Any) -> Any:
     with paused():
-        array = original(tensor, *args, **kwargs)
+        array = func(tensor, **options)
+    return TracedArray(tensor.detach().cpu()) if is_traced(tensor) else array
+
+
+def _tensor_array(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with paused():
+        array = func(tensor, *args, **kwargs)
     escape(tensor)
     return array
 
@@ -87,7 +75,7 @@ def _tensor_array(original: Function, tensor: Tensor, *args: Any, **kwargs: Any)
 def _tensor_function(_: Tensor, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
     as_usual = getattr(function, "_implementation", function)
     if not _C.listening() or not any(map(is_traced, leaves_of((args, kwargs)))):
-        return as_usual(*args, **kwargs)
+        return as_usual(*map_leaves(example_of, args), **map_leaves(example_of, kwargs))
     first = args[0] if args else None
     if function.__name__ not in _DELEGATING.split() or not isinstance(first, Tensor):
         return call_function(function, args, dict(kwargs))
@@ -99,10 +87,16 @@ def _tensor_function(_: Tensor, function: Any, _types: Any, args: Any, kwargs: A
 def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     first = inputs[0]
     is_scalar = isinstance(first, np.generic | np.ndarray) and first.ndim == 0
-    if is_scalar and ufunc in _OPERATORS and method == "__call__" and not kwargs:
+    if (
+        is_scalar
+        and ufunc in _OPERATORS
+        and method == "__call__"
+        and not kwargs
+        and not is_number(inputs[1])
+    ):
         # Without this hook, `np.float64(2) * tensor` is the tensor's own operator.
         return _OPERATORS[ufunc](first.item(), inputs[1])
-    tensors = [x for x in inputs if isinstance(x, Tensor) and not is_number(x)]
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
     if _C.listening() and any(map(is_traced, inputs)):
         result = call_ufunc(ufunc, method, inputs, kwargs)
         return _unwrapped(result) if tensors and "out" not in kwargs else result
@@ -116,21 +110,6 @@ def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwarg
         if tensors and isinstance(result, np.ndarray | np.generic)
         else result
     )
-
-
-def _explain_rejection(
-    _: Any, error: BaseException | None, trace: types.TracebackType | None
-) -> None:
-    """Compiled code that wants an ndarray's memory rejects a traced array by its name."""
-    if not isinstance(error, TypeError) or TracedArray.__name__ not in str(error):
-        return
-    frames = traceback.extract_tb(trace)
-    place = next((f for f in reversed(frames) if not origin.is_library(f.filename)), frames[-1])
-    raise _C.ExportError(
-        f"cannot export this NumPy call: compiled code needs a plain array ({error}).\n"
-        f"  {place.filename}:{place.lineno} in {place.name}:  {place.line}\n"
-        "Write this step with PyTorch's operators, or move it out of the exported model."
-    ) from error
 
 
 def _hide_from_compiled_code(patches: Patches, originals: dict[str, Function]) -> None:
@@ -164,46 +143,29 @@ def _hide_from_compiled_code(patches: Patches, originals: dict[str, Function]) -
     patches.wrap(loader, "exec_module", load)
 
 
+HANDLERS: dict[Any, Function] = {Tensor.numpy: _to_numpy, Tensor.__array__: _tensor_array}
+Number.__array_function__ = _tensor_function
+Number.__array_ufunc__ = _tensor_ufunc
+
+
 def install(patches: Patches) -> None:
     _hide_from_compiled_code(patches, {name: getattr(np, name) for name in _UNDISPATCHED.split()})
-    functions = [(torch, "from_numpy"), *((np, name) for name in _UNDISPATCHED.split())]
-    originals = {id(getattr(owner, name)): (owner, name) for owner, name in functions}
-
-    def to_numpy(original: Function, tensor: Tensor, **options: Any) -> Any:
-        with paused():
-            array = original(tensor, **options)
-        if not is_traced(tensor):
-            return array
-        # The caller may have imported those functions by name.
-        module = sys.modules.get(origin.caller().f_globals.get("__name__", ""))
-        for alias, value in list(vars(module).items()) if module else ():
-            if id(value) in originals:
-                patches.set(module, alias, getattr(*originals[id(value)]))
-        return TracedArray(tensor.detach().cpu())
-
-    patches.push(_explain_rejection)
-    patches.while_listening(Tensor, "numpy", to_numpy)
-    patches.while_listening(Tensor, "__array__", _tensor_array)
     patches.set(Tensor, "__array_function__", _tensor_function)
     patches.set(Tensor, "__array_ufunc__", _tensor_ufunc)
     for name in _UNDISPATCHED.split():
         patches.while_listening(np, name, _undispatched)
-    patches.while_listening(builtins, "len", _len)
-
     patches.while_listening(torch, "from_numpy", _from_array)
     # torch.Tensor(array) and torch.FloatTensor(array) come through here.
     patches.while_listening(torch.utils.dlpack, "from_dlpack", _from_array)
-    patches.while_listening(torch, "tensor", _copying)
-    for name in ("as_tensor", "asarray"):
-        patches.while_listening(torch, name, _taking_arrays)
-    for name in ("__getitem__", "__setitem__"):
-        patches.while_listening(Tensor, name, _taking_arrays)
 
 
 def _tripping(original: Function) -> Function:
     def to_numpy(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        made = attempt()
+        if made and made.journal and not made.journal.was_made(tensor):
+            made.doubtful = True
         # PyTorch's exporter calls it too, on real weights.
-        if _compat.is_tracing() or probing() or _compat.is_fake(tensor):
+        elif made and (made.journal or torch.jit.is_tracing() or _compat.is_fake(tensor)):
             reroute()
         return original(tensor, *args, **kwargs)
 

@@ -9,7 +9,30 @@ import torch
 import torch.utils.checkpoint
 
 from .. import _C, _compat
-from .patches import Function, Patches, refuse, tripwire, unrecorded
+from . import session
+from .patches import Function, Patches, paused, refuse, unrecorded
+from .tripwires import tripwire
+
+
+def _refuse_overwritten(outputs: Sequence[torch.Tensor]) -> None:
+    """Autograd does not notice a write through `.data`, and computes with the new values."""
+    latest = max(map(_C.last_write, session.current().data_aliases), default=0)
+    waiting: list[Any] = [y.grad_fn for y in outputs if y.grad_fn is not None and latest]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        number = _compat.sequence_number(node)
+        with paused():
+            saved = _compat.saved_by(node) if number < latest else []
+        if any(_C.last_write(tensor) > number for tensor in saved):
+            refuse(
+                "this gradient",
+                f"a tensor that {node.name()} has saved is then changed through .data",
+                "Change a clone(), or take the gradient before the write.",
+            )
+        fresh = {following for following, _ in node.next_functions} - {None} - seen
+        seen |= fresh
+        waiting += fresh
 
 
 def _run_engine(
@@ -28,6 +51,7 @@ def _run_engine(
             "an output or input is not a tensor, as a GradientEdge is not",
             "Pass the tensors themselves.",
         )
+    _refuse_overwritten(outputs)
     accumulate = kwargs["accumulate_grad"]
 
     def run() -> list[torch.Tensor | None]:
@@ -89,6 +113,6 @@ def install(patches: Patches) -> None:
 
 
 def trip(patches: Patches) -> None:
-    # The seeds are made first in both grad and backward, which fails by itself under the tracer.
+    # The seeds are made first in both grad and backward, which may fail under an exporter.
     patches.wrap(*_compat.MAKE_GRADS, tripwire)
     patches.wrap(*_compat.RUN_ENGINE, tripwire)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import concurrent.futures
-import os
 import threading
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from . import origin
+from .. import _C, _compat
+from .._control.escapes import is_fixed
+from . import bindings, origin, session
+from .numbers import is_number
 from .patches import Function, Patches, refuse
+from .tripwires import inheriting
+
+_Pool = concurrent.futures.ThreadPoolExecutor
 
 
 def _submit_here(_: Function, _pool: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -19,16 +25,40 @@ def _submit_here(_: Function, _pool: Any, function: Function, /, *args: Any, **k
     return future
 
 
-def _start_thread(original: Function, thread: threading.Thread) -> None:
-    # Libraries start threads for progress bars and the like.
-    filename = origin.caller().f_code.co_filename
-    if not origin.is_library(filename) or f"{os.sep}parallel{os.sep}" in filename:
-        refuse(
-            "threading.Thread",
-            "what another thread computes cannot be followed",
-            "Do the work on the calling thread. For DataParallel, export its .module.",
-        )
+class _Lookout(TorchFunctionMode):
+    """Notes the tensors that a thread uses. One for a progress bar, for instance, uses none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._session, self._line = session.current(), origin.location()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in _compat.pytree.tree_leaves((args, kwargs)) if self._session.is_running else ():
+            if is_number(leaf) or isinstance(leaf, torch.Tensor):
+                self._session.used_elsewhere.append((getattr(leaf, "inexact", leaf), self._line))
+        return bindings.call_with_examples(func, args, kwargs or {})
+
+
+def _start_thread(original: Function, thread: Any) -> None:
+    lookout, run = _Lookout(), thread.run
+
+    def watched() -> None:
+        del thread.run
+        with lookout:
+            run()
+
+    thread.run = watched
     original(thread)
+
+
+def refuse_other_threads() -> None:
+    for tensor, line in list(session.current().used_elsewhere):
+        if not is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
+            raise _C.ExportError(
+                "cannot export threading.Thread: what another thread computes cannot be "
+                f"followed.\n  {line}\nDo the work on the calling thread, or in a "
+                "ThreadPoolExecutor. For DataParallel, export its .module."
+            )
 
 
 def _refuse_control_flow(original: Function, *_: Any, **__: Any) -> None:
@@ -40,8 +70,26 @@ def _refuse_control_flow(original: Function, *_: Any, **__: Any) -> None:
 
 
 def install(patches: Patches) -> None:
-    patches.while_listening(concurrent.futures.ThreadPoolExecutor, "submit", _submit_here)
+    patches.while_listening(_Pool, "submit", _submit_here)
     patches.while_listening(threading.Thread, "start", _start_thread)
     for name in ("cond", "while_loop"):
         if hasattr(torch, name):
             patches.while_listening(torch, name, _refuse_control_flow)
+
+
+def trip(patches: Patches) -> None:
+    """A gradient may be taken on a thread that the model starts, or gives work to."""
+
+    def submit(original: Function) -> Function:
+        return lambda pool, work, /, *a, **k: original(pool, inheriting(work), *a, **k)
+
+    def start(original: Function) -> Function:
+        def started(thread: Any) -> None:
+            if (run := inheriting(thread.run)) != thread.run:
+                thread.run = run
+            original(thread)
+
+        return started
+
+    patches.wrap(_Pool, "submit", submit)
+    patches.wrap(threading.Thread, "start", start)

@@ -1,219 +1,398 @@
-"""Python numbers that only run time knows: dynamic sizes, and what `.item()` gives."""
+"""Python numbers that only run time knows: dynamic sizes, and what `.item()` gives.
+
+Each has the example's value, and a scalar tensor that the recorder follows. Arithmetic is done on
+both. Whatever needs the plain value goes through _control/escapes.py.
+"""
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from .. import _C, _compat
-from .._hooks.lookups import might_find_a_number
-from . import origin
-from .patches import Function, Patches, paused, refuse, when_listening
+from .._control import escapes
+from .._control.escapes import is_fixed
+from .._control.handlers import would_catch
+from . import session, text
+from .patches import Function, paused, refuse
+
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_LARGEST = 2**63 - 1
+#: A factor from here on is no size, and a product with it may well pass int64.
+_LARGE_FACTOR = 2**31
 
 
-class Number(torch.Tensor):
-    """A scalar tensor that behaves as the int, float or bool that eager code would have here.
+class Number:
+    kind: ClassVar[type]
+    #: These are given by mode.py and _numpy/crossings.py.
+    __torch_function__: ClassVar[Any]
+    __array_ufunc__: ClassVar[Any]
+    __array_function__: ClassVar[Any]
 
-    PyTorch's functions accept it for a number, and the recorder learns that they were given it.
-    """
+    def __init__(self, tensor: torch.Tensor, example: Any) -> None:
+        self._tensor, self.example = tensor, example
+        #: It comes from a logarithm, so a power of two with it as the exponent fits int64.
+        self.is_small = False
 
-    __torch_function__ = _compat.NO_TORCH_FUNCTION
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self._tensor
 
-    def __hash__(self) -> int:
-        """A dict or a set that holds the example's value then compares, which is a branch."""
-        if _C.listening() and might_find_a_number(origin.caller()):
-            refuse(
-                "a Python branch",
-                "it looks for a dynamic number in a dict or a set, and the graph would keep the "
-                "example's answer",
-                "Remove the branch, script the function, or do not declare that axis dynamic.",
-            )
-        return hash(example_of(self))
+    @property
+    def inexact(self) -> torch.Tensor:
+        """The tensor, for a use among floats."""
+        return self._tensor
+
+    @property
+    def source_tensor(self) -> torch.Tensor:
+        return self.tensor
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes isinstance(size, int) hold, as it does in eager."""
-        return float if self.dtype.is_floating_point else bool if self.dtype == torch.bool else int
+        return self.kind
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(example_of(self))
+    def plain(self) -> Any:
+        if not text.note(self._tensor, self.example):
+            escapes.read(self.tensor, self.example)
+        return self.example
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.kind, name):
+            raise AttributeError(f"'{self.kind.__name__}' object has no attribute '{name}'")
+        return getattr(self.plain(), name)
+
+    def __bool__(self) -> bool:
+        return escapes.decide(self._tensor, bool(self.example))
+
+    def __int__(self) -> int:
+        return int(plain(math.trunc(self)))
+
+    def __float__(self) -> float:
+        return float(self.plain())
+
+    def __hash__(self) -> int:
+        looks_up = _C.listening() and session.current().is_looking_up
+        if not looks_up and escapes.matters(self._tensor):
+            if escapes.ask_for_conversion():
+                raise session.RecordAgain  # At once, or a cache would keep this number.
+            escapes.keep(self.tensor, self.example)
+        return hash(self.example)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.plain(), dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.kind, (self.plain(),)
+
+    def __repr__(self) -> str:
+        return text.show(repr(self.example), self._tensor, self.example)
 
     def __format__(self, spec: str) -> str:
-        return format(example_of(self), spec)
+        return text.show(format(self.example, spec), self._tensor, self.example)
 
-    def __copy__(self) -> Number:
+    def __copy__(self) -> Any:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Number:
+    def __deepcopy__(self, memo: Any) -> Any:
         return self
 
-    def __round__(self, digits: int | None = None) -> Any:
-        if digits is not None:
-            scaled: Any = self * 10.0**digits
-            return round(scaled) / 10.0**digits
-        return _to_integer(torch.round, self)
+    def __round__(self, digits: Any = None) -> Any:
+        if digits is None:
+            return _to_whole(round, torch.round, self)
+        digits = plain(digits)
+        if self.kind is not float and digits >= 0:
+            return +self
+        return compute(
+            lambda x: round(x, digits), lambda x: x.double().round(decimals=digits), self
+        )
 
     def __floor__(self) -> Any:
-        return _to_integer(torch.floor, self)
+        return _to_whole(math.floor, torch.floor, self)
 
     def __ceil__(self) -> Any:
-        return _to_integer(torch.ceil, self)
+        return _to_whole(math.ceil, torch.ceil, self)
 
     def __trunc__(self) -> Any:
-        return _to_integer(torch.trunc, self)
+        return _to_whole(math.trunc, torch.trunc, self)
 
     def __neg__(self) -> Any:
-        return 0 - self
+        return compute(operator.neg, torch.neg, self)
 
     def __pos__(self) -> Any:
-        return self
+        return compute(operator.pos, torch.clone, self) if self.kind is bool else self
 
     def __abs__(self) -> Any:
-        return _compute(torch.abs, self)
+        return compute(abs, torch.abs, self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def conjugate(self) -> Any:
+        return +self
+
+    real = property(__pos__)
+    imag = property(lambda self: self.kind(0) + 0)
+
+
+class _Integer(Number):
+    def __index__(self) -> int:
+        return int(self.plain())
+
+    def __invert__(self) -> Any:
+        return -self - 1
+
+    def bit_length(self) -> Any:
+        def count(x: torch.Tensor) -> torch.Tensor:
+            return (x.abs() >= torch.tensor([2**k for k in range(63)], device="cpu")).sum()
+
+        return small(compute(int.bit_length, count, self))
+
+
+class Whole(_Integer, torch.SymInt):  # type: ignore[misc]
+    """It is a SymInt so that a torch.Size can hold it, and a binding's parser lets it pass."""
+
+    kind = int
+    # With one, the parser would take the first size in `x.view(n, 3)` for the whole list.
+    __torch_function__ = _compat.NO_TORCH_FUNCTION
+
+    @property
+    def node(self) -> Any:  # type: ignore[override]
+        if not session.is_open():
+            raise TypeError("this size is left over from an export: pass int(size)")
+        if escapes.ask_for_conversion():
+            raise session.RecordAgain
+        refuse(
+            "this call",
+            "compiled code is given a dynamic size, where it cannot be followed",
+            "Pass operator.index(size), or do not declare that axis dynamic.",
+        )
+
+
+class Truth(_Integer):
+    kind = bool
+
+
+class Real(Number):
+    kind = float
+
+    def is_integer(self) -> Any:
+        return compute(float.is_integer, lambda x: x == x.floor(), self)
+
+
+class Power(Whole):
+    """An int in the example, as `10 ** -k` is for k = 0. Elsewhere it may be a float, or too large.
+
+    Among floats it is computed as one. Only a use as an int needs a run-time check.
+    """
+
+    def __init__(self, real: torch.Tensor, example: int, exact: Callable[[], Any]) -> None:
+        super().__init__(real, example)
+        self._exact = exact
+
+    @functools.cached_property
+    def tensor(self) -> torch.Tensor:
+        if not _C.listening():
+            return self._tensor
+        with _compat.no_torch_function():
+            _require((self._tensor == self._tensor.floor()) & (self._tensor.abs() < 2.0**63))
+            exact: torch.Tensor = self._exact()
+        return exact
+
+
+_CLASSES = {bool: Truth, int: Whole, float: Real}
+TYPES = frozenset((Truth, Whole, Real, Power))
 
 
 def is_number(value: object) -> bool:
-    return type(value) is Number
-
-
-def is_fixed(tensor: torch.Tensor) -> bool:
-    """Whether a tensor's elements are the same at every run of the graph."""
-    return not _C.varies(tensor) & ~_C.WITH_WEIGHTS
+    return type(value) in TYPES
 
 
 def example_of(value: Any) -> Any:
-    """The plain number that a scalar is in the example. Only for what does not reach the graph."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    with paused():
-        return torch.Tensor.item(value)
+    """The plain number that a value is in the example. Only for what does not reach the graph."""
+    return value.example if type(value) in TYPES else value
 
 
-def as_number(scalar: torch.Tensor) -> Any:
-    """A new scalar of dtype bool, int64 or float64 as a Number, or a plain one if it is fixed."""
-    if not _C.listening() or is_fixed(scalar):
-        return example_of(scalar)
-    return make_number(scalar)
+def plain(value: Any) -> Any:
+    return value.plain() if type(value) in TYPES else value
 
 
-def make_number(scalar: torch.Tensor) -> torch.Tensor:
-    if not is_number(scalar):
-        _C.mark_as_number(scalar)
-        scalar.__class__ = Number
-    return scalar
+def small(value: Any) -> Any:
+    if is_number(value):
+        value.is_small = True
+    return value
+
+
+def number(tensor: torch.Tensor, example: Any) -> Any:
+    """For a scalar of dtype bool, int64 or float64 that nothing will write to."""
+    return example if is_fixed(tensor) else _CLASSES[type(example)](tensor, example)
 
 
 def item(tensor: torch.Tensor) -> Any:
     """What `tensor.item()` gives while recording."""
-    if is_fixed(tensor):
-        return example_of(tensor)
-    dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-    dtype = torch.bool if tensor.dtype == torch.bool else dtype
-    return as_number(tensor.detach().reshape(()).to("cpu", dtype, copy=True))
+    with _compat.no_torch_function():
+        with paused():
+            example = tensor.detach().item()
+        if is_fixed(tensor):
+            return example
+        if type(example) not in _DTYPES:
+            escapes.read(tensor, example)
+            return example
+        scalar = tensor.detach().reshape(()).to("cpu", _DTYPES[type(example)], copy=True)
+        return number(scalar, example)
 
 
-def _to_integer(rounding: Function, value: Number) -> Any:
-    if not isinstance(value, float):
-        return value
-    return as_number(rounding(_operand(value, torch.float64)).to(torch.int64))
-
-
-def _operand(value: Any, dtype: torch.dtype) -> torch.Tensor:
+def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
     if not is_number(value):
-        return torch.scalar_tensor(value, dtype=dtype, device="cpu")
-    # A copy is no longer marked as a number, and so keeps its precision.
-    copy: torch.Tensor = value.to(dtype, copy=dtype.is_floating_point)
-    return copy
+        return torch.scalar_tensor(
+            float(value) if dtype.is_floating_point else value, dtype=dtype, device="cpu"
+        )
+    tensor: torch.Tensor = value.inexact if dtype.is_floating_point else value.tensor
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _compute(function: Function, *values: Any, real: bool = False) -> Any:
-    if real or not all(isinstance(value, numbers.Integral) for value in values):
-        dtype = torch.float64
-    elif function in _LOGICAL and all(isinstance(value, bool) for value in values):
-        dtype = torch.bool
-    else:
-        dtype = torch.int64
-    return as_number(function(*(_operand(value, dtype) for value in values)))
+def _require(holds: torch.Tensor) -> None:
+    escapes.assume(holds, True, "Python's integer fits in 64 bits")
 
 
-_LOGICAL = (torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor)
+def _keep_all(values: tuple[Any, ...]) -> None:
+    for value in filter(is_number, values):
+        if escapes.matters(value.tensor):
+            escapes.keep(value.tensor, value.example)
+
+
+def _operand_type(examples: list[Any], result: Any) -> torch.dtype:
+    kinds = {type(each) for each in (*examples, result)}
+    return torch.float64 if float in kinds else torch.int64
+
+
+def compute(
+    in_python: Function, in_torch: Function, *values: Any, raises: type | None = None
+) -> Any:
+    """One operation, in both forms. Python `raises` where the real result is not finite."""
+    examples = [example_of(value) for value in values]
+    if not _C.listening():
+        return in_python(*examples)
+    with _compat.no_torch_function():
+        reals = lambda: in_torch(*(as_tensor(value, torch.float64) for value in values))  # noqa: E731
+        try:
+            result = in_python(*examples)
+        except (ArithmeticError, ValueError):
+            if raises is None:
+                _keep_all(values)
+            else:
+                escapes.assume(reals().isfinite(), False, "Python raises, as in the example")
+            raise
+        if raises is not None and would_catch(raises):
+            escapes.assume(reals().isfinite(), True, f"Python raises no {raises.__name__}")
+        dtype = _operand_type(examples, result)
+        sizes = [abs(x) for x in (*examples, result) if type(x) is int and dtype == torch.int64]
+        if type(result) not in _DTYPES or max(sizes, default=0) > _LARGEST:
+            _keep_all(values)
+            return result
+        tensor = in_torch(*(as_tensor(value, dtype) for value in values))
+        wanted = _DTYPES[type(result)]
+        return number(tensor if tensor.dtype == wanted else tensor.to(wanted), result)
+
+
+def _to_whole(in_python: Function, in_torch: Function, value: Number) -> Any:
+    if value.kind is not float:
+        return +value
+    result = compute(in_python, in_torch, value)
+    return small(result) if value.is_small else result
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    result = compute(operator.mul, torch.mul, a, b)
+    if type(result) is Whole and max(abs(example_of(a)), abs(example_of(b))) >= _LARGE_FACTOR:
+        with _compat.no_torch_function():
+            _require((as_tensor(a, torch.float64) * as_tensor(b, torch.float64)).abs() < 2.0**63)
+    return result
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    example = example_of(base) ** example_of(exponent)
+    is_safe = exponent.is_small if is_number(exponent) else exponent <= 3
+    if type(example) is not int or is_safe or not _C.listening():
+        return compute(operator.pow, torch.pow, base, exponent, raises=ArithmeticError)
+
+    def exact() -> Any:
+        if abs(example) > _LARGEST:
+            advice = "Compute with floats, as in 2.0 ** n."
+            refuse("a Python power", "its result does not fit in 64 bits", advice)
+        return torch.pow(as_tensor(base, torch.int64), as_tensor(exponent, torch.int64))
+
+    with _compat.no_torch_function():
+        real = torch.pow(as_tensor(base, torch.float64), as_tensor(exponent, torch.float64))
+    return Power(real, example, exact)
+
+
+def _shift(sign: Function, a: Any, b: Any) -> Any:
+    if not isinstance(a, int) or not isinstance(b, int):
+        return NotImplemented
+    sign(example_of(a), example_of(b))  # For Python's own errors.
+    if sign is operator.rshift:
+        return a // 2 ** small(min(b, 62) + 0) if is_number(b) or b < 63 else -(a < 0)
+    return 2**b if type(a) is int and a == 1 else a * 2**b
+
+
+def _add(in_python: Function, in_torch: Function, a: Any, b: Any) -> Any:
+    result = compute(in_python, in_torch, a, b)
+    stays_small = all(x.is_small if is_number(x) else abs(x) < 8 for x in (a, b))
+    return small(result) if stays_small else result
+
+
+def _of(in_python: Function, in_torch: Function, raises: type | None = None) -> Function:
+    return functools.partial(compute, in_python, in_torch, raises=raises)
+
+
 _ARITHMETIC: dict[str, Function] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "truediv": torch.div,
-    "floordiv": torch.floor_divide,
-    "mod": torch.remainder,
-    "pow": torch.pow,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-    "xor": torch.bitwise_xor,
+    "add": functools.partial(_add, operator.add, torch.add),
+    "sub": functools.partial(_add, operator.sub, torch.sub),
+    "mul": _multiply,
+    "truediv": _of(operator.truediv, torch.div, ZeroDivisionError),
+    "floordiv": _of(operator.floordiv, torch.floor_divide, ZeroDivisionError),
+    "mod": _of(operator.mod, torch.remainder, ZeroDivisionError),
+    "pow": _power,
+    "lshift": functools.partial(_shift, operator.lshift),
+    "rshift": functools.partial(_shift, operator.rshift),
+    "and": _of(operator.and_, torch.bitwise_and),
+    "or": _of(operator.or_, torch.bitwise_or),
+    "xor": _of(operator.xor, torch.bitwise_xor),
 }
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _binary(name: str, function: Function, reflected: bool) -> Callable[[Number, Any], Any]:
-    def method(self: Number, other: Any) -> Any:
-        a, b = (other, self) if reflected else (self, other)
-        if isinstance(other, torch.Tensor) and not is_number(other):
-            return function(a, b)
-        if not isinstance(other, numbers.Real):
+def _method(name: str, function: Function, reflected: bool) -> Function:
+    def method(self: Number, other: Any, modulus: Any = None) -> Any:
+        if issubclass(type(other), np.integer | np.floating | np.bool_):
+            other = other.item()
+        if not is_number(other) and not issubclass(type(other), numbers.Number):
             return NotImplemented
-        if not _C.listening():
-            return getattr(operator, f"__{name}__")(example_of(a), example_of(b))
-        real = name == "truediv" or (name == "pow" and example_of(b) < 0)
-        return _compute(function, a, b, real=real)
+        a, b = (other, self) if reflected else (self, other)
+        if modulus is not None:
+            return pow(plain(a), plain(b), plain(modulus))
+        for kind in (bool, int, float):
+            if isinstance(other, kind):
+                other = other if is_number(other) else kind(other)
+                return function(other, self) if reflected else function(self, other)
+        return getattr(operator, f"__{name}__")(plain(a), plain(b))
 
     return method
 
 
 for _name, _function in _ARITHMETIC.items():
-    setattr(Number, f"__{_name}__", _binary(_name, _function, reflected=False))
-    setattr(Number, f"__i{_name}__", _binary(_name, _function, reflected=False))
-    setattr(Number, f"__r{_name}__", _binary(_name, _function, reflected=True))
-for _name in _COMPARISONS:
-    setattr(Number, f"__{_name}__", _binary(_name, getattr(torch, _name), reflected=False))
-Number.__divmod__ = lambda a, b: (a // b, a % b)  # type: ignore[operator]
-
-
-def _extreme(pairwise: Function) -> Function:
-    def choose(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or not args:
-            return original(*args, **kwargs)
-        if len(args) == 1 and (source := getattr(args[0], "source_tensor", None)) is not None:
-            return item(source.max() if pairwise is torch.maximum else source.min())
-        values = args if len(args) > 1 else tuple(args[0])
-        if any(map(is_number, values)) and all(isinstance(v, numbers.Real) for v in values):
-            return functools.reduce(functools.partial(_compute, pairwise), values)
-        return original(values)
-
-    return choose
-
-
-def _real_function(function: Function, arity: int) -> Function:
-    def call(original: Function, *args: Any) -> Any:
-        if len(args) == arity and any(map(is_number, args)):
-            return _compute(function, *args, real=True)
-        return original(*args)
-
-    return call
-
-
-def install(patches: Patches) -> None:
-    patches.while_listening(builtins, "max", _extreme(torch.maximum))
-    patches.while_listening(builtins, "min", _extreme(torch.minimum))
-    for name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh"):
-        patches.while_listening(math, name, _real_function(getattr(torch, name), 1))
-    patches.while_listening(math, "pow", _real_function(torch.pow, 2))
-    # Code that asks for the tracer's state, as interpolate does, expects all sizes to be tensors.
-    patches.while_listening(*_compat.TRACING_STATE, lambda _: None)
-    patches.divert(
-        torch.sym_int, when_listening(lambda _, a: math.trunc(a) if is_number(a) else int(a))
-    )
+    setattr(Number, f"__{_name}__", _method(_name, _function, reflected=False))
+    setattr(Number, f"__r{_name}__", _method(_name, _function, reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _function = _of(getattr(operator, _name), getattr(torch, _name))
+    setattr(Number, f"__{_name}__", _method(_name, _function, reflected=False))

@@ -9,6 +9,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree, schemas
+from .mode import following
 
 _decompositions: dict[str, Callable[..., Any]] = {}
 _gradients: dict[str, Callable[..., Any]] = {}
@@ -72,7 +73,8 @@ def _flattened(results: Any) -> list[torch.Tensor | None]:
 
 def decompose(name: str, values: Sequence[Any]) -> list[torch.Tensor | None]:
     args, kwargs = schemas.as_python_call(schemas.find(name), values)
-    return _flattened(_decompositions[name](*args, **kwargs))
+    with following():
+        return _flattened(_decompositions[name](*args, **kwargs))
 
 
 def differentiate(
@@ -83,6 +85,7 @@ def differentiate(
 ) -> list[torch.Tensor | None]:
     overload = schemas.find(name)
     args, kwargs = schemas.as_python_call(overload, values)
-    if schemas.returns_one_tensor(overload):
-        return _flattened(_gradients[name](gradients[0], results[0], *args, **kwargs))
-    return _flattened(_gradients[name](tuple(gradients), tuple(results), *args, **kwargs))
+    is_one = schemas.returns_one_tensor(overload)
+    given = (gradients[0], results[0]) if is_one else (tuple(gradients), tuple(results))
+    with following():
+        return _flattened(_gradients[name](*given, *args, **kwargs))

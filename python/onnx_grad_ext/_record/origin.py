@@ -1,15 +1,17 @@
-"""Where in the user's program the recording is."""
+"""Where in the user's program the recording is.
+
+A file's path decides which lines a message shows, and nothing about the graph.
+"""
 
 from __future__ import annotations
 
-import dis
 import functools
 import linecache
 import os
 import sys
 import sysconfig
-import threading
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -18,17 +20,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NUMPY = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("numpy", "scipy"))
 _PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
-
-
-class _Scopes(threading.local):
-    def __init__(self) -> None:
-        self.names: dict[int, str] = {}
-        self.present = ""
-        #: The globals of the functions that name int or float, and have read a tensor as a number.
-        self.readers: dict[int, dict[str, Any]] = {}
-
-
-scopes = _Scopes()
+_PLUMBING = (_OURS, torch.overrides.__file__)
 
 
 def _is_installed(filename: str) -> bool:
@@ -48,35 +40,44 @@ def is_library(filename: str) -> bool:
     return is_framework(filename) or _is_installed(filename)
 
 
-def caller() -> FrameType:
-    """The nearest frame outside this package."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
+def call_model(model: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The frames of the model end at this one."""
+    return model(*args, **kwargs)
+
+
+def frames() -> Iterator[FrameType]:
+    """The frames of the model's call that are not this package's, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if not frame.f_code.co_filename.startswith(_PLUMBING):
+            yield frame
         frame = frame.f_back
-    return frame
 
 
 @functools.lru_cache(maxsize=4096)
-def _describe(filename: str, line: int, function: str) -> str:
-    return f"{filename}:{line} in {function}:  {linecache.getline(filename, line).strip()}"
+def _line(filename: str, number: int, function: str) -> str:
+    return f"{filename}:{number} in {function}:  {linecache.getline(filename, number).strip()}"
 
 
-def locate() -> tuple[str, str]:
-    """The user's present line, and the path of the module that is running."""
-    frame = sys._getframe(0)
-    while frame.f_back is not None and is_framework(frame.f_code.co_filename):
+def describe(places: Iterable[tuple[CodeType, int]]) -> str:
+    """The user's line, and below it the library's, for a stack that starts with the innermost."""
+    lines: list[str] = []
+    for code, number in places:
+        if is_framework(code.co_filename):
+            continue
+        line = _line(code.co_filename, number or 0, code.co_name)
+        if not _is_installed(code.co_filename):
+            return "\n  ".join([line, *lines])
+        lines = lines or [line]
+    return "".join(lines)
+
+
+def _stack() -> Iterator[tuple[CodeType, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame.f_code, frame.f_lineno
         frame = frame.f_back
-    code = frame.f_code
-    return _describe(code.co_filename, frame.f_lineno, code.co_name), scopes.present
 
 
-def instruction() -> int:
-    """Identifies the instruction that has called into C++. It is 1 for any that formats text."""
-    frame = sys._getframe(1)
-    code = frame.f_code
-    formats = dis.opname[code.co_code[frame.f_lasti]].startswith(("FORMAT_", "CONVERT_VALUE"))
-    if formats or code.co_filename.startswith(_PYTHON + "logging"):
-        return 1
-    if {"int", "float"} & set(code.co_names) and not code.co_filename.startswith(_OURS):
-        scopes.readers[id(frame.f_globals)] = frame.f_globals
-    return (id(code) << 16) % 2**63 + frame.f_lasti
+def location() -> str:
+    return describe(_stack())

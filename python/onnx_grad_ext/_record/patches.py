@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import importlib.machinery
 import inspect
 import sys
-import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _C
@@ -43,12 +43,12 @@ class Patches(contextlib.ExitStack):
         replacement = make(original)
         if inspect.isfunction(replacement):
             functools.update_wrapper(replacement, original, updated=())
-        if inspect.isbuiltin(original) and inspect.ismodule(owner):
+        if inspect.ismodule(owner) and owner is not builtins:
             self._builtins[id(original)] = (owner, name)
         self.set(owner, name, replacement)
 
     def follow_imports(self) -> None:
-        """Extends the changes so far to names such as that of `from math import sqrt`."""
+        """Extends the changes so far to names such as that of `from numpy import asarray`."""
         for module in list(sys.modules.values()):
             namespace = vars(module) if type(module) is types.ModuleType else {}
             file = namespace.get("__file__") or "<frozen"
@@ -132,57 +132,3 @@ def unrecorded(original: Function, *args: Any, **kwargs: Any) -> Any:
 def refuse(operator: str, problem: str, advice: str) -> NoReturn:
     """Ends the recording at the user's present line, even if the model catches the error."""
     raise _C.ExportError(_C.refusal(operator, problem, advice))
-
-
-class Reroute(BaseException):
-    """Ends PyTorch's own attempt. It is no Exception, since the exporter catches those."""
-
-
-class _Attempt(threading.local):
-    active = False
-    probing = False
-    tripped = False
-
-
-_attempt = _Attempt()
-
-
-@contextlib.contextmanager
-def attempt(*, probe: bool = False) -> Iterator[None]:
-    """Arms this thread's tripwires. A probe is a plain run of the model, with no tracer."""
-    _attempt.active, _attempt.probing, _attempt.tripped = True, probe, False
-    try:
-        yield
-    except Exception:
-        # C++ frames, such as the TorchScript interpreter's, turn a Reroute into another error.
-        if not _attempt.tripped:
-            raise
-    finally:
-        _attempt.active = _attempt.probing = False
-    if _attempt.tripped:
-        raise Reroute
-
-
-def attempting() -> bool:
-    return _attempt.active
-
-
-def probing() -> bool:
-    return _attempt.probing
-
-
-def reroute() -> None:
-    """Hands the export to this package, if this thread is in PyTorch's own attempt."""
-    if _attempt.active:
-        _attempt.tripped = True
-        raise Reroute
-
-
-def tripwire(original: Function) -> Function:
-    """For `wrap` and `divert`: a model that calls this function needs this package."""
-
-    def trip(*args: Any, **kwargs: Any) -> Any:
-        reroute()
-        return original(*args, **kwargs)
-
-    return trip

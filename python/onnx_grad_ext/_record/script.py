@@ -7,16 +7,24 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
-from .numbers import make_number
-from .patches import Function, Patches, attempting, paused, reroute
+from . import bindings
+from .numbers import number
+from .patches import Function, Patches, paused
+from .tripwires import attempt, reroute
+
+
+def _as_argument(value: Any) -> torch.Tensor:
+    scalar: torch.Tensor = value.tensor.clone()
+    _C.mark_as_number(scalar)
+    return scalar
 
 
 def _call(_: Function, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = bindings.replacing(_as_argument, (args, kwargs))
     with paused():
-        result, numbers = _C.call_script(callee, args, kwargs)
-        for number in numbers:
-            make_number(number)
-    return result
+        result, scalars = _C.call_script(callee, args, kwargs)
+        numbers = {id(scalar): number(scalar, scalar.item()) for scalar in scalars}
+    return _compat.pytree.tree_map(lambda x: numbers.get(id(x), x), result) if numbers else result
 
 
 def install(patches: Patches) -> None:
@@ -26,7 +34,7 @@ def install(patches: Patches) -> None:
 
 def _tripwire(original: Function) -> Function:
     def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if attempting() and needs_us(callee):
+        if attempt() and needs_us(callee):
             reroute()
         return original(callee, *args, **kwargs)
 

@@ -2,179 +2,167 @@
 
 from __future__ import annotations
 
-import builtins
+import ast
+import functools
 import math
-from collections.abc import Iterator
+import operator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _C, _compat
-from .numbers import is_fixed, is_number, item, make_number
-from .patches import Function, Patches, paused, refuse, unrecorded
-
-_real_shape: Any = _compat.TensorBase.shape
-
-
-def shape_of(tensor: torch.Tensor) -> torch.Size:
-    if not _C.listening():
-        shape: torch.Size = _real_shape.__get__(tensor)
-        return shape
-    return _as_size(_C.sizes(tensor))
+from .._control import escapes, source
+from .._control.handlers import would_catch
+from . import bindings, functions, origin, text
+from .elements import to_list
+from .numbers import Truth, Whole, example_of, is_number, item, plain
+from .patches import Function, Patches, paused, unrecorded
 
 
 def _as_size(sizes: list[Any]) -> torch.Size:
-    items: list[Any] = [size if type(size) is int else make_number(size) for size in sizes]
-    return torch.Size(items)
+    return torch.Size([size if type(size) is int else Whole(*size) for size in sizes])
 
 
-def _size(_: Function, tensor: torch.Tensor, dim: int | None = None) -> Any:
+def shape_of(tensor: Tensor) -> torch.Size:
+    return _as_size(_C.sizes(tensor))
+
+
+def _size(func: Function, tensor: Tensor, dim: Any = None) -> Any:
     if dim is None:
         return shape_of(tensor)
-    with paused():
-        tensor.size(dim)  # Raises PyTorch's own error for an axis that is out of range.
+    func(tensor, dim := plain(dim))  # Raises PyTorch's own error for an axis that is out of range.
     return shape_of(tensor)[dim]
 
 
-def _numel(_: Function, input: torch.Tensor) -> Any:  # noqa: A002 (torch.numel's keyword)
-    return math.prod(shape_of(input))
+def _product(sizes: Any) -> Any:
+    return functools.reduce(operator.mul, sizes) if sizes else 1
 
 
-def _stride(original: Function, tensor: torch.Tensor, dim: int | None = None) -> Any:
+def _numel(_: Function, input: Tensor) -> Any:  # noqa: A002 (torch.numel's keyword)
+    return _product(shape_of(input))
+
+
+def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
     if _C.has_fixed_sizes(tensor):
-        return original(tensor) if dim is None else original(tensor, dim)
-    shape, strides = shape_of(tensor), list(original(tensor))
+        return func(tensor) if dim is None else func(tensor, dim)
+    shape, strides = shape_of(tensor), list(func(tensor))
     for axis, stride in enumerate(strides):
         if tensor.is_contiguous():
-            strides[axis] = math.prod(shape[axis + 1 :])
+            strides[axis] = _product(shape[axis + 1 :])
         elif stride > 1:
             with paused():
-                strides[axis] = make_number(torch.tensor(stride, device="cpu"))
+                scalar = torch.tensor(stride, device="cpu")
             problem = "the stride of a view with dynamic sizes is not followed"
-            _C.poison(strides[axis], "Tensor.stride", problem, "Call contiguous() first.")
+            _C.poison(scalar, "Tensor.stride", problem, "Call contiguous() first.")
+            strides[axis] = Whole(scalar, stride)
     return tuple(strides) if dim is None else strides[dim]
 
 
-def _size_numel(size: torch.Size) -> Any:
-    return math.prod(size)
+def _same_size(_: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
+    if input.dim() != other.dim():
+        return False
+    pairs = zip(shape_of(input), shape_of(other), strict=True)
+    return functools.reduce(operator.and_, (a == b for a, b in pairs), True)
 
 
-def _new(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
-    if any(map(is_number, sizes)):
-        return tensor.new_empty(sizes, **kwargs)
-    return original(tensor, *args, **kwargs)
+def _for_python(value: Any) -> Any:
+    """`value is True` tells the value nothing, so code that has it must be converted."""
+    frame = next(origin.frames(), None) if type(value) is Truth else None
+    place = frame and source.place_of(frame)
+    for node in ast.walk(place.path[0]) if place else ():
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            if isinstance(getattr(node.comparators[0], "value", None), bool):
+                escapes.ask_for_conversion()
+    return value
 
 
-def _len(original: Function, value: Any, /) -> Any:
-    if isinstance(value, torch.Tensor) and value.dim() > 0:
-        return shape_of(value)[0]
-    return shape_of(value.source_tensor)[0] if type(value) is Elements else original(value)
+def _equal(func: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
+    if not _same_size(func, input, other):
+        return False
+    return _for_python(item(input.detach().eq(other.detach()).all()))
 
 
-def _refuse_iteration() -> None:
-    refuse(
-        "a Python loop over a tensor",
-        "its first axis is declared dynamic, and the graph would keep the example's length",
-        "Compute on the whole tensor or with torch.func.vmap, script the loop, or do not declare "
-        "that axis dynamic.",
-    )
+def _all_close(_: Function, *args: Any, **kwargs: Any) -> Any:
+    return _for_python(item(torch.isclose(*args, **kwargs).all()))
 
 
-def _iterate(original: Function, tensor: torch.Tensor) -> Any:
-    if tensor.dim() == 0:
-        return original(tensor)
-    if is_number(shape_of(tensor)[0]):
-        _refuse_iteration()
-    return iter(tensor.unbind(0))
-
-
-def _tensor_len(original: Function, tensor: torch.Tensor) -> Any:
-    return shape_of(tensor)[0] if tensor.dim() > 0 else original(tensor)
-
-
-class Elements(list[Any]):
-    """What `.tolist()` gives for a vector of dynamic length. Functions may take its tensor."""
-
-    source_tensor: torch.Tensor
-
-    def __iter__(self) -> Iterator[Any]:
-        if _C.listening():
-            _refuse_iteration()
-        return super().__iter__()
-
-    def __len__(self) -> int:
-        return shape_of(self.source_tensor)[0] if _C.listening() else super().__len__()
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.source_tensor[index].tolist()
-
-
-def _tolist(original: Function, tensor: torch.Tensor) -> Any:
-    if is_fixed(tensor) and _C.has_fixed_sizes(tensor):
-        with paused():
-            return original(tensor)
-    if tensor.dim() == 0:
-        return item(tensor)
-    if not is_number(shape_of(tensor)[0]):
-        return [_tolist(original, row) for row in tensor.unbind(0)]
-    # C code reads a list's items unseen, and would keep the example's count of them.
+def _converting(func: Function, tensor: Tensor) -> Any:
+    """For int() and its like, which must give plain values."""
     with paused():
-        dtype = torch.float64 if tensor.is_floating_point() else torch.int64
-        rows = [row.to("cpu", dtype, copy=True) for row in tensor.detach().unbind(0)]
-    for row in rows:
-        _C.poison(
-            row,
-            "Tensor.tolist",
-            "the list's length is dynamic, and the graph would keep the example's",
-            "Keep the values in a tensor, or do not declare that axis dynamic.",
-        )
-    elements = Elements(make_number(row) if row.dim() == 0 else row for row in rows)
-    elements.source_tensor = tensor.detach().clone()
-    return elements
+        result = func(tensor)
+    if isinstance(result, bool):
+        return escapes.decide(tensor, result)
+    if not escapes.is_fixed(tensor):
+        value = item(tensor)
+        plain(math.trunc(value) if isinstance(result, int) else value)
+    return result
 
 
-def _item(original: Function, tensor: torch.Tensor) -> Any:
+def _showing(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     with paused():
-        original(tensor)  # Raises PyTorch's own error unless there is one element.
-    return item(tensor)
+        content = func(tensor, *args, **kwargs)
+        is_whole = tensor.dim() == 0 and not tensor.is_floating_point() and not tensor.is_meta
+        example = tensor.item() if is_whole else None
+    return text.show(content, tensor, example)
 
 
-def _broadcasting(original: Function) -> Function:
+def _broadcast_tensors(_: Function, *tensors: Any) -> Any:
     """PyTorch returns a tensor itself if it has the full size, which only the example may have."""
-
-    def broadcast(*tensors: Any) -> Any:
-        if not _C.listening() or not all(isinstance(x, torch.Tensor) for x in tensors):
-            return original(*tensors)
-        shape = _as_size(_C.broadcast_sizes(list(tensors)))
-        return tuple(x.expand(shape) for x in tensors)
-
-    return broadcast
+    given = list(
+        tensors[0] if len(tensors) == 1 and not isinstance(tensors[0], Tensor) else tensors
+    )
+    shape = _as_size(_C.broadcast_sizes(given))
+    return tuple(bindings.call(Tensor.expand, (x, shape), {}) for x in given)
 
 
-def _broadcast_shapes(_: Function, *shapes: Any) -> torch.Size:
+def _broadcast_shapes(original: Function, *shapes: Any) -> Any:
+    shapes = tuple((each,) if isinstance(each, int) else each for each in shapes)
+    if not any(is_number(size) for each in shapes for size in each):
+        return original(*shapes)
     scalar = torch.zeros(())
-    return shape_of(torch.broadcast_tensors(scalar, *(scalar.expand(s) for s in shapes))[0])
+    return _as_size(_C.broadcast_sizes([scalar.expand(each) for each in shapes]))
+
+
+def _check(original: Function, error: type, condition: Any, *args: Any, **kwargs: Any) -> Any:
+    truth = (
+        bool(condition) if is_number(condition) and would_catch(error) else example_of(condition)
+    )
+    return unrecorded(original, error, truth, *args, **kwargs)
+
+
+def _symbolic(function: Function) -> Function:
+    return lambda func, *args: function(*args) if any(map(is_number, args)) else func(*args)
+
+
+HANDLERS: dict[Any, Function] = {
+    Tensor.shape.__get__: lambda _, tensor: shape_of(tensor),  # type: ignore[attr-defined]
+    Tensor.nbytes.__get__: lambda func, x: _numel(func, x) * x.element_size(),  # type: ignore[attr-defined]
+    Tensor.size: _size,
+    Tensor.stride: _stride,
+    Tensor.item: lambda _, tensor: _for_python(item(tensor)),
+    Tensor.tolist: lambda _, tensor: to_list(tensor),
+    **dict.fromkeys((Tensor.numel, Tensor.nelement, torch.numel), _numel),
+    **dict.fromkeys((Tensor.is_same_size, torch.is_same_size), _same_size),
+    **dict.fromkeys((Tensor.equal, torch.equal), _equal),
+    **dict.fromkeys((Tensor.allclose, torch.allclose), _all_close),
+    **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _converting),
+    **dict.fromkeys((Tensor.__int__, Tensor.__index__), _converting),
+    **dict.fromkeys((Tensor.__float__, Tensor.__complex__), _converting),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _showing),
+    torch.broadcast_tensors: _broadcast_tensors,
+    torch.sym_int: _symbolic(math.trunc),
+    torch.sym_float: _symbolic(functions.to_float),
+    torch.sym_not: _symbolic(lambda x: x == 0),
+    torch.sym_max: _symbolic(functools.partial(functions.extreme, largest=True)),
+    torch.sym_min: _symbolic(functools.partial(functions.extreme, largest=False)),
+}
 
 
 def install(patches: Patches) -> None:
-    patches.set(torch.Tensor, "shape", property(shape_of))
-    patches.while_listening(torch.Tensor, "size", _size)
-    for owner, name in ((torch.Tensor, "numel"), (torch.Tensor, "nelement"), (torch, "numel")):
-        patches.while_listening(owner, name, _numel)
-    patches.while_listening(torch.Tensor, "stride", _stride)
-    patches.while_listening(torch.Tensor, "new", _new)
-    patches.set(torch.Tensor, "nbytes", property(lambda x: x.numel() * x.element_size()))
+    """No mode sees these."""
     patches.callback(_C.set_in_builtin_type, torch.Size, "numel", vars(torch.Size)["numel"])
-    _C.set_in_builtin_type(torch.Size, "numel", _size_numel)
-    patches.while_listening(builtins, "len", _len)
-    patches.while_listening(torch.Tensor, "__len__", _tensor_len)
-    patches.while_listening(torch.Tensor, "__iter__", _iterate)
-    patches.while_listening(torch.Tensor, "item", _item)
-    patches.while_listening(torch.Tensor, "tolist", _tolist)
-    patches.while_listening(torch, "broadcast_shapes", _broadcast_shapes)
-    for target in _compat.INFER_SIZE:
+    _C.set_in_builtin_type(torch.Size, "numel", _product)
+    for target in [(torch, "broadcast_shapes"), *_compat.INFER_SIZE]:
         patches.while_listening(*target, _broadcast_shapes)
-    patches.divert(torch.functional.broadcast_tensors, _broadcasting)
-    for name in ("print", "repr"):
-        patches.while_listening(builtins, name, unrecorded)
+    patches.while_listening(*_compat.CHECK_WITH, _check)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .numbers import is_fixed
+from .._control.escapes import is_fixed
 from .patches import Patches, paused
 
 

@@ -1,215 +1,148 @@
-"""Tensor methods whose C++ binding hides work from the recorder, or uses the example's sizes."""
+"""Tensor methods and factories whose binding hides work from the recorder."""
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from .. import _C, _compat
-from .numbers import example_of, is_number
-from .patches import Function, Patches, paused, refuse, unrecorded
-
-_real_data: Any = _compat.TensorBase.data
-_real_grad: Any = _compat.TensorBase.grad
-
-
-class _Reads(threading.local):
-    def __init__(self) -> None:
-        self.tensors: list[torch.Tensor] = []
+from .._control import escapes
+from . import bindings, session
+from .numbers import as_tensor, example_of, is_number
+from .patches import Function, paused, refuse
 
 
-#: The tensors that require no gradient, and whose `.grad` the present recording has read.
-needless_grad_reads = _Reads()
-
-
-def _get_data(tensor: torch.Tensor) -> Any:
-    alias = _real_data.__get__(tensor)
-    if _C.listening():
-        _C.bind_detached(alias, tensor)
+def _get_data(func: Function, tensor: Tensor) -> Any:
+    alias = func(tensor)
+    _C.bind_detached(alias, tensor)
+    session.current().data_aliases.append(alias)
     return alias
 
 
-def _set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    if _C.listening():
-        _C.set_data(tensor, data)
-    else:
-        _real_data.__set__(tensor, data)
+def _set_data(_: Function, tensor: Tensor, data: Tensor) -> None:
+    _C.set_data(tensor, data)
+    session.current().data_aliases.append(tensor)
 
 
-def _get_grad(tensor: torch.Tensor) -> Any:
-    grad = _real_grad.__get__(tensor)
-    if grad is None and not tensor.requires_grad and _C.listening():
-        needless_grad_reads.tensors.append(tensor)
+def _get_grad(func: Function, tensor: Tensor) -> Any:
+    grad = func(tensor)
+    if grad is None and not tensor.requires_grad:
+        session.current().needless_grad_reads.append(tensor)
     return grad
 
 
-def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
-    if _C.listening():
-        _C.watch(tensor)
-    _real_grad.__set__(tensor, grad)
+def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
+    _C.watch(tensor)
+    func(tensor, *grad)
 
 
-def _contiguous(original: Function, tensor: torch.Tensor, **kwargs: Any) -> Any:
-    # Where nothing is to be done, the binding talks to the tracer itself.
-    if not tensor.is_contiguous(**kwargs):
-        return original(tensor, **kwargs)
-    # A dynamic size of 1 may be the only reason, which reshape takes into account.
-    lucky = any(is_number(size) and example_of(size) == 1 for size in tensor.shape)
-    return tensor.reshape(tensor.shape) if lucky and not tensor.is_leaf else tensor
+def _contiguous(func: Function, tensor: Tensor, **kwargs: Any) -> Any:
+    # The binding makes no call where nothing is to be done, which a size of 1 may be the cause of.
+    if not tensor.is_contiguous(**kwargs) or 1 not in tensor.shape:
+        return func(tensor, **kwargs)
+    if _C.has_fixed_sizes(tensor) or (tensor.is_leaf and tensor.requires_grad):
+        return tensor
+    return tensor.reshape_as(tensor)
 
 
-def _holds_tensors(data: Any) -> bool:
+def is_assembled(data: Any) -> bool:
+    """Whether data holds something that PyTorch would read as plain numbers."""
     if hasattr(data, "source_tensor"):
         return True
     return isinstance(data, list | tuple) and any(
-        isinstance(item, torch.Tensor) or _holds_tensors(item) for item in data
+        isinstance(item, Tensor) or is_assembled(item) for item in data
     )
 
 
-def _assemble(data: Any, like: torch.Tensor, depth: int = 0) -> torch.Tensor:
-    data = getattr(data, "source_tensor", data)
-    if isinstance(data, torch.Tensor):
+def _assemble(data: Any, like: Tensor, depth: int = 0) -> Tensor:
+    data = as_tensor(data, like.dtype) if is_number(data) else getattr(data, "source_tensor", data)
+    if isinstance(data, Tensor):
         part = data.detach().to(like.device, like.dtype, copy=True)
         return part.reshape(()) if depth == like.dim() else part
-    if _holds_tensors(data):
+    if is_assembled(data):
         return torch.stack([_assemble(item, like, depth + 1) for item in data])
     return torch.tensor(data, dtype=like.dtype, device=like.device)
 
 
-def _plain(data: Any) -> Any:
+def _examples(data: Any) -> Any:
     if is_number(data):
-        return torch.Tensor.item(data)
-    return [_plain(item) for item in data] if isinstance(data, list | tuple) else data
+        return example_of(data)
+    if hasattr(data, "source_tensor"):
+        return data.source_tensor.tolist() if isinstance(data, list) else np.asarray(data)
+    return [_examples(item) for item in data] if isinstance(data, list | tuple) else data
 
 
-def _from_data(position: int) -> Function:
-    """For torch.tensor and its kin, which read the tensors within a list as plain numbers."""
-
-    def make(original: Function, *args: Any, **kwargs: Any) -> Any:
-        data = args[position] if len(args) > position else None
-        if not is_number(data) and not _holds_tensors(data):
-            return original(*args, **kwargs)
-        with paused():
-            like = original(*args[:position], _plain(data), *args[position + 1 :], **kwargs)
+def from_data(func: Function, *args: Any, **kwargs: Any) -> Any:
+    """For torch.tensor and its kin."""
+    position = int(func is Tensor.new_tensor or func is Tensor.new)
+    if len(args) == position and "data" in kwargs:
+        args = (*args, kwargs.pop("data"))
+    data = args[position] if len(args) > position else None
+    if not is_assembled(data):
+        return func(*args, **kwargs)
+    if func in (torch.as_tensor, torch.asarray) and isinstance(data, np.ndarray):
+        return func(data.source_tensor, *args[1:], **kwargs)  # type: ignore[attr-defined]
+    with paused():
+        like = func(*args[:position], _examples(data), *args[position + 1 :], **kwargs)
+    with _compat.no_torch_function():
         return _assemble(data, like).requires_grad_(like.requires_grad)
 
-    return make
+
+def _sizes_in(args: tuple[Any, ...]) -> Any:
+    """The arguments of an older constructor, if they are sizes of which one is dynamic."""
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
+    return sizes if any(map(is_number, sizes)) else None
 
 
-def _with_tensor_indices(index: Any) -> Any:
-    def convert(part: Any) -> Any:
-        flat = isinstance(part, list) and (
-            hasattr(part, "source_tensor") or any(map(is_number, part))
-        )
-        return torch.tensor(part) if flat else part
-
-    return tuple(map(convert, index)) if isinstance(index, tuple) else convert(index)
+def _new(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if sizes := _sizes_in(args):
+        return bindings.call(Tensor.new_empty, (tensor, sizes), kwargs)
+    return from_data(func, tensor, *args, **kwargs)
 
 
-def _get_item(original: Function, tensor: torch.Tensor, index: Any) -> Any:
-    return original(tensor, _with_tensor_indices(index))
+def construct(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """For torch.Tensor(...) and torch.LongTensor(...), which no mode sees."""
+    if sizes := _sizes_in(args):
+        return kind(**kwargs).new_empty(sizes)
+    return from_data(kind, *args, **kwargs)
 
 
-def _is_basic(part: Any) -> bool:
-    if isinstance(part, torch.Tensor):
-        return part.dim() == 0 and part.dtype not in (torch.bool, torch.uint8)
-    if part is None or part is Ellipsis or isinstance(part, slice):
-        return True
-    return (
-        not isinstance(part, bool) and hasattr(part, "__index__") and not hasattr(part, "__len__")
-    )
-
-
-def _split_index(tensor: torch.Tensor, parts: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-    """The view that the basic parts of an index select, and the tensors that index into that."""
-    parts = tuple(p if _is_basic(p) else torch.as_tensor(p, device=tensor.device) for p in parts)
-
-    def width(part: Any) -> int:
-        if part is None or part is Ellipsis:
-            return 0
-        is_mask = not _is_basic(part) and part.dtype in (torch.bool, torch.uint8)
-        return int(part.dim()) if is_mask else 1
-
-    basic: list[Any] = []
-    indices: list[Any] = []
-    for part in parts:
-        if not _is_basic(part):
-            basic += [slice(None)] * width(part) or [None]
-            indices.append(part if part.dim() > 0 else part.unsqueeze(0))
-            continue
-        basic.append(part)
-        if part is Ellipsis:
-            indices += [None] * (tensor.dim() - sum(map(width, parts)))
-        elif part is None or isinstance(part, slice):
-            indices.append(None)
-    return tensor[tuple(basic)], indices
-
-
-def _set_item(original: Function, tensor: torch.Tensor, index: Any, value: Any) -> None:
-    index = _with_tensor_indices(index)
-    parts = index if isinstance(index, tuple) else (index,)
-    if is_number(value):
-        value = value.to(tensor.dtype, copy=True)
-    if not isinstance(value, torch.Tensor):
-        original(tensor, index, value)
-    elif all(map(_is_basic, parts)):
-        view = tensor[index]
-        while value.dim() > view.dim():
-            value = value.squeeze(0)
-        view.copy_(value)
-    elif _C.has_fixed_sizes(value):
-        original(tensor, index, value)
-    else:
-        view, indices = _split_index(tensor, parts)
-        torch.ops.aten.index_put_.default(view, indices, value)
-
-
-def fresh_copy(tensor: torch.Tensor) -> torch.Tensor:
+def fresh_copy(tensor: Tensor) -> Tensor:
     """A leaf with memory of its own, which requires a gradient if the tensor does."""
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _deep_copy(_: Function, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+def _deep_copy(_: Function, tensor: Tensor, memo: dict[int, Any]) -> Any:
     return memo.setdefault(id(tensor), fresh_copy(tensor))
 
 
-def _refuse_raw_access(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if _C.varies(tensor) & ~_C.WITH_WEIGHTS:
+def _refuse_raw_access(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not escapes.is_fixed(tensor):
         refuse(
-            f"Tensor.{original.__name__}",
+            f"Tensor.{func.__name__}",
             "code outside PyTorch gets the tensor's memory, and cannot be followed",
             "Write that step with PyTorch's operators.",
         )
-    return original(tensor, *args, **kwargs)
+    return func(tensor, *args, **kwargs)
 
 
-def keep_from_being_a_sequence(kind: type = torch.Tensor) -> None:
-    """Replacing __getitem__ makes tensors sequences to C code, also once it is put back.
+_data: Any = Tensor.data
+_grad: Any = Tensor.grad
 
-    torch.tensor would then fail on a list of scalar tensors.
-    """
-    _C.clear_item_slots(kind)
-    subclass: type
-    for subclass in kind.__subclasses__():
-        if not {"__getitem__", "__setitem__"} & vars(subclass).keys():
-            keep_from_being_a_sequence(subclass)
-
-
-def install(patches: Patches) -> None:
-    needless_grad_reads.tensors = []
-    patches.callback(setattr, needless_grad_reads, "tensors", [])
-    patches.set(torch.Tensor, "data", property(_get_data, _set_data))
-    patches.set(torch.Tensor, "grad", property(_get_grad, _set_grad, _real_grad.__delete__))
-    patches.while_listening(torch.Tensor, "contiguous", _contiguous)
-    patches.while_listening(torch.Tensor, "__getitem__", _get_item)
-    patches.while_listening(torch.Tensor, "__setitem__", _set_item)
-    patches.while_listening(torch.Tensor, "__deepcopy__", _deep_copy)
-    patches.while_listening(torch.Tensor, "new_tensor", _from_data(1))
-    for name in ("tensor", "as_tensor", "asarray"):
-        patches.while_listening(torch, name, _from_data(0))
-    for name in ("__repr__", "__format__"):
-        patches.while_listening(torch.Tensor, name, unrecorded)
-    for name in ("__dlpack__", "apply_", "map_", "map2_"):
-        patches.while_listening(torch.Tensor, name, _refuse_raw_access)
+HANDLERS: dict[Any, Function] = {
+    _data.__get__: _get_data,
+    _data.__set__: _set_data,
+    _grad.__get__: _get_grad,
+    _grad.__set__: _set_grad,
+    _grad.__delete__: _set_grad,
+    Tensor.contiguous: _contiguous,
+    Tensor.new: _new,
+    Tensor.__deepcopy__: _deep_copy,
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), from_data),
+    **dict.fromkeys(
+        (Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_raw_access
+    ),
+}

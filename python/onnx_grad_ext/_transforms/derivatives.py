@@ -10,8 +10,10 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compat import pytree
-from .._record.patches import paused
+from .._record.numbers import example_of
+from .._record.patches import paused, refuse
 
+_LARGEST_BASIS = 2**28
 # Marks a leaf whose transform is over. To the model, nothing requires a gradient because of it.
 _RETIRED = "_onnx_grad_ext_retired"
 
@@ -116,8 +118,9 @@ def push_forward(
     """The pullback is linear in its seeds, so its own pullback is the forward derivative.
 
     The results hold `examples`, which PyTorch's forward mode gave. That mode ignores no_grad and
-    has its own rule in a Function. If this makes a difference, the self-check finds it.
+    has its own rule in a Function. The first is refused, and the witness finds the second.
     """
+    _C.refuse_cuts(outputs, inputs)
     with tracking(), _compat.without_forward_mode():
         if not _C.has_functions(outputs):
             with paused():
@@ -140,6 +143,14 @@ def standard_basis(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The rows of one identity matrix, cut into pieces of the tensors' shapes."""
     counts = [x.numel() for x in tensors]
     total = sum(counts[1:], counts[0])
+    if example_of(total) ** 2 > _LARGEST_BASIS:
+        refuse(
+            "a Jacobian",
+            f"its {example_of(total):,} rows are computed at once, from an identity matrix of more "
+            f"than {_LARGEST_BASIS:,} elements",
+            "Export with a smaller example, and declare that axis dynamic. If the samples of a "
+            "batch are independent, take vmap of the Jacobian of one.",
+        )
     pieces, start = [], 0
     for x, count in zip(tensors, counts, strict=True):
         rows = torch.arange(total, device=x.device).unsqueeze(1)

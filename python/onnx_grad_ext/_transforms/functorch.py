@@ -12,16 +12,8 @@ from torch.autograd import forward_ad
 
 from .. import _C, _compat
 from .._compat import pytree
-from .._record.patches import (
-    Function,
-    Patches,
-    paused,
-    probing,
-    refuse,
-    reroute,
-    tripwire,
-    when_listening,
-)
+from .._record.patches import Function, Patches, paused, refuse, when_listening
+from .._record.tripwires import attempt, reroute, tripwire
 from . import forward_mode, jacobians, maps
 from .derivatives import (
     Transform,
@@ -122,15 +114,9 @@ def _basis_in_chunks(
     return iter([standard_basis(tensors)])
 
 
-def _functional_call(
-    original: Function, module: Any, weights: Any, args: Any = None, kwargs: Any = None, **how: Any
-) -> Any:
-    """PyTorch's own rejects any call during a trace, which a recording seems to be."""
-    if isinstance(module, torch.jit.ScriptModule | torch.nn.DataParallel):
-        return original(module, weights, args, kwargs, **how)
-    args = () if args is None else args if isinstance(args, tuple) else (args,)
-    with _compat.with_weights(module, weights, **how):
-        return module(*args, **(kwargs or {}))
+def _refuse_functionalize(*_: Any, **__: Any) -> None:
+    advice = "Call the function itself: the export turns all writes into values anyway."
+    refuse("torch.func.functionalize", "its wrapper tensors cannot be followed", advice)
 
 
 def install(patches: Patches) -> None:
@@ -138,7 +124,7 @@ def install(patches: Patches) -> None:
     patches.while_listening(*_compat.VJP, _vjp)
     patches.while_listening(*_compat.JVP, _jvp)
     patches.while_listening(*_compat.BASIS_IN_CHUNKS, _basis_in_chunks)
-    patches.while_listening(*_compat.FUNCTIONAL_CALL, _functional_call)
+    patches.while_listening(*_compat.FUNCTIONALIZE, _refuse_functionalize)
     patches.divert(_compat.jacrev, when_listening(_jacrev))
     patches.divert(_compat.linearize, when_listening(_linearize))
     maps.install(patches)
@@ -149,8 +135,10 @@ def install(patches: Patches) -> None:
 def _tripping_the_tracer(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         # The tracer cannot follow this function. The default exporter mostly can, and gets to try.
-        if _compat.is_tracing() or probing():
+        if (made := attempt()) and made.legacy:
             reroute()
+        elif made:
+            made.doubtful = True
         return original(*args, **kwargs)
 
     return call

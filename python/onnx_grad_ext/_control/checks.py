@@ -1,0 +1,246 @@
+"""Tells a check or a log, which can only raise or print, from code that changes the result.
+
+    ok = x.isfinite().all() and n > 0     `ok` is *affected*, so its uses are judged in turn:
+    if not ok:                            this one can only warn,
+        warnings.warn("bad input")
+    return ok                             and this one is judged in the caller.
+
+A call is known by the object that its name stands for. What is not known to be harmless is not.
+"""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import itertools
+import logging
+import math
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._record import origin
+from . import source
+from .handlers import final_raises, kinds_of, would_catch
+
+_PURE_BUILTINS = frozenset(
+    """abs all any bool dict enumerate float format getattr hasattr int isinstance len list max min
+    range repr reversed round set sorted str sum tuple type zip""".split()
+)
+_PURE_METHODS = frozenset(
+    name
+    for name in (*dir(torch.Tensor), *dir(str), "items", "keys", "get")
+    if not name.endswith("_") and not name.startswith(("register_", "backward", "retain_"))
+)
+_LOGGING = frozenset("debug info warning warn error exception critical log".split())
+_DEEPEST_CALL = 3
+
+
+def _loads(nodes: Iterable[ast.AST]) -> set[str]:
+    found = [node for each in nodes for node in ast.walk(each)]
+    names = [n.target for n in found if isinstance(n, ast.AugAssign)]
+    names += [n for n in found if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)]
+    return {name.id for name in names if isinstance(name, ast.Name)}
+
+
+def _head(statement: ast.AST) -> list[ast.AST]:
+    """The parts of a statement, less the statements inside it."""
+    if isinstance(statement, (*source.SCOPES, ast.ClassDef, ast.AugAssign)):
+        return [statement]
+    inner = ast.stmt | ast.excepthandler | ast.match_case
+    return [part for part in ast.iter_child_nodes(statement) if not isinstance(part, inner)]
+
+
+def _with_rest(node: ast.AST, rest: Sequence[ast.stmt] = ()) -> Iterator[tuple[Any, list[Any]]]:
+    """Each statement of a function, with those that follow it in its block and around an `if`."""
+    for _, block in ast.iter_fields(node):
+        for i, part in enumerate(block if isinstance(block, list) else ()):
+            if isinstance(part, ast.stmt):
+                following = [*block[i + 1 :], *(rest if isinstance(node, ast.If) else ())]
+                yield part, following
+                if not isinstance(part, source.SCOPES):
+                    yield from _with_rest(part, following)
+            elif isinstance(part, ast.excepthandler | ast.match_case):
+                yield from _with_rest(part)
+
+
+def _only_changes_layout(statement: ast.stmt) -> bool:
+    """Libraries write `x = x.contiguous()` for some sizes. It keeps all values."""
+    if not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
+        return False
+    name = statement.targets[0].id
+    return ast.unparse(statement) == f"{name} = {name}.contiguous()"
+
+
+class _Judge:
+    """Of one function. `callee` is the frame whose result is in question, if any."""
+
+    def __init__(
+        self, function: Any, names: Mapping[str, Any], callee: FrameType | None, depth: int = 0
+    ) -> None:
+        self._function, self._names, self._callee, self._depth = function, names, callee, depth
+        self._affected: set[str] = set()
+        #: Whether the function's result is affected.
+        self.returns = False
+
+    def _logs(self, call: ast.Call) -> bool:
+        function = source.resolve(call.func, self._names)
+        if function is builtins.print:
+            files = [source.resolve(k.value, self._names) for k in call.keywords if k.arg == "file"]
+            return all(file is sys.stdout or file is sys.stderr for file in files)
+        if function is warnings.warn or not isinstance(call.func, ast.Attribute):
+            return function is warnings.warn
+        owner = call.func.value
+        if isinstance(owner, ast.Call):
+            return source.resolve(owner.func, self._names) is logging.getLogger
+        found = source.resolve(owner, self._names)
+        if found is logging or isinstance(found, logging.Logger | logging.LoggerAdapter):
+            return call.func.attr.partition("_")[0] in _LOGGING
+        return call.func.attr in ("write", "flush") and (found is sys.stdout or found is sys.stderr)
+
+    def _is_harmless(self, call: ast.Call) -> bool:
+        name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+        function = source.resolve(call.func, self._names)
+        if self._logs(call) or (self._callee and self._callee.f_code.co_name == name):
+            return True
+        if name.endswith("_") or any(k.arg in ("out", "inplace") for k in call.keywords):
+            return False
+        if isinstance(call.func, ast.Attribute):
+            owner = source.resolve(call.func.value, self._names)
+            if owner in (math, torch, torch.linalg, np) if isinstance(owner, ModuleType) else False:
+                return not name.startswith(("set_", "use_", "manual_", "seed", "save", "copyto"))
+            if owner is source.UNKNOWN or isinstance(owner, torch.Tensor | str | np.ndarray):
+                return name in _PURE_METHODS
+        if name in _PURE_BUILTINS and function is vars(builtins)[name]:
+            return True
+        function = inspect.unwrap(function) if callable(function) else function
+        if not inspect.isfunction(function) or self._depth == _DEEPEST_CALL:
+            return getattr(function, "__module__", None) in ("math", logging.__name__)
+        definition = source.definition_of(function.__code__)
+        hidden = dict.fromkeys(function.__code__.co_varnames, source.UNKNOWN)
+        inner = _Judge(definition, {**function.__globals__, **hidden}, None, self._depth + 1)
+        return definition is not None and inner.has_no_effect(_body(definition))
+
+    def _computes_only(self, nodes: Iterable[ast.AST]) -> bool:
+        for node in (node for each in nodes for node in ast.walk(each)):
+            if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr):
+                return False
+            if isinstance(node, ast.Call) and not self._is_harmless(node):
+                return False
+        return True
+
+    def _assigns_locals(self, targets: Iterable[ast.expr]) -> bool:
+        nodes = [node for target in targets for node in ast.walk(target)]
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        self._affected |= names
+        shared = ast.Global | ast.Nonlocal
+        outer = {n for s in ast.walk(self._function) if isinstance(s, shared) for n in s.names}
+        return not names & outer and not any(
+            isinstance(node, ast.Attribute | ast.Subscript) for node in nodes
+        )
+
+    def _ends_the_call(self, raises: Sequence[ast.Raise]) -> bool:
+        kinds = [kind for each in raises for kind in kinds_of(each.exc, self._names)]
+        return bool(raises) and not would_catch(*kinds) and not self._is_in_try(raises[0])
+
+    def _is_in_try(self, statement: ast.stmt) -> bool:
+        """The stack shows only the handlers around the present line."""
+        tries = [node for node in ast.walk(self._function) if isinstance(node, ast.Try)]
+        return any(
+            any(not final_raises(handler.body) for handler in each.handlers)
+            and any(statement in ast.walk(part) for part in each.body)
+            for each in tries
+        )
+
+    def has_no_effect(self, block: Sequence[ast.stmt]) -> bool:
+        """Whether it matters not if a block runs, but for the names that it notes as affected."""
+        if self._ends_the_call(final_raises(block)):
+            return True
+        return all(_only_changes_layout(each) or self._is_idle(each) for each in block)
+
+    def _is_idle(self, statement: Any) -> bool:
+        if isinstance(statement, ast.Pass | ast.Import | ast.ImportFrom):
+            return True
+        if isinstance(statement, ast.Assert):
+            return not would_catch(AssertionError) and not self._is_in_try(statement)
+        if not self._computes_only(_head(statement)):
+            return False
+        if isinstance(statement, ast.If | ast.For):
+            targets = [statement.target] if isinstance(statement, ast.For) else []
+            sides = statement.body, statement.orelse
+            return self._assigns_locals(targets) and all(map(self.has_no_effect, sides))
+        if isinstance(statement, ast.AugAssign):  # It may write to a tensor that others hold.
+            is_text = isinstance(statement.value, ast.JoinedStr) or isinstance(
+                getattr(statement.value, "value", None), str
+            )
+            return is_text and self._assigns_locals([statement.target])
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            return self._assigns_locals(getattr(statement, "targets", None) or [statement.target])
+        self.returns |= isinstance(statement, ast.Return)
+        return isinstance(statement, ast.Return | ast.Expr)
+
+    def _takes_it(self, statement: Any, rest: Sequence[ast.stmt]) -> bool:
+        """Whether a statement's head may be affected."""
+        if isinstance(statement, ast.Raise):
+            return self._ends_the_call([statement])
+        if not isinstance(statement, ast.If):
+            return self._is_idle(statement)
+        if any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement.test)):
+            return False
+        sides = statement.body, statement.orelse
+        if any(self._ends_the_call(final_raises([*side, *rest])) for side in sides):
+            return True
+        if not self._is_idle(statement):
+            return False
+        # After an early return, the test decides whether the rest of the function runs.
+        if not any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+            return True
+        return (rest or [statement])[-1] is self._function.body[-1] and self.has_no_effect(rest)
+
+    def allows(self, path: Sequence[ast.AST]) -> bool:
+        """Whether a value may differ at the end of this path, and change at most the result."""
+        if isinstance(self._function, ast.Lambda):
+            return self.has_no_effect(_body(self._function))
+        statements = dict(_with_rest(self._function))
+        first = next((node for node in reversed(path) if node in statements), None)
+        judged, waiting = set(), [first]
+        while first and waiting:
+            if not all(self._takes_it(each, statements[each]) for each in waiting):
+                return False
+            judged.update(waiting)
+            waiting = [
+                each
+                for each in (statements if self._affected else ())
+                if each not in judged and _loads(_head(each)) & self._affected
+            ]
+        return first is not None
+
+
+def _body(function: Any) -> list[ast.stmt]:
+    return [ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body
+
+
+def is_only_a_check() -> bool:
+    """Whether the result would be the same, or an error, were the value at hand another."""
+    frames = list(origin.frames())
+    if any(frame.f_globals.get("__name__") in ("logging", "warnings") for frame in frames):
+        return True
+    for callee, frame in itertools.pairwise([None, *frames]):
+        assert frame is not None
+        if source.is_comprehension(frame.f_code):
+            continue
+        place = source.place_of(frame)
+        if place is None:
+            return False
+        judge = _Judge(place.path[0], place.names, callee)
+        if not judge.allows(place.path):
+            return False
+        if not judge.returns:
+            return True
+    return False

@@ -1,0 +1,128 @@
+"""What converted code calls. Without a dynamic number, each does just what Python would."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from types import BuiltinFunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._record import functions, session, text
+from .._record.containers import CACHED
+from .._record.numbers import Truth
+from .._record.patches import Function, Patches
+from .._record.tensors import construct
+from . import tables
+
+_LEGACY_TYPES = type(torch.FloatTensor)
+
+
+def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
+    is_dynamic = tables.holds_number((args, tuple(kwargs.values())))
+    return (function.__wrapped__ if is_dynamic else function)(*args, **kwargs)
+
+
+def _join(separator: str, parts: Any, /) -> Any:
+    return text.derive(str.join, separator, list(parts))
+
+
+def _map(function: Any, *iterables: Any, **options: Any) -> Any:
+    return map(callee(function), *iterables, **options)
+
+
+_REPLACED: dict[int, Function] = {
+    **{id(original): replacement for original, replacement in functions.REPLACED.items()},
+    **{id(each): functools.partial(text.derive, each) for each in (str, repr, format, ascii)},
+    id(map): _map,
+}
+
+
+def callee(function: Any) -> Any:
+    if not _C.listening():
+        return function
+    if id(function) in _REPLACED:
+        return _REPLACED[id(function)]
+    kind, draws = type(function), session.current().draws
+    if draws is not None and (drawing := draws.replacement(function)):
+        return drawing
+    if function is torch.Tensor or kind is _LEGACY_TYPES:
+        return functools.partial(construct, function)
+    if kind is CACHED:
+        return functools.partial(_uncached, function)
+    if kind is MethodType and type(function.__func__) is CACHED:
+        return functools.partial(_uncached, function.__func__, function.__self__)
+    owner = function.__self__ if kind is BuiltinFunctionType else None
+    if isinstance(owner, str) and function.__name__ == "join":
+        return functools.partial(_join, owner)
+    if isinstance(owner, str) and function.__name__ in ("format", "format_map", "replace"):
+        return functools.partial(text.derive, getattr(str, function.__name__), owner)
+    if isinstance(owner, tables.KINDS) and function.__name__ in tables.METHODS:
+        return functools.partial(tables.look_up, owner, function)
+    return function
+
+
+def table(container: Any) -> Any:
+    is_table = isinstance(container, tables.KINDS) or type(container) in (list, tuple)
+    return tables.Table(container) if is_table and _C.listening() else container
+
+
+def truth(value: Any) -> Any:
+    """For `value is True`."""
+    return bool(value) if type(value) is Truth else value
+
+
+def template(value: Any) -> Any:
+    return text.Text(value) if type(value) is str and _C.listening() else value
+
+
+def field(value: Any, conversion: int, spec: str) -> Any:
+    conversions: Mapping[int, Function] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+    if conversion in conversions:
+        value = text.derive(conversions[conversion], value)
+    return text.derive(format, value, spec)
+
+
+def join(*parts: str) -> Any:
+    return _join("", parts)
+
+
+class _StandIn(type):
+    """Acts as the type that it derives from, except when it is called."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return callee(cls.__bases__[0])(*args, **kwargs)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, cls.__bases__[0])
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.__bases__[0])
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__bases__[0]
+
+    def __hash__(cls) -> int:
+        return hash(cls.__bases__[0])
+
+
+def _indirect(function: Function) -> Function:
+    return lambda *args, **kwargs: callee(function)(*args, **kwargs)
+
+
+def shadow(namespace: dict[str, Any], patches: Patches) -> None:
+    """For code without source: `int`, `float` and `math` are replaced among its globals."""
+    for kind in (int, float):
+        if kind.__name__ not in namespace:
+            namespace[kind.__name__] = _StandIn(kind.__name__, (kind,), {})
+            patches.callback(namespace.pop, kind.__name__)
+    members = {k: _indirect(v) if callable(v) else v for k, v in vars(math).items()}
+    for name, value in list(namespace.items()):
+        owner = value.__self__ if type(value) is BuiltinFunctionType else None
+        if value is math or owner is math:
+            patches.callback(namespace.__setitem__, name, value)
+            is_module = type(value) is ModuleType
+            namespace[name] = SimpleNamespace(**members) if is_module else _indirect(value)

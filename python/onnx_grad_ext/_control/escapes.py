@@ -1,0 +1,73 @@
+"""What happens where Python wants the plain value of something that only run time knows.
+
+In order: a check or a log gets the example's value, and is left out. Code that conversion may let
+go on with the dynamic value is noted for the next recording. Otherwise the file checks at run time
+that the value is the example's, unless it never would be.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from .. import _C
+from .._record import origin, session
+from .._record.patches import refuse
+from . import source
+from .checks import is_only_a_check
+
+
+def is_fixed(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's elements are the same at every run of the graph."""
+    return not _C.varies(tensor) & ~_C.WITH_WEIGHTS
+
+
+def ask_for_conversion(*names: str) -> bool:
+    """Whether the running code is yet to be converted. With names, only if it has one of them."""
+    present, frame = session.current(), next(origin.frames(), None)
+    if frame is None or frame.f_code in present.converted or frame.f_code in source.originals:
+        return False
+    if names and not set(names) & set(frame.f_code.co_names):
+        return False
+    present.wanted.add(frame.f_code)
+    return True
+
+
+def assume(tensor: torch.Tensor, example: bool | int, reason: str) -> None:
+    """A run-time check that a scalar has this truth or this value."""
+    if _C.varies(tensor) & _C.AT_RANDOM and not session.current().wanted:
+        refuse(
+            "a Python branch" if isinstance(example, bool) else "a plain Python number",
+            "it depends on random numbers, and the file would keep the example's",
+            "Use torch.where or indexing by a tensor, or script the function.",
+        )
+    _C.assume(tensor, example, reason, True)
+
+
+def matters(tensor: torch.Tensor) -> bool:
+    return _C.listening() and not is_fixed(tensor) and not is_only_a_check()
+
+
+def decide(tensor: torch.Tensor, truth: bool) -> bool:
+    """For the condition of a branch."""
+    if matters(tensor) and not ask_for_conversion("bool"):
+        assume(tensor, truth, f"the condition is {truth}, as in the example")
+    return truth
+
+
+def keep(tensor: torch.Tensor, example: object) -> None:
+    """Makes the example's value of a scalar the only one."""
+    if isinstance(example, int):
+        assume(tensor, example, f"Python's number is {example}, as in the example")
+    elif not session.current().wanted:
+        refuse(
+            "a plain Python number",
+            "it comes from a float that depends on the inputs, and the file would keep the "
+            "example's",
+            "Keep it a tensor, and compute with PyTorch's operators.",
+        )
+
+
+def read(tensor: torch.Tensor, example: object) -> None:
+    """For any other use of a scalar's plain value."""
+    if matters(tensor) and not ask_for_conversion():
+        keep(tensor, example)

@@ -1,0 +1,104 @@
+"""Whether the model would catch an error. If so, raising it is a branch like any other."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+from .._record import origin, session
+from . import source
+
+Kinds = tuple[type, ...]
+_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+
+
+def final_raises(block: Sequence[ast.stmt]) -> list[ast.Raise]:
+    """The `raise` statements in which all ways through a block end, or none if a way does not."""
+    for statement in block:
+        if isinstance(statement, ast.Raise):
+            return [statement]
+        if isinstance(statement, ast.Assert) and getattr(statement.test, "value", 1) in (0, None):
+            return [ast.Raise(ast.Name("AssertionError"))]
+        if isinstance(statement, ast.If):
+            sides = final_raises(statement.body), final_raises(statement.orelse)
+            if all(sides):
+                return sides[0] + sides[1]
+        if any(isinstance(node, _JUMPS) for node in ast.walk(statement)):
+            break
+    return []
+
+
+def kinds_of(node: ast.AST | None, names: Mapping[str, Any]) -> Kinds:
+    """The classes that an `except` or a `raise` names. BaseException stands for any other."""
+    if isinstance(node, ast.Tuple):
+        return tuple(kind for item in node.elts for kind in kinds_of(item, names))
+    found = source.resolve(node.func if isinstance(node, ast.Call) else node, names)
+    kinds = found if isinstance(found, tuple) else (found,)
+    return tuple(kind if isinstance(kind, type) else BaseException for kind in kinds)
+
+
+def _matches(raised: Kinds, caught: Kinds) -> bool:
+    return any(a is BaseException or issubclass(a, caught) for a in raised)
+
+
+def _through_try(node: Any, raised: Kinds, names: Mapping[str, Any]) -> Kinds | None:
+    """What leaves a `try` whose body raises these, or None if that may be nothing."""
+    leaving = raised
+    for handler in node.handlers:
+        if _matches(raised, kinds_of(handler.type, names)):
+            if not (ends := final_raises(handler.body)):
+                return None
+            anew = [end.exc for end in ends if getattr(end.exc, "id", None) != handler.name]
+            leaving += tuple(kind for each in anew if each for kind in kinds_of(each, names))
+    return leaving
+
+
+def _swallows(manager: ast.expr, raised: Kinds, names: Mapping[str, Any]) -> bool:
+    maker = source.resolve(manager.func if isinstance(manager, ast.Call) else manager, names)
+    if isinstance(manager, ast.Call) and maker is contextlib.suppress:
+        return _matches(raised, kinds_of(ast.Tuple(manager.args), names))
+    generator = getattr(maker, "__wrapped__", None)
+    function = generator or getattr(maker, "__exit__", None)
+    if not inspect.isfunction(function) or origin.is_framework(function.__code__.co_filename):
+        return False
+    nodes = list(ast.walk(source.definition_of(function.__code__) or ast.Pass()))
+    if generator:
+        tries = [node for node in nodes if isinstance(node, ast.Try)]
+        return any(_through_try(node, raised, function.__globals__) is None for node in tries)
+    results = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
+    return any(not isinstance(each, ast.Constant) or each.value for each in results)
+
+
+def _through_frame(frame: FrameType, raised: Kinds, if_unknown: bool) -> Kinds | None:
+    place = source.place_of(frame)
+    if place is None:
+        is_unknown = not origin.is_framework(frame.f_code.co_filename)
+        return None if is_unknown and if_unknown else raised
+    leaving: Kinds | None = raised
+    for outer, inner in reversed(list(itertools.pairwise(place.path))):
+        if not isinstance(inner, ast.stmt) or inner not in getattr(outer, "body", ()):
+            continue
+        if leaving and getattr(outer, "handlers", None):
+            leaving = _through_try(outer, leaving, place.names)
+        elif leaving and isinstance(outer, ast.With):
+            if any(_swallows(item.context_expr, leaving, place.names) for item in outer.items):
+                return None
+    return leaving
+
+
+def would_catch(*raised: type, if_unknown: bool = True) -> bool:
+    """Whether the model might go on, if one of these were raised here."""
+    leaving, known = raised, session.current().handlers
+    for frame in origin.frames():
+        if getattr(frame.f_code, "co_exceptiontable", True):
+            key = id(frame.f_code), frame.f_lasti, leaving, if_unknown
+            if key not in known:
+                known[key] = _through_frame(frame, leaving, if_unknown), frame.f_code
+            if (leaving := known[key][0]) is None:
+                return True
+    return False

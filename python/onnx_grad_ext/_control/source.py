@@ -1,0 +1,184 @@
+"""The source of running code, as a syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import collections
+import dataclasses
+import functools
+import inspect
+import itertools
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+#: What a name stands for if that cannot be told without running code.
+UNKNOWN: Any = object()
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def _constants(code: CodeType) -> set[str]:
+    return {repr(c) for c in code.co_consts if type(c) in (int, float, str)}
+
+
+def _likeness(compiled: CodeType, running: CodeType) -> int:
+    """0 if the source has changed. Shells and test runners compile the same source otherwise."""
+    same = all(
+        getattr(compiled, name) == getattr(running, name)
+        for name in ("co_name", "co_firstlineno", "co_freevars", "co_argcount")
+    )
+    if not same or not set(compiled.co_names) <= {*running.co_names, "AssertionError"}:
+        return 0
+    return 2 if compiled == running else int(_constants(compiled) <= _constants(running))
+
+
+def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+class File:
+    def __init__(self, name: str, text: str) -> None:
+        self.name, self.text = name, text
+        self.tree = self.parse()
+        self.codes = list(codes_in(compile_quietly(self.tree, name)))
+
+    def parse(self) -> ast.Module:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(self.text, self.name)
+
+    def counterpart(self, running: CodeType) -> CodeType | None:
+        """What this source compiles to in the place of running code."""
+        best = max(self.codes, key=lambda code: _likeness(code, running))
+        return best if _likeness(best, running) else None
+
+
+@functools.lru_cache(maxsize=128)
+def _file(name: str, text: str) -> File | None:
+    try:
+        return File(name, text) if text else None
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+#: For converted code, the code that it was made from.
+originals: dict[CodeType, CodeType] = {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_of(code: CodeType, name: str) -> File | None:
+    if name == "<string>" and "-c" in sys.orig_argv[:-1]:
+        text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
+    else:
+        text = "".join(linecache.getlines(name))
+    file = _file(name, text)
+    return file if file and file.counterpart(originals.get(code, code)) else None
+
+
+def file_of(code: CodeType) -> File | None:
+    return _file_of(code, code.co_filename)  # Code objects compare equal across files.
+
+
+def _span(node: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+
+def _parts(node: ast.AST) -> Iterator[Any]:
+    """The nearest nodes below this one that have a position."""
+    for child in ast.iter_child_nodes(node):
+        if hasattr(child, "lineno"):
+            yield child
+        else:
+            yield from _parts(child)
+
+
+@functools.lru_cache(maxsize=16384)
+def _path(code: CodeType, name: str, offset: int, line: int) -> tuple[ast.AST, ...]:
+    file = file_of(code)
+    if file is None:
+        return ()
+    # Before Python 3.11 only the line is known.
+    positions = code.co_positions() if sys.version_info >= (3, 11) else ()
+    first, last, start, end = next(itertools.islice(positions, offset // 2, None), (None,) * 4)
+
+    def holds(node: Any) -> bool:
+        if first is None or last is None or start is None or end is None:
+            return isinstance(node, ast.stmt | ast.excepthandler) and (
+                node.lineno <= line <= (node.end_lineno or line)
+            )
+        return _span(node)[0] <= (first, start) and (last, end) <= _span(node)[1]
+
+    path: list[ast.AST] = [file.tree]
+    while len(inner := [part for part in _parts(path[-1]) if holds(part)]) == 1:
+        path += inner
+    return tuple(path)
+
+
+@dataclasses.dataclass
+class Place:
+    """Where a frame is in its source."""
+
+    frame: FrameType
+    #: From the function that is running down to the smallest node around the present instruction.
+    path: tuple[ast.AST, ...]
+
+    @functools.cached_property
+    def names(self) -> Mapping[str, Any]:
+        return collections.ChainMap(self.frame.f_locals, self.frame.f_globals)
+
+
+def is_comprehension(code: CodeType) -> bool:
+    return code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+def place_of(frame: FrameType) -> Place | None:
+    code = frame.f_code
+    path = _path(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
+    for depth in reversed(range(len(path))):
+        node = path[depth]
+        name = getattr(node, "name", "<lambda>")
+        if isinstance(node, SCOPES) and (name == code.co_name or is_comprehension(code)):
+            return Place(frame, path[depth:])
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def definition_of(code: CodeType) -> Any:
+    """The node of a function, or None."""
+    file = file_of(code)
+    found = [
+        node
+        for node in (ast.walk(file.tree) if file else ())
+        if isinstance(node, SCOPES)
+        and getattr(node, "name", "<lambda>") == code.co_name
+        and min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
+        == code.co_firstlineno
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def resolve(node: ast.AST | None, names: Mapping[str, Any]) -> Any:
+    """What a dotted name stands for. A method is given as its function."""
+    if isinstance(node, ast.Name):
+        return names.get(node.id, vars(builtins).get(node.id, UNKNOWN))
+    if not isinstance(node, ast.Attribute):
+        return UNKNOWN
+    owner = resolve(node.value, names)
+    if isinstance(owner, ModuleType):
+        return getattr(owner, node.attr, UNKNOWN)
+    return UNKNOWN if owner is UNKNOWN else inspect.getattr_static(owner, node.attr, UNKNOWN)

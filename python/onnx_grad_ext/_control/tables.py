@@ -1,0 +1,88 @@
+"""Looks for a dynamic number in a dict, a set or a list. Python's own way asks only for a hash."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+
+from .._record import session
+from .._record.numbers import Whole, compute, example_of, is_number
+from .._record.patches import Function
+
+KINDS = (dict, set, frozenset)
+#: Those whose first argument is a key.
+METHODS = ("get", "setdefault", "pop", "add", "discard", "remove")
+#: In a table with more keys that might match, a miss keeps the example's key.
+_MOST_COMPARISONS = 64
+
+
+def holds_number(key: Any) -> bool:
+    return any(map(holds_number, tuple.__iter__(key))) if isinstance(key, tuple) else is_number(key)
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """A bool, or a dynamic one. Unlike `==` on tuples, it decides nothing."""
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        parts = [_equal(*pair) for pair in zip(a, b, strict=True)]
+        if any(part is False for part in parts):
+            return False
+        return functools.reduce(operator.and_, filter(is_number, parts), True)
+    if is_number(a) or is_number(b):
+        return isinstance(a, int | float) and isinstance(b, int | float) and a == b
+    return not holds_number((a, b)) and (a is b or (hash(a) == hash(b) and bool(a == b)))
+
+
+def look_up(table: Any, method: Function, *args: Any) -> Any:
+    """Calls a method of the table, once the file checks that it finds the same key or none."""
+    present = session.current()
+    if not args or not (holds_number(args[0]) or id(table) in present.dynamic_tables):
+        return method(*args)
+    matches = [match for key in list(table) if (match := _equal(args[0], key)) is not False]
+    found = [match for match in matches if example_of(match)]
+    if not found and len(matches) > _MOST_COMPARISONS:
+        return method(*args)
+    for match in found[:1] or matches:
+        bool(match)
+    count = len(table)
+    present.is_looking_up = True
+    try:
+        return method(*args)
+    finally:
+        present.is_looking_up = False
+        if len(table) > count and holds_number(args[0]):
+            present.dynamic_tables[id(table)] = table
+
+
+class Table:
+    """Stands for a container in one subscript, or in one `in`."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+
+    def _call(self, function: Function, *args: Any) -> Any:
+        method = functools.partial(function, self._container)
+        if isinstance(self._container, KINDS):
+            return look_up(self._container, method, *args)
+        return method(*args)
+
+    def __getitem__(self, key: Any) -> Any:
+        items = self._container
+        if type(key) is Whole and not isinstance(items, KINDS):
+            kinds = {type(item) for item in items}
+            if kinds in ({int}, {float}) and -len(items) <= key.example < len(items):
+                dtype = torch.int64 if int in kinds else torch.float64
+                values = torch.tensor(items, dtype=dtype, device="cpu")
+                return compute(items.__getitem__, lambda i: values[i.long()[None]][0], key)
+        return self._call(operator.getitem, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._call(operator.setitem, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._call(operator.delitem, key)
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(self._call(operator.contains, key))

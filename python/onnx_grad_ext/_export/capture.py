@@ -1,0 +1,163 @@
+"""From a call of a model to a checked graph: as many recordings as it takes, and the witness."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._compat import pytree
+from .._options import settings
+from .._record import environment, origin
+from .._record.session import RecordAgain
+from .._record.snapshot import is_uninitialised
+from .._record.state import Plan
+from .._witness.comparison import Contradiction, Witness
+from .._witness.plain import Job, run_plainly
+from .blame import explain
+from .recording import Lessons, Recording, record_once
+from .signature import Input, check_nesting
+
+#: Hooks are seen by all threads, so exports take turns.
+lock = threading.RLock()
+
+
+def modules_of(model: Any) -> dict[str, torch.nn.Module]:
+    model = getattr(model, "__self__", model) if not isinstance(model, torch.nn.Module) else model
+    return {"": model} if isinstance(model, torch.nn.Module) else {}
+
+
+def _misfit(job: Job, leaves: list[Any]) -> str | None:
+    """How further arguments differ from the example in what a file cannot vary."""
+    inputs = {each.position: each for each in job.inputs}
+    for position, (given, own) in enumerate(zip(leaves, job.leaves, strict=True)):
+        each = inputs.get(position)
+        if each is None or each.is_number:
+            if type(given) is not type(own) or (each is None and given is not own and given != own):
+                return f"it has {given!r} for {own!r}"
+        elif not isinstance(given, torch.Tensor) or (given.dtype, given.dim()) != (
+            own.dtype,
+            own.dim(),
+        ):
+            return f"'{each.name}' is no {own.dtype} tensor with {own.dim()} axes"
+        elif any(given.size(a) != own.size(a) for a in range(own.dim()) if a not in each.dynamic):
+            return f"'{each.name}' has another size on an axis that is not dynamic"
+    return None
+
+
+def _examples(job: Job, kwargs: Mapping[str, Any]) -> list[Job]:
+    jobs = []
+    for number, args in enumerate(settings().examples):
+        check_nesting(args)
+        leaves, structure = pytree.tree_flatten((args, dict(kwargs)))
+        same = structure == job.structure
+        if problem := _misfit(job, leaves) if same else "its arguments have another structure":
+            raise _C.ExportError(
+                f"cannot check this model on examples[{number}]: {problem}.\nGive arguments like "
+                "the example's, and declare the axes that vary as dynamic."
+            )
+        for each in (each for each in job.inputs if not each.is_number):
+            wanted = job.leaves[each.position].requires_grad
+            leaves[each.position] = leaves[each.position].detach().requires_grad_(wanted)
+        jobs.append(dataclasses.replace(job, leaves=leaves))
+    return jobs
+
+
+def _convert_questions(lessons: Lessons, error: Exception) -> bool:
+    """`type(size)` tells the size nothing, so it is only looked for when something has failed."""
+    codes = lessons.codes | {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    asking = {code for code in codes if "type" in code.co_names} - lessons.conversions.done
+    lessons.conversions.ask(asking)
+    return bool(asking)
+
+
+def _is_in_order(job: Job) -> bool:
+    tensors = [x for x in job.values if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    return job.layout == torch.preserve_format or all(x.is_contiguous() for x in tensors)
+
+
+def _not_followed(error: Exception) -> _C.ExportError:
+    places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    summary = str(error).partition("\n")[0]
+    return _C.ExportError(
+        "cannot export this model: it works in eager PyTorch, but this line cannot take a value "
+        f"that only run time knows ({type(error).__name__}: {summary}).\n"
+        f"  {origin.describe(reversed(places))}\nWrite it with PyTorch's operators. For a whole "
+        "number, operator.index() gives the example's, with a check at run time."
+    )
+
+
+@contextlib.contextmanager
+def capture(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    inputs: Sequence[Input],
+    *,
+    output_names: Sequence[str] | None = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
+    plan: Plan | None = None,
+    check: bool | None = None,
+) -> Iterator[Recording]:
+    """Records `model(*args, **kwargs)`.
+
+    Args:
+        inputs: From `signature.describe_inputs`. All other arguments are constants.
+        modules: Whose parameters and buffers are named, by prefix. By default the model's.
+        plan: The state to make inputs and outputs, from an earlier recording.
+        check: Whether to call the witness. By default the option says.
+    """
+    modules = modules_of(model) if modules is None else modules
+    for module in (each for root in modules.values() for each in root.modules()):
+        if is_uninitialised(module):
+            raise _C.ExportError(
+                f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
+                "Call the model once before the export."
+            )
+    job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
+    check = settings().check if check is None else check
+    examples, lessons = _examples(job, kwargs) if check else [], Lessons()
+    with lock:
+        while True:
+            with contextlib.ExitStack() as stack:
+                try:
+                    with environment.quiet():
+                        recording = stack.enter_context(record_once(job, lessons, output_names))
+                except RecordAgain:
+                    continue
+                except (_C.ExportError, MemoryError):
+                    raise
+                except Exception as error:
+                    failure = error
+                else:
+                    witness = Witness(
+                        recording.program,
+                        recording.output_names,
+                        recording.result,
+                        recording.dtypes,
+                    )
+                    try:
+                        if check:
+                            witness.check(job, examples)
+                    except Contradiction as contradiction:
+                        failure = contradiction
+                    else:
+                        recording.checked = witness.passed
+                        yield recording
+                        return
+            if not isinstance(failure, Contradiction):
+                if not _is_in_order(job):
+                    job.layout = torch.preserve_format
+                    continue
+                run_plainly(job)  # Raises the model's own error, if that is what it is.
+            if _convert_questions(lessons, failure):
+                continue
+            if isinstance(failure, Contradiction):
+                raise explain(failure, job, lessons)
+            raise _not_followed(failure) from failure

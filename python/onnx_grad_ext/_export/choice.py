@@ -1,0 +1,108 @@
+"""Who exports a model: PyTorch's own exporter, or this package.
+
+A plain run with tripwires decides, and is undone. PyTorch's exporter then gets an ordinary model
+with nothing hooked. Only where that run leaves a doubt does the exporter itself run with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _C, _compat
+from .._options import settings
+from .._record import environment, origin, script
+from .._record.patches import Patches
+from .._record.snapshot import Snapshot, is_uninitialised
+from .._record.tensors import fresh_copy
+from .._record.tripwires import Attempt, Reroute, armed
+from . import hooks
+from .capture import modules_of
+from .request import Request
+from .signature import check_nesting
+
+
+def _modules(request: Request) -> list[torch.nn.Module]:
+    return [module for root in modules_of(request.model).values() for module in root.modules()]
+
+
+@contextlib.contextmanager
+def _watched(request: Request) -> Iterator[Snapshot]:
+    given = request.given["args"], request.given["dynamic_axes"]
+    with (
+        Snapshot(request.model, request.kwargs, *given, _compat.global_module_hooks()) as snapshot,
+        contextlib.closing(_C.Observer(False, snapshot.meet, None)),
+        Patches() as patches,
+    ):
+        hooks.trip(patches)
+        yield snapshot
+
+
+def _run_plainly(request: Request, attempt: Attempt) -> None:
+    roots = modules_of(request.model).values()
+    weights = [x for root in roots for x in (*root.parameters(), *root.buffers())]
+    with _watched(request) as snapshot, request.mode():
+        attempt.journal = snapshot.journal
+        try:
+            before = list(map(_compat.version_and_memory, weights))
+            given = (request.args, request.kwargs)
+            args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, fresh_copy, given)
+            with environment.exporting(), environment.quiet(), armed(attempt):
+                origin.call_model(request.model, args, kwargs)
+            # PyTorch's exporters do not see a write through `.data`.
+            for weight, (version, memory) in zip(weights, before, strict=True):
+                version_now, memory_now = _compat.version_and_memory(weight)
+                is_written = snapshot.journal.was_written(weight) or memory_now != memory
+                attempt.tripped |= is_written and version is not None and version_now == version
+        finally:
+            snapshot.restore()
+
+
+def _try_stock(
+    request: Request, stock: Callable[[], Any], attempt: Attempt, else_ours: bool
+) -> Any:
+    result, level = None, logging.root.manager.disable
+    with _watched(request) as snapshot:
+        try:
+            logging.disable(logging.CRITICAL)
+            mode = request.mode() if request.legacy else contextlib.nullcontext()
+            with environment.holding_output() as output, mode, armed(attempt):
+                result = stock()
+        except Exception:
+            snapshot.restore()
+            if not else_ours:
+                raise
+            raise Reroute from None
+        finally:
+            logging.disable(level)
+        if attempt.tripped:
+            snapshot.restore()
+            raise Reroute
+    for stream, text in output:
+        stream.write(text)
+    return result
+
+
+def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
+    """PyTorch's own result. Raises Reroute, with all undone, if the model needs this package."""
+    if settings().state == "io" or settings().portable or script.needs_us(request.model):
+        raise Reroute
+    check_nesting((request.args, request.kwargs))
+    modules = _modules(request)
+    plain, second = (Attempt(None, request.legacy, set(map(id, modules))) for _ in range(2))
+    # A first call gives a lazy module its weights, which cannot be undone.
+    has_run = not any(map(is_uninitialised, modules))
+    try:
+        if has_run:
+            _run_plainly(request, plain)
+    except Exception:
+        has_run = False
+    if plain.tripped:
+        raise Reroute
+    if has_run and not plain.doubtful:
+        return stock()
+    return _try_stock(request, stock, second, else_ours=plain.doubtful)

@@ -1,0 +1,59 @@
+"""The one warning of an export, which says what the graph leaves out or assumes."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+
+from .recording import Recording
+
+_MOST_LISTED = 5
+
+
+def _short(location: str) -> str:
+    places = [line.strip().partition(" in ")[0] for line in location.splitlines()]
+    return " in ".join(map(os.path.basename, places)) or "the model's call"
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = len(items) - _MOST_LISTED
+    return "; ".join(items[:_MOST_LISTED]) + (f"; and {more} more" if more > 0 else "")
+
+
+def about_guards(recording: Recording) -> list[str]:
+    messages = []
+    by_line = {guard.location: guard.text for guard in reversed(recording.guards)}
+    if by_line:
+        conditions = [f"{text} ({_short(line)})" for line, text in reversed(by_line.items())]
+        messages.append(
+            f"the graph keeps the example's way, and fails at run time unless {_listed(conditions)}."
+        )
+    if recording.handled_lines:
+        messages.append(
+            f"the model would catch an error at {_listed(list(map(_short, recording.handled_lines)))}"
+            ", where the graph has no handler and fails at run time."
+        )
+    return messages
+
+
+def about_state(recording: Recording) -> list[str]:
+    messages = []
+    if recording.dropped:
+        messages.append(
+            f"forward changes {', '.join(recording.dropped)}, and the file drops that update. To "
+            "make them inputs and outputs, export under onnx_grad_ext.options(state='io')."
+        )
+    if stale := [name for name in recording.program.weight_names if name.endswith(".grad")]:
+        messages.append(
+            f"{', '.join(stale)} held a gradient before the export, and the file adds to it as "
+            "forward would. Call zero_grad() first if that is not meant."
+        )
+    return messages
+
+
+def warn(messages: Sequence[str]) -> None:
+    if messages:
+        # It belongs to no line of source, so Python prints it as one line.
+        text = "onnx_grad_ext: " + " Also, ".join(messages)
+        warnings.warn_explicit(text, UserWarning, "<export>", 1, "onnx_grad_ext")

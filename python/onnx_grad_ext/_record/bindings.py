@@ -1,0 +1,175 @@
+"""Calls one of PyTorch's bindings, and tells the recorder which arguments are dynamic numbers.
+
+csrc/frontends/eager/rehearsal.h shows how those are found.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from types import MethodDescriptorType, MethodWrapperType
+from typing import Any
+
+import torch
+
+from .. import _C, _compat
+from .._control import escapes
+from .._control.handlers import would_catch
+from . import numbers, origin, session
+from .numbers import Power, Truth, is_number
+from .patches import Function, paused, refuse
+
+#: These take a bool as they take a tensor.
+_ARITHMETIC = frozenset(
+    form.format(name)
+    for name in "add sub mul div eq ne and or xor where masked_fill fill".split()
+    for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+)
+#: Where eager raises for a matrix, the file has NaNs or infinities.
+_FACTORISATIONS = frozenset(
+    "cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_lu_factor".split()
+)
+_ERRORS = (torch.linalg.LinAlgError, IndexError)
+_CONTAINERS = (tuple, list, torch.Size)
+
+
+def replacing(function: Function, tree: Any) -> Any:
+    """Applies a function to the dynamic numbers in arguments."""
+    if is_number(tree):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [replacing(function, item) for item in tree]
+        if type(tree) in _CONTAINERS:
+            return type(tree)(items)
+        return items if isinstance(tree, list) else tuple(items)
+    if type(tree) is slice:
+        return slice(*replacing(function, (tree.start, tree.stop, tree.step)))
+    if type(tree) is dict:
+        return {key: replacing(function, value) for key, value in tree.items()}
+    return tree
+
+
+def _holds_number(values: Any) -> bool:
+    for value in values:
+        if type(value) is slice:
+            value = (value.start, value.stop, value.step)
+        if type(value) in numbers.TYPES or (isinstance(value, tuple | list) and _holds_number(value)):
+            return True
+    return False
+
+
+def _leaves(values: Any, found: list[Any]) -> list[Any]:
+    for value in values:
+        if isinstance(value, tuple | list):
+            _leaves(value, found)
+        elif type(value) in numbers.TYPES or isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
+
+
+def call_with_examples(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    if _holds_number((*args, *kwargs.values())):
+        args, kwargs = replacing(numbers.example_of, (args, dict(kwargs)))
+    return func(*args, **kwargs)
+
+
+def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    if type(func) is MethodWrapperType:  # A property.
+        return func(*args, **kwargs)
+    leaves = _leaves((*args, *kwargs.values()), [])
+    others = leaves[1:] if type(func) is MethodDescriptorType else leaves
+    scalars = [x for x in others if is_number(x) or (x.numel() == 1 and not escapes.is_fixed(x))]
+    try:
+        result = (
+            _call_with(func, args, kwargs, scalars, leaves) if scalars else func(*args, **kwargs)
+        )
+    except (RuntimeError, IndexError, ValueError) as error:
+        if not isinstance(error, _C.ExportError) and would_catch(type(error)):
+            _keep_failure(func, args, kwargs, leaves, error)
+        raise
+    if isinstance(result, torch.Tensor | tuple) and would_catch(*_ERRORS, if_unknown=False):
+        _note_handler(func, leaves, result)
+    return result
+
+
+def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leaves: Any) -> Any:
+    is_arithmetic = getattr(func, "__name__", "") in _ARITHMETIC
+    among_floats = any(not is_number(x) and x.is_floating_point() for x in leaves)
+
+    def prepared(x: Any) -> Any:
+        if type(x) is Truth:
+            return x.tensor if is_arithmetic else bool(x)
+        if type(x) is Power and among_floats and is_arithmetic:
+            return numbers.Real(x.inexact, float(x.example))
+        return x
+
+    args, kwargs = replacing(prepared, (args, dict(kwargs)))
+    given = {id(x): x for x in _leaves((*args, *kwargs.values()), []) if is_number(x)}
+    given.update({id(x): x for x in scalars if not is_number(x)})
+    places = {key: place for place, key in enumerate(given)}
+    tensors = [x.tensor if is_number(x) else x for x in given.values()]
+
+    def mark(x: Any) -> Any:
+        return _C.mark_for(places[id(x)]) + (0.5 if x.kind is float else 0)
+
+    def rehearse() -> None:
+        marked, named = replacing(mark, (args, kwargs))
+        with contextlib.suppress(Exception):
+            func(*marked, **named)
+
+    arrived, read = _C.rehearse(tensors, rehearse)
+    try:
+        result = call_with_examples(func, args, kwargs)
+    finally:
+        never_came = _C.withdraw()
+    for x, has_arrived, was_read in zip(given.values(), arrived, read, strict=True):
+        if (never_came or not has_arrived) and (was_read or is_number(x)):
+            _keep(x if is_number(x) else numbers.item(x))
+    return result
+
+
+def _keep(x: Any) -> None:
+    if is_number(x) and escapes.matters(x.tensor):
+        escapes.keep(x.tensor, x.example)
+
+
+def _fails_without_data(func: Function, args: Any, kwargs: Any) -> bool:
+    examples = replacing(numbers.example_of, (args, dict(kwargs)))
+    with paused():
+        args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), examples)
+        try:
+            func(*args, **kwargs)
+        except Exception:
+            return True
+    return False
+
+
+def _keep_failure(func: Function, args: Any, kwargs: Any, leaves: Any, error: Exception) -> None:
+    """The model goes on after an error, which is a branch on whatever has caused it."""
+    name = getattr(func, "__name__", "")
+    if name == "view" and "stride" in str(error):
+        return  # The layout, which the graph does not have.
+    tensors = [x for x in leaves if not is_number(x)]
+    if not all(map(escapes.is_fixed, tensors)) and not _fails_without_data(func, args, kwargs):
+        refuse(
+            f"torch.{name.replace('linalg_', 'linalg.')}",
+            "it raises for the example's values, and the file would keep the handler's way",
+            "Export with an example for which it does not raise.",
+        )
+    for x in leaves:
+        for each in [x] if is_number(x) else _C.sizes(x):
+            _keep(numbers.number(*each) if type(each) is tuple else each)
+
+
+def _note_handler(func: Function, leaves: list[Any], result: Any) -> None:
+    """The file has no handlers, so it must fail where the model would take one."""
+    name = getattr(func, "__name__", "")
+    if name in _FACTORISATIONS:
+        first = result if isinstance(result, torch.Tensor) else result[0]
+        escapes.assume(first.detach().isfinite().all(), True, "the matrix can be factorised")
+    elif any(is_number(x) or not _C.has_fixed_sizes(x) or _is_index(x) for x in leaves):
+        session.current().handled_lines.setdefault(origin.location())
+
+
+def _is_index(x: torch.Tensor) -> bool:
+    return x.dtype == torch.int64 and not escapes.is_fixed(x)

@@ -1,0 +1,108 @@
+"""Puts Python's containers back as they were, less what other threads have added meanwhile."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import inspect
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from .. import _C
+
+Undo = Callable[[], object]
+CACHED = type(functools.cache(len))
+
+
+def _same(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+
+
+class Containers:
+    def __init__(self) -> None:
+        self._saved: set[int] = set()
+        #: For each saved container that another thread uses, the items that it has appended.
+        self._foreign: dict[int, list[Any]] = {}
+        self._appending: set[int] = set()
+        self._met: set[CodeType] = set()
+
+    @contextlib.contextmanager
+    def watching_threads(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if threading.active_count() > 1:
+                _C.profile_other_threads(self._on_event)
+                stack.callback(_C.profile_other_threads, None)
+            yield
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if frame.f_code not in self._met and self._saved:
+            # `table[key] = value` is no call, so go by the dicts that the code can name.
+            self._met.add(frame.f_code)
+            names = frame.f_code.co_names
+            values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
+            values += [inspect.getattr_static(x, name, None) for x in values for name in names]
+            for value in values:
+                if isinstance(value, dict):
+                    self._foreign.setdefault(id(value), [])
+        container = getattr(function, "__self__", None) if event.startswith("c_") else None
+        if id(container) in self._saved:
+            items = self._foreign.setdefault(id(container), [])
+            if function.__name__ == "append" and event == "c_call":
+                self._appending.add(id(container))
+            elif function.__name__ == "append":
+                items.append(container[-1])  # type: ignore[index]
+                self._appending.discard(id(container))
+            elif function.__name__ == "extend":
+                self._appending.add(id(container))
+
+    def save(self, container: Any) -> Undo:
+        self._saved.add(id(container))
+        if isinstance(container, dict):
+            return functools.partial(self._restore_dict, container, list(dict.items(container)))
+        return functools.partial(self._restore_items, container, list(container))
+
+    def _restore_dict(self, container: Any, entries: list[tuple[Any, Any]]) -> None:
+        keys = [key for key, _ in entries]
+        if _same(list(container), keys) or id(container) in self._foreign:
+            for key, value in entries:
+                if dict.get(container, key, container) is not value:
+                    container[key] = value
+            return
+        container.clear()
+        for key, value in entries:
+            container[key] = value
+
+    def _restore_items(self, container: Any, items: list[Any]) -> None:
+        now = list(container)
+        if id(container) not in self._foreign:
+            if not _same(now, items):
+                container.clear()
+                (container.update if isinstance(container, set) else container.extend)(items)
+        elif isinstance(container, list | deque) and _same(now[: len(items)], items):
+            last = len(now) - (id(container) in self._appending)
+            theirs = list(map(id, self._foreign[id(container)]))
+            for i in reversed(range(len(items), last)):
+                if id(now[i]) in theirs:
+                    theirs.remove(id(now[i]))
+                else:
+                    del container[i]
+
+
+def save_cache(function: Any) -> Undo:
+    """For functools.lru_cache, whose dict only the garbage collector knows."""
+    own = vars(function)
+    table = [x for x in gc.get_referents(function) if type(x) is dict and x is not own][-1]
+    keys = list(table)
+
+    def restore() -> None:
+        if not keys:
+            function.cache_clear()
+        known = set(map(id, keys))
+        for key in [key for key in table if id(key) not in known]:
+            del table[key]
+
+    return restore

@@ -1,0 +1,74 @@
+"""What every run of the model during an export has in common, recorded or plain."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .patches import Patches
+
+
+def _set(patches: Patches, owner: Any, name: str, value: Any) -> None:
+    patches.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def exporting() -> Iterator[None]:
+    with Patches() as patches:
+        _set(patches, *_compat.IS_EXPORTING, True)
+        # The fast path gives other values than the ordinary one where a sequence is padded.
+        attention = torch.backends.mha
+        patches.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        if torch.cuda.is_initialized():
+            # TensorFloat-32 would blur the comparison with the graph.
+            _set(patches, torch.backends.cuda.matmul, "fp32_precision", "ieee")
+            # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second one.
+            patches.enter_context(_compat.without_cudnn())
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+class _Held:
+    """A stream that holds back what one thread writes."""
+
+    def __init__(self, stream: Any, held: list[tuple[Any, str]]) -> None:
+        self._stream, self._held = stream, held
+        self.thread: int | None = threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        if threading.get_ident() != self.thread:
+            return self._stream.write(text)
+        self._held.append((self._stream, text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def holding_output() -> Iterator[list[tuple[Any, str]]]:
+    """Yields what this thread prints in the block, each piece with the stream that it was for."""
+    held: list[tuple[Any, str]] = []
+    with Patches() as patches:
+        for name in ("stdout", "stderr"):
+            stream = _Held(getattr(sys, name), held)
+            _set(patches, sys, name, stream)
+            patches.callback(setattr, stream, "thread", None)  # A logger may have kept it.
+        yield held
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """The model runs several times, and should be heard once."""
+    with holding_output(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

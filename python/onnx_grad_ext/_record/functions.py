@@ -1,0 +1,156 @@
+"""Python's functions of numbers, for numbers that only run time knows."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import numbers
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from .. import _C, _compat
+from .numbers import Whole, compute, is_number, item, small
+from .patches import Function, Patches
+
+
+def _scalar(value: Any) -> Any:
+    """The number in a tensor or an array with one element. Any other value is left alone."""
+    if is_number(value):
+        return value
+    tensor = value if isinstance(value, torch.Tensor) else getattr(type(value), "source_tensor", 0)
+    if isinstance(tensor, property) and not isinstance(value, list):
+        tensor = value.source_tensor
+    with _compat.no_torch_function():
+        return item(tensor) if isinstance(tensor, torch.Tensor) and tensor.numel() == 1 else value
+
+
+def _on_numbers(original: Function, function: Function, *counts: int) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        values = [_scalar(each) for each in args] if len(args) in counts and not kwargs else []
+        if any(map(is_number, values)) and all(isinstance(x, numbers.Real) for x in values):
+            return function(*values)
+        return original(*args, **kwargs)
+
+    return call
+
+
+def to_float(x: Any) -> Any:
+    return x if isinstance(x, float) else compute(float, torch.clone, x)
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    if base is None:
+        return small(compute(math.log, torch.log, x, raises=ValueError))
+    return small(compute(math.log, lambda a, b: a.log() / b.log(), x, base, raises=ValueError))
+
+
+def _isqrt(n: torch.Tensor) -> torch.Tensor:
+    root = n.double().sqrt().long()
+    return root - (root * root > n).long()
+
+
+def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    a, b = _scalar(a), _scalar(b)
+    if not is_number(a) and not is_number(b):
+        return math.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
+    allowed = max(rel_tol * max(abs(a), abs(b)), abs_tol)
+    return (a == b) | ((abs(a - b) <= allowed) & (abs(a - b) < math.inf))
+
+
+def _type(value: Any, /, *more: Any, **options: Any) -> Any:
+    return value.kind if is_number(value) else type(value, *more, **options)
+
+
+def _in_torch(name: str, function: Function, count: int = 1) -> tuple[Function, Function]:
+    original = getattr(math, name)
+    raises = OverflowError if name in ("exp", "expm1", "sinh", "cosh") else ValueError
+    errors = None if name.startswith("is") else raises
+
+    def call(*values: Any) -> Any:
+        result = compute(original, function, *values, raises=errors)
+        return small(result) if name.startswith("log") else result
+
+    return original, _on_numbers(original, call, count)
+
+
+_SAME_NAME = """acos acosh asin asinh atan atanh cos cosh erf erfc exp expm1 isfinite isinf isnan
+lgamma log10 log1p log2 sin sinh sqrt tan tanh""".split()
+
+#: What converted code calls instead.
+REPLACED: dict[Any, Function] = {
+    **dict(_in_torch(name, getattr(torch, name)) for name in _SAME_NAME),
+    **dict(
+        _in_torch(name, getattr(torch, name), 2)
+        for name in ("atan2", "copysign", "fmod", "hypot", "pow")
+    ),
+    **dict(
+        _in_torch(name, function)
+        for name, function in (
+            ("fabs", torch.abs),
+            ("degrees", torch.rad2deg),
+            ("radians", torch.deg2rad),
+            ("isqrt", _isqrt),
+        )
+    ),
+    **{each: _on_numbers(each, each, 1) for each in (math.floor, math.ceil, math.trunc)},
+    math.log: _on_numbers(math.log, _log, 1, 2),
+    math.isclose: _is_close,
+    int: _on_numbers(int, math.trunc, 1),
+    float: _on_numbers(float, to_float, 1),
+    bool: _on_numbers(bool, lambda x: x != 0, 1),
+    type: _type,
+}
+
+
+def extreme(a: Any, b: Any, *, largest: bool) -> Any:
+    """As in Python, the first stays unless the second beats it."""
+
+    def choose(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return torch.maximum(x, y) if largest else torch.minimum(x, y)
+        return torch.where(y > x if largest else y < x, y, x)
+
+    def in_python(x: Any, y: Any) -> Any:
+        best = y if (y > x if largest else y < x) else x
+        return float(best) if float in (type(x), type(y)) else best
+
+    result = compute(in_python, choose, a, b)
+    return small(result) if all(not is_number(x) or x.is_small for x in (a, b)) else result
+
+
+def _extreme(largest: bool) -> Function:
+    def choose(original: Function, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not args:
+            return original(*args, **kwargs)
+        source = getattr(args[0], "source_tensor", None) if len(args) == 1 else None
+        if source is not None and source.dim() == 1:
+            return item(source.max() if largest else source.min())
+        values = args if len(args) > 1 else tuple(args[0])
+        if any(map(is_number, values)):
+            values = tuple(x if isinstance(x, torch.Tensor) else _scalar(x) for x in values)
+            if all(isinstance(x, numbers.Real) for x in values):
+                return functools.reduce(functools.partial(extreme, largest=largest), values)
+        return original(values)
+
+    return choose
+
+
+def _length(original: Function) -> Function:
+    def length(value: Any, /) -> Any:
+        method = getattr(type(value), "__len__", None)
+        if type(method) is FunctionType and _C.listening():
+            count = method(value)
+            return count if type(count) is Whole else original(range(count))
+        return original(value)
+
+    return length
+
+
+def install(patches: Patches) -> None:
+    """These are too common to record twice for, and `max` would be a branch."""
+    patches.wrap(builtins, "len", _length)
+    patches.while_listening(builtins, "max", _extreme(largest=True))
+    patches.while_listening(builtins, "min", _extreme(largest=False))

@@ -1,0 +1,149 @@
+"""Evaluates the graph beside plain runs: on the example, on a probe, and on the user's examples."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._compat import pytree
+from .._record import environment
+from .plain import Job, Run, TooLong, run_plainly
+from .probes import probes_for
+
+
+@dataclasses.dataclass
+class Contradiction(Exception):  # noqa: N818 (the export makes its error from this)
+    #: The call for which the graph is wrong.
+    job: Job
+    where: str
+    problem: str
+    #: Of the node that gives the output, if one is to blame.
+    line: str = ""
+
+
+class _Unfit(Exception):  # noqa: N818
+    """A run-time check of the graph fails."""
+
+
+def _sizes(job: Job) -> str:
+    shapes = {
+        each.name: list(x.shape)
+        for each, x in zip(job.inputs, job.values, strict=True)
+        if each.dynamic
+    }
+    return "".join(f", with '{name}' of sizes {sizes}" for name, sizes in list(shapes.items())[:2])
+
+
+def _is_finite(run: Run) -> bool:
+    leaves = [
+        x
+        for x in pytree.tree_leaves((run.result, run.state))
+        if isinstance(x, torch.Tensor | float)
+    ]
+    return all(torch.as_tensor(x).isfinite().all() for x in leaves)
+
+
+class Witness:
+    """It is only valid while the recorder that made the program lives."""
+
+    def __init__(
+        self, program: _C.Program, names: Sequence[str], result: Any, outputs: Sequence[Any]
+    ) -> None:
+        """`outputs` has the dtype for each leaf of the recording's result, or None to skip it."""
+        self._program, self._names, self._outputs = program, names, outputs
+        self._structure = pytree.tree_structure(result)
+        #: The graph's inputs, for each call that it has passed.
+        self.passed: list[list[torch.Tensor]] = []
+
+    def _expected(self, run: Run) -> list[torch.Tensor] | None:
+        try:
+            leaves = self._structure.flatten_up_to(run.result)
+            pairs = [
+                (x, dtype)
+                for x, dtype in zip(leaves, self._outputs, strict=True)
+                if dtype or isinstance(x, torch.Tensor)
+            ]
+            found = [
+                x if isinstance(x, torch.Tensor) else torch.as_tensor(x, dtype=dtype)
+                for x, dtype in pairs
+            ]
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        same = all(x.dtype == dtype for x, (_, dtype) in zip(found, pairs, strict=True))
+        return found + run.state if same else None
+
+    def _compare(self, job: Job, run: Run, where: str, at_example: bool = False) -> None:
+        _C.roll_back()  # The run may have moved the memory of a weight.
+        expected = self._expected(run)
+        if expected is None:
+            raise Contradiction(
+                job, where, "the graph's outputs differ from eager PyTorch's in number or dtype"
+            )
+        inputs = _C.example_inputs()
+        for i, value in enumerate(job.values):
+            inputs[i] = torch.as_tensor(value, dtype=inputs[i].dtype).detach()
+        try:
+            found = _C.find_mismatch(self._program, inputs, expected, run.draws, at_example)
+        except _C.ExportError as error:
+            if at_example:
+                raise
+            raise Contradiction(
+                job, where, f"the graph fails ({str(error).splitlines()[0]})"
+            ) from None
+        if found is None:
+            raise _Unfit
+        if found:
+            output, extent = found
+            problem = (
+                f"the graph's output '{self._names[output]}' differs from eager PyTorch's {extent}"
+            )
+            raise Contradiction(job, where, problem, _C.line_of_output(self._program, output))
+        self.passed.append(inputs)
+
+    def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
+        """Whether the probe is a valid input."""
+        try:
+            with environment.quiet():
+                run = run_plainly(job, like=example)
+        except (Exception, TooLong):
+            _C.roll_back()
+            return False
+        if is_finite and not _is_finite(run):
+            _C.roll_back()
+            return False
+        try:
+            self._compare(job, run, f"on other values than the example's{_sizes(job)}")
+        except _Unfit:
+            return False
+        return True
+
+    def _probes(self, job: Job, example: Run, is_finite: bool) -> None:
+        for probe in probes_for(job):
+            try:
+                if self._probe(probe.of(job, 0), example, is_finite):
+                    return
+            except Contradiction:
+                # One probe may lie on a kink by chance. A second that differs raises.
+                if not any([self._probe(probe.of(job, k), example, is_finite) for k in (1, 2, 3)]):
+                    raise
+                return
+
+    def check(self, job: Job, examples: Sequence[Job]) -> None:
+        """Raises a Contradiction, or the model's own error."""
+        run = run_plainly(job)
+        self._compare(job, run, "on the example", at_example=True)
+        is_finite = _is_finite(run)
+        run.result = run.state = []
+        self._probes(job, run, is_finite)
+        for number, each in enumerate(examples):
+            where = f"on examples[{number}]"
+            with environment.quiet():
+                other = run_plainly(each)
+            try:
+                self._compare(each, other, where)
+            except _Unfit:
+                raise Contradiction(each, where, "a run-time check of the graph fails") from None

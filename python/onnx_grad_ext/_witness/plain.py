@@ -1,0 +1,117 @@
+"""One call of a model, and a plain run of it that leaves no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._compat import pytree
+from .._export.signature import Input
+from .._record import environment, generators, origin
+from .._record.snapshot import undone
+from .._record.state import Plan, State
+
+Log = Callable[[torch.Tensor], None]
+
+
+@dataclasses.dataclass
+class Job:
+    model: Any
+    #: Of (args, kwargs).
+    leaves: list[Any]
+    structure: Any
+    inputs: Sequence[Input]
+    modules: Mapping[str, torch.nn.Module]
+    plan: Plan | None
+    #: A file's inputs lie in memory in order, whatever the example does.
+    layout: torch.memory_format = torch.contiguous_format
+
+    def roots(self) -> tuple[Any, ...]:
+        return self.model, self.leaves[:], list(self.modules.values())
+
+    def copy_of(self, value: Any) -> Any:
+        """For the model, which is free to change its inputs."""
+        if not isinstance(value, torch.Tensor):
+            return value
+        layout = self.layout if value.layout == torch.strided else torch.preserve_format
+        return value.detach().clone(memory_format=layout).requires_grad_(value.requires_grad)
+
+    def with_inputs(self, values: Sequence[Any]) -> Job:
+        given = {each.position: value for each, value in zip(self.inputs, values, strict=True)}
+        leaves = [given.get(position, leaf) for position, leaf in enumerate(self.leaves)]
+        return dataclasses.replace(self, leaves=leaves)
+
+    @property
+    def values(self) -> list[Any]:
+        return [self.leaves[each.position] for each in self.inputs]
+
+
+@dataclasses.dataclass
+class Run:
+    #: What the model returned, with copies of its tensors.
+    result: Any
+    #: The state that the plan carries.
+    state: list[torch.Tensor]
+    draws: _C.Draws
+    calls: int
+    seconds: float
+
+
+class TooLong(BaseException):
+    """Ends a run on an input for which the model may never end."""
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    thread, lock, is_over = ctypes.c_ulong(threading.get_ident()), threading.Lock(), False
+
+    def interrupt() -> None:
+        with lock:
+            if not is_over:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TooLong))
+
+    timer = threading.Timer(seconds, interrupt)
+    timer.start()
+    try:
+        yield
+    finally:
+        with lock:
+            is_over = True
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, None)
+        timer.cancel()
+        timer.join()
+
+
+def _kept(leaf: Any) -> Any:
+    return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) -> Run:
+    """With `like`, the run is ended if it takes several times as much as that one."""
+    with undone(*job.roots()) as snapshot, environment.exporting():
+        if job.plan is not None:
+            job.plan.create_optimizer_state()
+        given = job.with_inputs([job.copy_of(value) for value in job.values])
+        args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
+        generators.scramble(snapshot.generators, turn=1)
+        start = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            observer = stack.enter_context(
+                contextlib.closing(_C.Observer(True, snapshot.meet, log))
+            )
+            if like is not None:
+                observer.limit_calls(8 * like.calls + 1000)
+                stack.enter_context(_deadline(16 * like.seconds + 2))
+            result = origin.call_model(job.model, args, kwargs)
+            draws, calls = observer.draws(), observer.call_count()
+        state = State(job.modules, snapshot.optimizers).tensors() if job.plan else {}
+        carried = [_kept(state[name]) for name in (job.plan.names if job.plan else ())]
+        return Run(pytree.tree_map(_kept, result), carried, draws, calls, time.monotonic() - start)

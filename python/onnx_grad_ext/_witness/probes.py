@@ -1,0 +1,59 @@
+"""Further inputs, made from the example: other values, and other sizes along the dynamic axes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .plain import Job
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    size: Callable[[int], int]
+    #: A bold probe moves floats by about their own size. A gentle one keeps signs and zeros.
+    is_bold: bool
+
+    def of(self, job: Job, seed: int) -> Job:
+        noise = torch.Generator().manual_seed(seed)
+        pairs = zip(job.inputs, job.values, strict=True)
+        return job.with_inputs([self._changed(x, each.dynamic, noise) for each, x in pairs])
+
+    def _changed(self, value: Any, axes: Any, noise: torch.Generator) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value * 1.0625 if isinstance(value, float) else value + self.is_bold
+        x = value.detach()
+        for axis in axes:
+            count = x.size(axis)
+            if count > 0:
+                # Slices are repeated in place, so that what is sorted stays so.
+                size = self.size(count)
+                x = x.index_select(axis, torch.arange(size, device=x.device) * count // size)
+        if x.is_floating_point() and x.numel() > 0:
+            steps = torch.randn(x.shape, generator=noise, device="cpu").to(x)
+            typical = x.nan_to_num(0, 0, 0).abs().median()
+            reach = (
+                torch.where(typical > 0, typical, 1) if self.is_bold else x.nan_to_num(0, 0, 0) / 32
+            )
+            x = x + reach * steps
+        return x.requires_grad_(value.requires_grad)
+
+
+#: The first that is a valid input is used. Sizes such as 2 * n allow only the third.
+PROBES = (
+    Probe(lambda n: n + 1, is_bold=True),
+    Probe(lambda n: n + 1, is_bold=False),
+    Probe(lambda n: 2 * n, is_bold=False),
+    Probe(lambda n: n, is_bold=True),
+    Probe(lambda n: n, is_bold=False),
+)
+
+
+def probes_for(job: Job) -> tuple[Probe, ...]:
+    if any(each.dynamic for each in job.inputs):
+        return PROBES
+    moves = any(not isinstance(x, torch.Tensor) or x.is_floating_point() for x in job.values)
+    return PROBES[-2:] if moves else ()
