@@ -54,6 +54,16 @@ Expr softplusWithThreshold(Expr x, const Call& c) {
   return where(x * beta > c["threshold"], x, smooth);
 }
 
+/// As in PyTorch, the second derivative is NaN where exp(x) overflows.
+Expr mish(Expr x) {
+  return withSlope(x * tanh(softplus(x)), x, [](Expr x, Expr) {
+    const Expr smooth =
+        withSlope(softplus(x), x, [](Expr x, Expr) { return exp(x) / (1 + exp(x)); });
+    const Expr gate = tanh(smooth);
+    return gate + x * sigmoid(x) * (1 - square(gate));
+  });
+}
+
 Expr tanhGelu(Expr x) {
   constexpr double kLinear = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = kLinear * 0.044715;
@@ -116,7 +126,7 @@ void addSmoothActivations(OpTable& ops) {
   ops.add("log_sigmoid", [](const Call& c) { return -softplus(-c.at(0)); });
   ops.add("softplus", realFunction(softplusWithThreshold));
   ops.add("silu", realFunction(silu));
-  ops.add("mish", realFunction([](Expr x) { return x * tanh(softplus(x)); }));
+  ops.add("mish", realFunction(mish));
   ops.add("gelu", realFunction([](Expr x, const Call& c) {
             return c.text("approximate") == "tanh" ? tanhGelu(x) : gelu(x);
           }));

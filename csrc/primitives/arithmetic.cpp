@@ -56,7 +56,7 @@ Exprs foldDivide(const Node& n) {
   if (isAll(n[1], 1)) return spread(n, n[0]);
   if (isAll(n[1], -1)) return spread(n, -n[0]);
   if (divisorCanTrap(n)) return {};
-  if (onSizes(n) && provablyAtLeast(n[0], 0) && provablyAtLeast(n[1], 0)) {
+  if (onSizes(n) && !mayWrap(n[0]) && provablyAtLeast(n[0], 0) && provablyAtLeast(n[1], 0)) {
     return {divideSizes(n[0], n[1])};
   }
   return foldBinary(
@@ -65,7 +65,7 @@ Exprs foldDivide(const Node& n) {
 
 Exprs foldRemainder(const Node& n) {
   if (divisorCanTrap(n)) return {};
-  if (onSizes(n)) return {n[0] - n[1] * divideSizes(n[0], n[1])};
+  if (onSizes(n) && !mayWrap(n[0])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
   return foldBinary(n, nullptr, [](int64_t a, int64_t b) {
     return a % b != 0 && (a % b < 0) != (b < 0) ? a % b + b : a % b;
   });

@@ -111,7 +111,10 @@ def test_long_sums_do_not_drift(name):
     function, rest = LONG_SUMS[name]
     runtime = session(export_values(function, (torch.rand(6, *rest),), ROWS))
     x = torch.full((1_000_000, *rest), 0.3)
-    assert_close(run(runtime, (x,))[0], function(x.double()).float())
+    exact = function(x.double()).float()
+    # Eager's own softmax is off by 3e-4 here.
+    eagers_error = ((function(x) - exact).abs().max() / exact.abs().max()).item()
+    assert_close(run(runtime, (x,))[0], exact, min(max(1e-4, 1.1 * eagers_error), 4e-4))
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -122,7 +122,7 @@ def test_slices_move_ahead_of_products():
         return self.last(x.sin()).tanh()[:, 2:4], (x @ x.T)[:1], x.exp().T[1::3][1:]
 
     proto = check_values(Fn(function, last=nn.Linear(9, 50)), batches(9), ROWS)
-    assert any(n.op_type == "Slice" and n.input[0] == "last.bias" for n in proto.graph.node)
+    assert any(n.op_type == "Slice" and n.input[0] == "model.last.bias" for n in proto.graph.node)
 
 
 def test_zeros_are_not_multiplied_by_weights():
@@ -190,7 +190,8 @@ def test_finite_gradients_are_masked_by_products(activation):
     inputs = [(torch.tensor(each * 512), torch.randn(1536, 4)) for each in labels]
     proto = check(gradient(loss, net=net), inputs)
     kinds = {n.op_type for n in proto.graph.node if n.name.startswith("net.2/grad")}
-    assert "If" in kinds and "Where" not in kinds
+    assert "Where" not in kinds
+    assert kinds == {"Mul"} if activation is nn.LeakyReLU else "If" in kinds
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ const Primitive prim::where_by_product = {
         return isAll(x, 0) ? x : x * oge::cast(keep, x.dtype());
       };
       const auto product = [&] { return Exprs{kept(n[1], n[0]) + kept(n[2], ~n[0])}; };
-      const auto choice = [&] { return Exprs{oge::where(n[0], n[1], n[2])}; };
+      // Unmarked, it would be the node that this one has replaced, outside the branch.
+      const auto choice = [&] { return marked(oge::where(n[0], n[1], n[2]).node(), "exact"); };
       return {out.name(whileFinite({n[1], n[2]}, n.outputs, product, choice).front())};
     },
 };

@@ -130,6 +130,20 @@ def without_cudnn() -> Iterator[None]:
         torch._C._set_cudnn_enabled(before)
 
 
+@contextlib.contextmanager
+def through_the_dispatcher() -> Iterator[None]:
+    """Custom operators may have a shortcut to their Python kernels, which no observer sees."""
+    overloads = [each._opoverload for each in list(torch._library.custom_ops.OPDEFS.values())]
+    shortcuts = [op for op in overloads if getattr(op, "_pyobj_dispatcher", None) is not None]
+    try:
+        for op in shortcuts:
+            op._enable_pyobj_dispatch(False)
+        yield
+    finally:
+        for op in shortcuts:
+            op._enable_pyobj_dispatch(True)
+
+
 # Autograd.
 
 RUN_ENGINE: Target = (torch.autograd, "_engine_run_backward")

@@ -203,12 +203,40 @@ class _Judge:
             return True
         return (rest or [statement])[-1] is self._function.body[-1] and self.has_no_effect(rest)
 
+    def _truth_of(self, node: ast.AST) -> bool | None:
+        """Of a plain bool, or of a comparison with None."""
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            truth = self._truth_of(node.operand)
+            return None if truth is None else not truth
+        if isinstance(node, ast.Compare) and ast.unparse(node).endswith((" is None", " is not None")):
+            value = source.resolve(node.left, self._names)
+            if len(node.ops) == 1 and value is not source.UNKNOWN and not hasattr(type(value), "__get__"):
+                return (value is None) == isinstance(node.ops[0], ast.Is)
+        value = source.resolve(node, self._names)
+        return value if type(value) is bool else None
+
+    def _is_settled_anyway(self, path: Sequence[ast.AST]) -> bool:
+        """As `n > 1 and causal` is, if `causal` is False."""
+        tests = [node.test for node in path if isinstance(node, ast.If | ast.While | ast.IfExp)]
+        last = path[-1].test if isinstance(path[-1], ast.If | ast.While) else None
+        for node in (*path, last):
+            if not isinstance(node, ast.BoolOp) or not self._computes_only([node]):
+                continue
+            truths = [self._truth_of(each) for each in node.values]
+            pairs = zip(node.values, truths, strict=True)
+            are_bools = all(isinstance(each, ast.Compare) or t is not None for each, t in pairs)
+            if isinstance(node.op, ast.Or) in truths and (are_bools or node in tests):
+                return True
+        return False
+
     def allows(self, path: Sequence[ast.AST]) -> bool:
         """Whether a value may differ at the end of this path, and change at most the result."""
         if isinstance(self._function, ast.Lambda):
             return self.has_no_effect(_body(self._function))
         statements = dict(_with_rest(self._function))
         first = next((node for node in reversed(path) if node in statements), None)
+        if self._is_settled_anyway(path):
+            return True
         judged, waiting = set(), [first]
         while first and waiting:
             if not all(self._takes_it(each, statements[each]) for each in waiting):

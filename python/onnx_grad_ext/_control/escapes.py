@@ -12,7 +12,7 @@ import torch
 from .. import _C
 from .._record import origin, session
 from .._record.patches import refuse
-from . import source
+from . import questions, source
 from .checks import is_only_a_check
 
 
@@ -40,6 +40,8 @@ def assume(tensor: torch.Tensor, example: bool | int, reason: str) -> None:
             "it depends on random numbers, and the file would keep the example's",
             "Use torch.where or indexing by a tensor, or script the function.",
         )
+    if (code := questions.asking_code()) is not None:
+        session.current().asking.add(code)
     _C.assume(tensor, example, reason, True)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree
+from .._numpy.array import TracedArray
 from .._options import settings
 from .._record import environment, origin
 from .._record.session import RecordAgain
@@ -69,7 +70,7 @@ def _examples(job: Job, kwargs: Mapping[str, Any]) -> list[Job]:
     return jobs
 
 
-def _convert_questions(lessons: Lessons, error: Exception) -> bool:
+def _convert_type_tests(lessons: Lessons, error: Exception) -> bool:
     """`type(size)` tells the size nothing, so it is only looked for when something has failed."""
     codes = lessons.codes | {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
     asking = {code for code in codes if "type" in code.co_names} - lessons.conversions.done
@@ -85,12 +86,86 @@ def _is_in_order(job: Job) -> bool:
 def _not_followed(error: Exception) -> _C.ExportError:
     places = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     summary = str(error).partition("\n")[0]
+    if TracedArray.__name__ in summary:
+        return _C.ExportError(
+            f"cannot export this NumPy call: compiled code needs a plain array ({summary}).\n"
+            f"  {origin.describe(reversed(places))}\n"
+            "Write this step with PyTorch's operators, or move it out of the exported model."
+        )
     return _C.ExportError(
         "cannot export this model: it works in eager PyTorch, but this line cannot take a value "
         f"that only run time knows ({type(error).__name__}: {summary}).\n"
         f"  {origin.describe(reversed(places))}\nWrite it with PyTorch's operators. For a whole "
         "number, operator.index() gives the example's, with a check at run time."
     )
+
+
+@contextlib.contextmanager
+def _recorded(job: Job, lessons: Lessons, names: Sequence[str] | None) -> Iterator[Recording]:
+    with contextlib.ExitStack() as stack:
+        recording = None
+        while recording is None:
+            with contextlib.suppress(RecordAgain), environment.quiet():
+                recording = stack.enter_context(record_once(job, lessons, names))
+        yield recording
+
+
+def _check(recording: Recording, job: Job, examples: Sequence[Job]) -> None:
+    witness = Witness(recording.program, recording.output_names, recording.result, recording.dtypes)
+    witness.check(job, examples)
+    recording.checked = witness.passed
+
+
+def _with_fewer_guards(
+    stack: contextlib.ExitStack, job: Job, lessons: Lessons, names: Any, examples: Any, most: int
+) -> Recording | None:
+    """A recording in which the guarded functions take their way for exporters, if that is better."""
+    trial = dataclasses.replace(lessons)
+    with contextlib.suppress(Exception):
+        while not trial.asking <= trial.told:
+            trial.told = trial.told | trial.asking
+            with contextlib.ExitStack() as own:
+                recording = own.enter_context(_recorded(job, trial, names))
+                if trial.asking <= trial.told and len(recording.guards) < most:
+                    _check(recording, job, examples or ())
+                    stack.push(own.pop_all())
+                    return recording
+    return None
+
+
+def _attempts(
+    stack: contextlib.ExitStack, job: Job, lessons: Lessons, names: Any, examples: Any
+) -> Recording:
+    """The recording is left open on the stack. Without `examples` there is no witness."""
+    while True:
+        with contextlib.ExitStack() as own:
+            try:
+                recording = own.enter_context(_recorded(job, lessons, names))
+            except (_C.ExportError, MemoryError):
+                raise
+            except Exception as error:
+                failure = error
+            else:
+                try:
+                    guards = len(recording.guards)
+                    better = _with_fewer_guards(own, job, lessons, names, examples, guards)
+                    if better is None and examples is not None:
+                        _check(recording, job, examples)
+                except Contradiction as contradiction:
+                    failure = contradiction
+                else:
+                    stack.push(own.pop_all())
+                    return better or recording
+        if not isinstance(failure, Contradiction):
+            if not _is_in_order(job):
+                job.layout = torch.preserve_format
+                continue
+            run_plainly(job)  # Raises the model's own error, if that is what it is.
+        if _convert_type_tests(lessons, failure):
+            continue
+        if isinstance(failure, Contradiction):
+            raise explain(failure, job, lessons)
+        raise _not_followed(failure) from failure
 
 
 @contextlib.contextmanager
@@ -122,42 +197,7 @@ def capture(
             )
     job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
     check = settings().check if check is None else check
-    examples, lessons = _examples(job, kwargs) if check else [], Lessons()
-    with lock:
-        while True:
-            with contextlib.ExitStack() as stack:
-                try:
-                    with environment.quiet():
-                        recording = stack.enter_context(record_once(job, lessons, output_names))
-                except RecordAgain:
-                    continue
-                except (_C.ExportError, MemoryError):
-                    raise
-                except Exception as error:
-                    failure = error
-                else:
-                    witness = Witness(
-                        recording.program,
-                        recording.output_names,
-                        recording.result,
-                        recording.dtypes,
-                    )
-                    try:
-                        if check:
-                            witness.check(job, examples)
-                    except Contradiction as contradiction:
-                        failure = contradiction
-                    else:
-                        recording.checked = witness.passed
-                        yield recording
-                        return
-            if not isinstance(failure, Contradiction):
-                if not _is_in_order(job):
-                    job.layout = torch.preserve_format
-                    continue
-                run_plainly(job)  # Raises the model's own error, if that is what it is.
-            if _convert_questions(lessons, failure):
-                continue
-            if isinstance(failure, Contradiction):
-                raise explain(failure, job, lessons)
-            raise _not_followed(failure) from failure
+    examples = _examples(job, kwargs) if check else None
+    lessons = Lessons()
+    with lock, contextlib.ExitStack() as stack:
+        yield _attempts(stack, job, lessons, output_names, examples)

@@ -42,7 +42,8 @@ def _watched(request: Request) -> Iterator[Snapshot]:
         yield snapshot
 
 
-def _run_plainly(request: Request, attempt: Attempt) -> None:
+def _run_plainly(request: Request, attempt: Attempt) -> bool:
+    """Whether the model has run without an error."""
     roots = modules_of(request.model).values()
     weights = [x for root in roots for x in (*root.parameters(), *root.buffers())]
     with _watched(request) as snapshot, request.mode():
@@ -58,12 +59,15 @@ def _run_plainly(request: Request, attempt: Attempt) -> None:
                 version_now, memory_now = _compat.version_and_memory(weight)
                 is_written = snapshot.journal.was_written(weight) or memory_now != memory
                 attempt.tripped |= is_written and version is not None and version_now == version
+        except Exception:
+            return False
         finally:
             snapshot.restore()
+    return True
 
 
 def _try_stock(
-    request: Request, stock: Callable[[], Any], attempt: Attempt, else_ours: bool
+    request: Request, stock: Callable[[], Any], attempt: Attempt
 ) -> Any:
     result, level = None, logging.root.manager.disable
     with _watched(request) as snapshot:
@@ -74,9 +78,7 @@ def _try_stock(
                 result = stock()
         except Exception:
             snapshot.restore()
-            if not else_ours:
-                raise
-            raise Reroute from None
+            raise
         finally:
             logging.disable(level)
         if attempt.tripped:
@@ -94,15 +96,18 @@ def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
     check_nesting((request.args, request.kwargs))
     modules = _modules(request)
     plain, second = (Attempt(None, request.legacy, set(map(id, modules))) for _ in range(2))
-    # A first call gives a lazy module its weights, which cannot be undone.
-    has_run = not any(map(is_uninitialised, modules))
-    try:
-        if has_run:
-            _run_plainly(request, plain)
-    except Exception:
-        has_run = False
+    # A first call gives a lazy module its weights, which cannot be undone. So it comes last.
+    is_lazy = any(map(is_uninitialised, modules))
+    has_run = not is_lazy and _run_plainly(request, plain)
     if plain.tripped:
         raise Reroute
     if has_run and not plain.doubtful:
         return stock()
-    return _try_stock(request, stock, second, else_ours=plain.doubtful)
+    try:
+        return _try_stock(request, stock, second)
+    except Exception:
+        if is_lazy:
+            _run_plainly(request, plain)
+        if plain.tripped or plain.doubtful:
+            raise Reroute from None
+        raise

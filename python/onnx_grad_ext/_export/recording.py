@@ -12,6 +12,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree
+from .._control import questions
 from .._control.conversion import Conversions
 from .._numpy import draws
 from .._options import settings
@@ -61,6 +62,9 @@ class Lessons:
     conversions: Conversions = dataclasses.field(default_factory=Conversions)
     #: All the code that the model is known to have.
     codes: set[CodeType] = dataclasses.field(default_factory=set)
+    #: The guarded code that asks whether it is being exported, and that which is told so.
+    asking: set[CodeType] = dataclasses.field(default_factory=set)
+    told: set[CodeType] = dataclasses.field(default_factory=set)
     #: Once the model has drawn from Python or NumPy: the states that it left the generators in.
     final_states: dict[int, bytes] | None = None
 
@@ -143,6 +147,7 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
     finally:
         present.is_running = False
         lessons.codes.update(snapshot.codes)
+        lessons.asking = present.asking
         lessons.conversions.ask(present.wanted)
 
 
@@ -152,6 +157,8 @@ def _run(job: Job, lessons: Lessons, snapshot: Snapshot, state: State) -> tuple[
         state.declare(job.plan.names if job.plan else (), patches)
         lessons.conversions.apply(patches)
         hooks.install(patches)
+        if lessons.told:
+            questions.answer_yes(patches, lessons.told)
         patches.callback(_C.stop)
         with _outside_draws(snapshot, lessons, patches):
             _C.start()

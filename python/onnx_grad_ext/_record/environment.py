@@ -28,6 +28,9 @@ def exporting() -> Iterator[None]:
         attention = torch.backends.mha
         patches.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
+        patches.enter_context(_compat.through_the_dispatcher())
+        # The observer and the recorder belong to this thread, so CUDA's backward must run on it.
+        patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         if torch.cuda.is_initialized():
             # TensorFloat-32 would blur the comparison with the graph.
             _set(patches, torch.backends.cuda.matmul, "fp32_precision", "ieee")

@@ -26,6 +26,8 @@ class Session:
     draws: Any = None
     #: The code that the next recording should run converted.
     wanted: set[CodeType] = dataclasses.field(default_factory=set)
+    #: The guarded code that asks whether it is being exported.
+    asking: set[CodeType] = dataclasses.field(default_factory=set)
     #: The path of the module that is running.
     scope: str = ""
     is_running: bool = True

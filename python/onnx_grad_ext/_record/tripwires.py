@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _C
-from . import origin
+from .._control.questions import asking_code
 from .patches import Function
 
-#: Code that asks one of these may take another way under PyTorch's exporter.
-_QUESTIONS = frozenset(("is_tracing", "is_compiling", "is_dynamo_compiling", "is_exporting"))
 
 
 class Reroute(BaseException):
@@ -79,8 +77,8 @@ def reroute() -> None:
     """Hands the export to this package."""
     if (made := attempt()) is None:
         return
-    codes = [f.f_code for f in origin.frames() if not origin.is_framework(f.f_code.co_filename)]
-    if made.journal is not None and any(_QUESTIONS.intersection(c.co_names) for c in codes):
+    # Code that asks who is running it may take another way under PyTorch's exporter.
+    if made.journal is not None and asking_code() is not None:
         made.doubtful = True
         return
     made.tripped = True

@@ -91,6 +91,9 @@ class Witness:
         except _C.ExportError as error:
             if at_example:
                 raise
+            # What rests on a guard may fail before the guard itself does.
+            if _C.assumptions():
+                raise _Unfit from None
             raise Contradiction(
                 job, where, f"the graph fails ({str(error).splitlines()[0]})"
             ) from None

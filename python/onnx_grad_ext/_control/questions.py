@@ -1,0 +1,49 @@
+"""Lets a function take the way that it offers to exporters, where its eager way needs a guard.
+
+    if not torch.compiler.is_exporting() and mask.all():     The eager way branches on the mask.
+        return None                                          The other way holds for every mask.
+
+Only that function gets another answer. The graph must still match the plain run, and have fewer
+guards, or the guarded one stands.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Collection
+from types import CodeType
+from typing import Any
+
+import torch
+
+from .._record import origin
+from .._record.patches import Function, Patches, when_listening
+from . import source
+
+_QUESTION = re.compile(r"(^|_)(tracing|compiling|exporting)$")
+#: A library may wrap PyTorch's question in some of its own.
+_MOST_WRAPPERS = 3
+
+
+def asks(code: CodeType) -> bool:
+    return any(map(_QUESTION.search, code.co_names)) and not origin.is_framework(code.co_filename)
+
+
+def asking_code() -> CodeType | None:
+    """The innermost running function that seems to ask."""
+    code = next((frame.f_code for frame in origin.frames() if asks(frame.f_code)), None)
+    return code and source.originals.get(code, code)
+
+
+def answer_yes(patches: Patches, codes: Collection[CodeType]) -> None:
+    def answer(original: Function) -> Any:
+        for frame in itertools.islice(origin.frames(), _MOST_WRAPPERS + 1):
+            if source.originals.get(frame.f_code, frame.f_code) in codes:
+                return True
+            if not _QUESTION.search(frame.f_code.co_name):
+                break
+        return original()
+
+    for question in (torch.compiler.is_compiling, torch.compiler.is_exporting, torch.jit.is_tracing):
+        patches.divert(question, when_listening(answer))
