@@ -32,7 +32,14 @@ LAYERS = (
 )
 #: These compile without libtorch, and so in seconds.
 WITHOUT_TORCH = LAYERS[1 : LAYERS.index("backends/aten")]
-NOT_PYTORCHS = {"_dim", "_diverted", "_fields", "_implementation", "_onnx_grad_ext_retired", "_warn_once"}
+NOT_PYTORCHS = {
+    "_dim",
+    "_diverted",
+    "_fields",
+    "_implementation",
+    "_onnx_grad_ext_retired",
+    "_warn_once",
+}
 
 
 def layer_of(path: str) -> str | None:

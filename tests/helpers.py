@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 import torch
 from torch.jit._script import script
 from torch.jit._serialization import load as jit_load
@@ -130,7 +131,9 @@ def eager(model, args):
     """The model's outputs, from a copy of it: a call may change its weights or their .grad."""
     model = as_module(model)
     if isinstance(model, torch.nn.Module):
-        with contextlib.suppress(RuntimeError, pickle.PickleError):  # It holds a non-leaf, or a script.
+        with contextlib.suppress(
+            RuntimeError, pickle.PickleError
+        ):  # It holds a non-leaf, or a script.
             model = copy.deepcopy(model)
     return [y.detach().clone() for y in tensors(model(*copies(args)))]
 
@@ -145,6 +148,15 @@ def check(model, inputs, dynamic=None, route="legacy", tolerance=1e-4, **options
         for j, (g, w) in enumerate(zip(got, want, strict=True)):
             assert_close(g, w, tolerance, f"inputs {k}, output {j}")
     return proto
+
+
+def check_guarded(model, inputs, dynamic=None, condition="", **options):
+    """The export warns, and the file is right on the first of `inputs` and fails on the others."""
+    with pytest.warns(UserWarning, match=f"^onnx_grad_ext.*run time.*{condition}"):
+        runtime = session(check_values(model, inputs[:1], dynamic, **options))
+    for args in inputs[1:]:
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run(runtime, args)
 
 
 def export_values(model, *args, **options):

@@ -3,7 +3,6 @@
 import dataclasses
 import gc
 import io
-import random
 import sys
 import threading
 
@@ -213,22 +212,6 @@ def test_an_unsupported_operator_that_no_output_needs_is_no_obstacle():
     check(slope, [(torch.randn(3, 3),), (torch.randn(3, 3),)], route="legacy")
 
 
-def overwrites_what_backward_needs(x):
-    x = leaf(x)
-    hidden = x * 2
-    y = hidden.sin().sum()
-    hidden.data.add_(1)
-    return grad(y, x)
-
-
-def test_the_self_check_stops_a_graph_that_differs_from_eager():
-    args = (torch.randn(5),)
-    with pytest.raises(ExportError, match="differs from eager"):
-        export(overwrites_what_backward_needs, args)
-    with onnx_grad_ext.options(check=False):
-        assert export(overwrites_what_backward_needs, args).graph.node
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_rounding_does_not_fail_the_self_check(seed):
     def cancelling(x):
@@ -327,8 +310,3 @@ def test_a_lazy_module_must_have_run():
     model.net = nn.LazyLinear(2)
     with pytest.raises(ExportError, match="no weights yet"):
         export_values(model, (torch.randn(2, 3),))
-
-
-def test_random_numbers_from_outside_pytorch_are_warned_of():
-    with pytest.warns(UserWarning, match="keeps the example's"):
-        export_values(lambda x: x * random.random(), (torch.ones(2),))

@@ -146,8 +146,8 @@ def test_weights_are_copied_into_buffers():
 
 
 def test_error_of_the_model_is_not_hidden_by_fixing_sizes():
-    with pytest.raises(ExportError, match="Python branch"):
-        trace(lambda x: x if x.sum() > 0 else -x, torch.eye(3))
+    with pytest.raises(ExportError, match="plain Python number"):
+        trace(lambda x: x * float(str(x.sum().item())), torch.eye(3))
 
 
 def test_runs_without_this_package(tmp_path):

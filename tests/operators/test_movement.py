@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from helpers import check, check_gradients, export_values, session
+from helpers import check, check_gradients, check_guarded, export_values, session
 from helpers import run as run_file
 from onnx_grad_ext import ExportError, options
 
@@ -176,17 +176,15 @@ def test_as_strided_in_a_contiguous_tensor():
 
 
 @pytest.mark.parametrize(
-    ("function", "problem"),
-    [
-        (lambda x: x.unbind(0)[0], "number of results"),
-        (lambda x: x.split(2, 1)[0], "number of results"),
-        (lambda x: x.squeeze(), "rank would vary"),
-        (lambda x: x.as_strided((2,), (2,)), "contiguous tensor of fixed sizes"),
-    ],
+    "function", [lambda x: x.unbind(0)[0], lambda x: x.split(2, 1)[0], lambda x: x.squeeze()]
 )
-def test_what_depends_on_the_example_is_refused(function, problem):
-    with pytest.raises(ExportError, match=problem):
-        check_gradients(function, matrices([(1, 6)]), dynamic=AXES)
+def test_a_count_or_a_rank_that_depends_on_the_example_is_guarded(function):
+    check_guarded(function, matrices([(1, 6), (2, 9)]), AXES)
+
+
+def test_strides_at_dynamic_sizes_are_refused():
+    with pytest.raises(ExportError, match="contiguous tensor of fixed sizes"):
+        check_gradients(lambda x: x.as_strided((2,), (2,)), matrices([(1, 6)]), dynamic=AXES)
 
 
 def test_a_refused_operator_is_not_taken_for_zero_in_a_second_derivative():

@@ -3,19 +3,24 @@
 PYTEST_DONT_REWRITE: the models' asserts must be Python's own.
 """
 
+import functools
+import json
+import logging
 import math
+import statistics
 import threading
 import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import numel
 
-from helpers import ExportError, check, check_values, export_values, run, session
+from helpers import ExportError, check, check_guarded, check_values, export_values, run, session
 
 AXES = {0: {0: "n", 1: "m"}}
 
@@ -55,7 +60,48 @@ def cached(x):
     return x
 
 
+@functools.lru_cache
+def ramp(length):
+    return torch.arange(length)
+
+
+def is_sane(x):
+    if x.isnan().any():
+        return False
+    return x.abs().max() < 1e6
+
+
+def logged(x):
+    sane = is_sane(x) and len(x) > 0
+    if not sane:
+        logging.getLogger(__name__).warning("%d bad rows", len(x))
+    if not math.isfinite(x.sum().item()):
+        raise FloatingPointError
+    print("sum %.3f" % x.sum().item(), f"{x.shape}")  # noqa: UP031
+    return x + 1
+
+
+def settled(x, causal=False):
+    return x * 2 if len(x) > 3 and causal else x
+
+
 FOLLOWED = {
+    "lru_cache": lambda x: x * ramp(x.shape[1]),
+    "logs": logged,
+    "a condition that a flag settles": settled,
+    "type": lambda x: x / len(x) if type(len(x)) is int else x,
+    "is_tensor": lambda x: x * torch.is_tensor(len(x)),
+    "a slice beyond the example": lambda x: x[:5, :7],
+    "a step": lambda x: x.flatten()[:: len(x) + 1],
+    "powers": lambda x: x * 10 ** (4 - len(x)) * math.log(2 ** (30 * len(x))),
+    "bits": lambda x: x * (1 << (len(x) - 1).bit_length()) + (len(x) >> 1),
+    "logarithm to a base": lambda x: x * math.log(len(x), 512),
+    "NumPy on sizes": lambda x: x * int(np.ceil(len(x) / 3)),
+    "a list of numbers": lambda x: x * [0.5, 1.5, 2.5][len(x) % 3],
+    "equal": lambda x: x * torch.equal(x, x.abs()) + x.is_same_size(x.T),
+    "older constructors": lambda x: torch.LongTensor([len(x), 1]) + torch.Tensor(len(x), 2).zero_(),
+    "wrapping": lambda x: (x.argmax() * 6364136223846793005 + 1442695040888963407) % 15,
+    "pooling": lambda x: F.avg_pool1d(x, x.shape[1]) + F.max_pool1d(x, x.shape[1]),
     "thread pool": in_a_pool,
     "cache": cached,
     "len": lambda x: x / len(x),
@@ -90,14 +136,9 @@ FOLLOWED = {
 
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_followed(name):
-    check_values(FOLLOWED[name], inputs(), AXES)
-
-
-def caught(x):
-    try:
-        return x if x.sum() > 0 else -x
-    except RuntimeError:
-        return x
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "onnx_grad_ext")
+        check_values(FOLLOWED[name], inputs(), AXES)
 
 
 def loop_then_slice(x):
@@ -107,13 +148,65 @@ def loop_then_slice(x):
     return x
 
 
-def handled(x):
+def missing_key_is_caught(x):
     try:
-        if x.sum() > 100:
-            raise ValueError
-    except ValueError:
-        return -x
-    return x
+        return x * TABLES.scales[len(x) + 2]
+    except KeyError:
+        return x
+
+
+def division_is_caught(x):
+    try:
+        return x * (1 / (len(x) - 7))
+    except ZeroDivisionError:
+        return x
+
+
+def named_like_a_logger(x):
+    info = x * 1
+    if len(x) > 5:
+        info.clamp_(max=0)
+    return info
+
+
+TABLES = types.SimpleNamespace(scales={9: 2.0}, shapes={(7, 3)}, named={"4": 2.0, "7": 3.0})
+
+GUARDED = {
+    "in a set": lambda x: x * (x.shape[0] in {7, 8}),
+    "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
+    "as a key that is missing": lambda x: x * {7: 2}.get(x.shape[0], 3),
+    "missing from an attribute": lambda x: x * TABLES.scales.get(x.size(0) + 2, 3),
+    "a shape that is missing": lambda x: x * (tuple(x.shape) in TABLES.shapes),
+    "a missing key that is caught": missing_key_is_caught,
+    "a division that is caught": division_is_caught,
+    "text as a key": lambda x: x * TABLES.named[str(len(x))],
+    "formatted text as a key": lambda x: x * TABLES.named["%d" % len(x)],  # noqa: UP031
+    "joined text as a key": lambda x: x * TABLES.named[f"{len(x)}_rows"[:1]],
+    "distinct sizes": lambda x: x * len(set(x.shape)),
+    "list repeat": lambda x: torch.stack([x] * x.shape[0]),
+    "tolist": lambda x: x * sum(x[:, 0].tolist()),
+    "number of blocks": lambda x: x / len(x.split(2)),
+    "no source": eval("lambda x: x if len(x) < 5 else -x"),
+    "a power beyond int64": lambda x: x * ((1000 ** len(x) + 1) % 7),
+    "a variable that is named like a logger": named_like_a_logger,
+    "iteration": lambda x: sum(row for row in x),
+    "range before a slice": loop_then_slice,
+}
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_guarded(name):
+    check_guarded(GUARDED[name], inputs()[:2], AXES)
+
+
+def test_the_warning_states_the_condition_and_the_line():
+    condition = r"n == 4.*test_sizes\.py:\d+, `.*\[x\] \* x\.shape"
+    check_guarded(GUARDED["list repeat"], inputs()[:2], AXES, condition)
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_the_same_is_followed_at_fixed_sizes(name):
+    check_values(GUARDED[name], [(torch.randn(4, 6),) for _ in range(2)])
 
 
 def on_a_thread(x):
@@ -121,40 +214,38 @@ def on_a_thread(x):
     return x
 
 
-TABLES = types.SimpleNamespace(scales={9: 2.0}, shapes={(9, 6)})
-
 REFUSED = {
-    "a raise that is handled": handled,
     "thread": on_a_thread,
-    "cond": lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
-    "in a set": lambda x: x if x.shape[0] in {7, 8} else -x,
-    "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
-    "as a key that is missing": lambda x: x * {9: 2}.get(x.shape[0], 3),
-    "missing from an attribute": lambda x: x * TABLES.scales.get(x.size(0) + 1, 3),
-    "a shape that is missing": lambda x: x if tuple(x.shape) in TABLES.shapes else -x,
-    "iteration": lambda x: sum(row for row in x),
-    "range": lambda x: sum(x[i] for i in range(x.shape[0])),
-    "range before a slice": loop_then_slice,
-    "range of an int": lambda x: sum(x[i] for i in range(int(x.shape[0]))),
     "stride of a view": lambda x: x * x.t().stride(1),
-    "list repeat": lambda x: torch.stack([x] * x.shape[0]),
-    "branch on a size": lambda x: x if x.shape[0] > 3 else -x,
-    "branch on a value": lambda x: x if x.sum() > 0 else -x,
-    "caught refusal": caught,
-    "equal": lambda x: x * torch.equal(x, x.abs()),
-    "tolist": lambda x: x * sum(x[:, 0].tolist()),
+    "a float through text": lambda x: x * float(f"{x.sum().item():.1f}"),
+    "a float in a library": lambda x: x * statistics.fmean([x.sum().item(), 1.0]),
+    "a float as a key": lambda x: x * len({x.sum().item(), 1.0}),
+    "compiled code": lambda x: x * len(json.dumps(len(x))),
+    "a random count": lambda x: torch.stack([x] * torch.randint(1, 3, ()).item()),
+    "functionalize": torch.func.functionalize(lambda x: x + 1),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_refused(name):
-    with pytest.raises(ExportError, match=r"test_sizes\.py:\d+"):
+    with pytest.raises(ExportError, match=r"(test_sizes|helpers)\.py:\d+"):
         export_values(REFUSED[name], inputs()[0], AXES)
 
 
-@pytest.mark.parametrize("name", ["iteration", "range", "branch on a size", "tolist"])
-def test_the_same_is_followed_at_fixed_sizes(name):
-    check_values(REFUSED[name], [(torch.randn(4, 6),) for _ in range(2)])
+def test_code_without_source_still_converts_and_computes():
+    function = eval("lambda x: x[: int(len(x) * 0.6)] / math.sqrt(float(len(x)))", {"math": math})
+    check_values(function, inputs(), AXES)
+
+
+def test_guarded_code_takes_its_way_for_exporters():
+    def masked(x):
+        if not torch.compiler.is_exporting() and next(iter({(x > -9).all().item()})):
+            return x
+        return x * (x > -9)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "onnx_grad_ext")
+        check_values(masked, [(torch.ones(2),), (torch.tensor([-10.0, 1]),)])
 
 
 def test_a_size_of_one_in_the_example_does_not_prove_broadcasting():
@@ -198,12 +289,12 @@ def test_memory_that_only_a_size_of_one_shares(copy):
 
     sizes = [(torch.randn(n, 3),) for n in (1, 4)]
     check_values(lambda x: written(x, False), sizes, {0: {0: "n"}})
-    with pytest.raises(ExportError, match="differs from eager"):
+    with pytest.raises(ExportError, match="size is 1"):
         export_values(lambda x: written(x, True), sizes[0], {0: {0: "n"}})
+    check_guarded(lambda x: written(x, True), sizes[::-1], {0: {0: "n"}}, "is a copy")
 
 
-def test_squeeze_to_a_vector_holds_for_one_row():
-    def slope(x):
-        return torch.autograd.grad(x.requires_grad_().sum(1, True).squeeze().sin().sum(), x)
-
-    check(slope, [(torch.randn(n, 3),) for n in (3, 1, 5)], {0: {0: "n"}})
+def test_a_size_of_one_under_squeeze_is_guarded():
+    sizes = [(torch.randn(n, 3),) for n in (3, 1)]
+    check_guarded(lambda x: x.sum(1, True).squeeze(), sizes, {0: {0: "n"}}, "n != 1")
+    check_guarded(lambda x: x.sum(1, True).squeeze(), sizes[::-1], {0: {0: "n"}}, "n == 1")

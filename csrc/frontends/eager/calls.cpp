@@ -11,6 +11,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <c10/core/AutogradState.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <exception>
 #include <optional>
@@ -157,7 +158,9 @@ CallListener::~CallListener() {
 std::unique_ptr<at::ObserverContext> CallListener::beforeCall(const at::RecordFunction& function) {
   CallListener* self = innermost;
   auto schema = self != nullptr && self->listening_ ? function.operator_schema() : std::nullopt;
-  if (!schema) return nullptr;
+  // Fake tensors have no values, and cannot be asked for their sizes.
+  using Modes = c10::impl::TorchDispatchModeTLS;
+  if (!schema || Modes::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) return nullptr;
   auto call = std::make_unique<OpenCall>(std::move(*schema));
   call->listener = self;
   self->setListening(false);

@@ -73,6 +73,9 @@ spread_over_leaves = pytree._broadcast_to_and_flatten
 # Tensors and modules.
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+HigherOrderOperator = torch._ops.HigherOrderOperator
+is_tracing: Any = torch.jit.is_tracing  # type: ignore[attr-defined]
+LinAlgError = vars(torch.linalg)["LinAlgError"]
 no_torch_function: Any = torch._C.DisableTorchFunction
 no_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 #: Python's, not PyTorch's. NumPy seeds a new generator through it.
@@ -101,14 +104,8 @@ def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
 
 
 def version_and_memory(tensor: torch.Tensor) -> tuple[int | None, int]:
-    has_memory = tensor.layout == torch.strided and type(tensor) in (
-        torch.Tensor,
-        torch.nn.Parameter,
-    )
-    return (
-        None if tensor.is_inference() else tensor._version,
-        tensor.data_ptr() if has_memory else 0,
-    )
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return (tensor._version, tensor.data_ptr()) if is_plain and not tensor.is_inference() else (None, 0)
 
 
 def global_module_hooks() -> list[Any]:

@@ -30,12 +30,12 @@ from . import source
 from .handlers import final_raises, kinds_of, would_catch
 
 _PURE_BUILTINS = frozenset(
-    """abs all any bool dict enumerate float format getattr hasattr int isinstance len list max min
-    range repr reversed round set sorted str sum tuple type zip""".split()
+    """abs all any bool dict divmod enumerate float format getattr hasattr int isinstance len list
+    max min range repr reversed round set sorted str sum tuple type zip""".split()
 )
 _PURE_METHODS = frozenset(
     name
-    for name in (*dir(torch.Tensor), *dir(str), "items", "keys", "get")
+    for name in (*dir(torch.Tensor), *dir(str), *dir(int), *dir(float), "items", "keys", "get")
     if not name.endswith("_") and not name.startswith(("register_", "backward", "retain_"))
 )
 _LOGGING = frozenset("debug info warning warn error exception critical log".split())
@@ -120,8 +120,10 @@ class _Judge:
         if name in _PURE_BUILTINS and function is vars(builtins)[name]:
             return True
         function = inspect.unwrap(function) if callable(function) else function
+        if function is logging.getLogger or getattr(function, "__module__", None) == "math":
+            return True
         if not inspect.isfunction(function) or self._depth == _DEEPEST_CALL:
-            return getattr(function, "__module__", None) in ("math", logging.__name__)
+            return False
         definition = source.definition_of(function.__code__)
         hidden = dict.fromkeys(function.__code__.co_varnames, source.UNKNOWN)
         inner = _Judge(definition, {**function.__globals__, **hidden}, None, self._depth + 1)
@@ -181,7 +183,8 @@ class _Judge:
             )
             return is_text and self._assigns_locals([statement.target])
         if isinstance(statement, ast.Assign | ast.AnnAssign):
-            return self._assigns_locals(getattr(statement, "targets", None) or [statement.target])
+            given: Any = statement
+            return self._assigns_locals(getattr(given, "targets", None) or [given.target])
         self.returns |= isinstance(statement, ast.Return)
         return isinstance(statement, ast.Return | ast.Expr)
 
@@ -208,9 +211,15 @@ class _Judge:
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             truth = self._truth_of(node.operand)
             return None if truth is None else not truth
-        if isinstance(node, ast.Compare) and ast.unparse(node).endswith((" is None", " is not None")):
+        if isinstance(node, ast.Compare) and ast.unparse(node).endswith(
+            (" is None", " is not None")
+        ):
             value = source.resolve(node.left, self._names)
-            if len(node.ops) == 1 and value is not source.UNKNOWN and not hasattr(type(value), "__get__"):
+            if (
+                len(node.ops) == 1
+                and value is not source.UNKNOWN
+                and not hasattr(type(value), "__get__")
+            ):
                 return (value is None) == isinstance(node.ops[0], ast.Is)
         value = source.resolve(node, self._names)
         return value if type(value) is bool else None

@@ -47,7 +47,7 @@ def callee(function: Any) -> Any:
     if id(function) in _REPLACED:
         return _REPLACED[id(function)]
     kind, draws = type(function), session.current().draws
-    if draws is not None and (drawing := draws.replacement(function)):
+    if drawing := draws.replacement(function):
         return drawing
     if function is torch.Tensor or kind is _LEGACY_TYPES:
         return functools.partial(construct, function)

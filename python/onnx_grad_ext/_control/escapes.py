@@ -67,9 +67,3 @@ def keep(tensor: torch.Tensor, example: object) -> None:
             "example's",
             "Keep it a tensor, and compute with PyTorch's operators.",
         )
-
-
-def read(tensor: torch.Tensor, example: object) -> None:
-    """For any other use of a scalar's plain value."""
-    if matters(tensor) and not ask_for_conversion():
-        keep(tensor, example)

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .._record import origin
 from .._record.patches import Function, Patches, when_listening
 from . import source
@@ -45,5 +46,9 @@ def answer_yes(patches: Patches, codes: Collection[CodeType]) -> None:
                 break
         return original()
 
-    for question in (torch.compiler.is_compiling, torch.compiler.is_exporting, torch.jit.is_tracing):
+    for question in (
+        torch.compiler.is_compiling,
+        torch.compiler.is_exporting,
+        _compat.is_tracing,
+    ):
         patches.divert(question, when_listening(answer))

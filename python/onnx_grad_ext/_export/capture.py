@@ -119,7 +119,7 @@ def _check(recording: Recording, job: Job, examples: Sequence[Job]) -> None:
 def _with_fewer_guards(
     stack: contextlib.ExitStack, job: Job, lessons: Lessons, names: Any, examples: Any, most: int
 ) -> Recording | None:
-    """A recording in which the guarded functions take their way for exporters, if that is better."""
+    """A recording in which guarded functions take their way for exporters, if that is better."""
     trial = dataclasses.replace(lessons)
     with contextlib.suppress(Exception):
         while not trial.asking <= trial.told:

@@ -66,9 +66,7 @@ def _run_plainly(request: Request, attempt: Attempt) -> bool:
     return True
 
 
-def _try_stock(
-    request: Request, stock: Callable[[], Any], attempt: Attempt
-) -> Any:
+def _try_stock(request: Request, stock: Callable[[], Any], attempt: Attempt) -> Any:
     result, level = None, logging.root.manager.disable
     with _watched(request) as snapshot:
         try:

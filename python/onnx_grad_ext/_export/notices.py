@@ -12,8 +12,11 @@ _MOST_LISTED = 5
 
 
 def _short(location: str) -> str:
+    """Each file and line, and the source of the innermost."""
     places = [line.strip().partition(" in ")[0] for line in location.splitlines()]
-    return " in ".join(map(os.path.basename, places)) or "the model's call"
+    source = location.rpartition(":  ")[2].removesuffix(":")
+    where = " in ".join(map(os.path.basename, places)) or "the model's call"
+    return f"{where}, `{source}`" if source else where
 
 
 def _listed(items: Sequence[str]) -> str:
@@ -23,16 +26,15 @@ def _listed(items: Sequence[str]) -> str:
 
 def about_guards(recording: Recording) -> list[str]:
     messages = []
-    by_line = {guard.location: guard.text for guard in reversed(recording.guards)}
-    if by_line:
-        conditions = [f"{text} ({_short(line)})" for line, text in reversed(by_line.items())]
+    first_of_line = {guard.location: guard.text for guard in reversed(recording.guards)}
+    if conditions := [f"{text} ({_short(line)})" for line, text in first_of_line.items()]:
+        listed = _listed(conditions[::-1])
         messages.append(
-            f"the graph keeps the example's way, and fails at run time unless {_listed(conditions)}."
+            f"the graph keeps the example's way, and fails at run time unless {listed}."
         )
-    if recording.handled_lines:
+    if lines := _listed([_short(line) for line in recording.handled_lines]):
         messages.append(
-            f"the model would catch an error at {_listed(list(map(_short, recording.handled_lines)))}"
-            ", where the graph has no handler and fails at run time."
+            f"where the model would catch an error, the graph fails at run time: {lines}."
         )
     return messages
 

@@ -118,8 +118,7 @@ def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> It
     earlier = lessons.final_states
     generators.scramble(snapshot.generators, turn=int(earlier is not None))
     outside = [each for each in snapshot.generators if isinstance(each, generators.OUTSIDE)]
-    follower = draws.Draws(outside, patches)
-    session.current().draws = None if earlier is None else follower
+    session.current().draws = follower = draws.Draws(outside, patches, follows=earlier is not None)
     yield
     moved = {id(each): generators.fingerprint(each) for each in outside if follower.has_moved(each)}
     if earlier is None and (moved or follower.has_used_entropy):

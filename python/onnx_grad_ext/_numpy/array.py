@@ -7,6 +7,7 @@ the result is poison, which refuses the export if an output needs it.
 
 from __future__ import annotations
 
+import ast
 import functools
 import operator
 import sys
@@ -19,7 +20,9 @@ from torch import Tensor
 
 from .. import _C
 from .._compat import pytree
+from .._control import source
 from .._control.escapes import is_fixed, matters
+from .._record import origin
 from .._record.numbers import as_tensor, example_of, is_number, item
 from .._record.patches import Function, paused, refuse
 from . import rules
@@ -382,6 +385,11 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return self.tensor.__dlpack_device__()
 
     def __len__(self) -> int:
+        # PyTorch asks an index for its length only to tell it from a tuple.
+        frame = next(origin.frames(), None) if _C.listening() else None
+        place = frame and source.place_of(frame)
+        if place and isinstance(place.path[-1], ast.Subscript):
+            return len(self._real())
         return len(self.tensor)
 
     def __iter__(self) -> Iterator[Any]:

@@ -165,7 +165,7 @@ def _tripping(original: Function) -> Function:
         if made and made.journal and not made.journal.was_made(tensor):
             made.doubtful = True
         # PyTorch's exporter calls it too, on real weights.
-        elif made and (made.journal or torch.jit.is_tracing() or _compat.is_fake(tensor)):
+        elif made and (made.journal or _compat.is_tracing() or _compat.is_fake(tensor)):
             reroute()
         return original(tensor, *args, **kwargs)
 

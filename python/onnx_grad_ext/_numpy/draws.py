@@ -19,7 +19,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._control.converted import table
 from .._record import bindings, generators
-from .._record.numbers import example_of, is_number, item
+from .._record.numbers import example_of, is_number, item, plain
 from .._record.patches import Function, Patches, paused, refuse
 from .array import TracedArray, example, map_leaves, to_tensor
 
@@ -168,10 +168,16 @@ class _NumPy(_Rules):
         return _result(places if isinstance(a, int) else to_tensor(a)[places], size)
 
 
+def _with_plain_numbers(function: Function, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = bindings.replacing(plain, (args, kwargs))
+    return function(*args, **kwargs)
+
+
 class Draws:
     """Follows the generators that a recording's converted code draws from."""
 
-    def __init__(self, known: Iterable[Any], patches: Patches) -> None:
+    def __init__(self, known: Iterable[Any], patches: Patches, *, follows: bool) -> None:
+        self._follows = follows
         #: For each generator that has not been seeded: itself, and the state that it was left in.
         self._free = {id(each): (each, generators.fingerprint(each)) for each in known}
         self._unrepeatable: set[int] = set()
@@ -188,16 +194,18 @@ class Draws:
         return generators.fingerprint(generator) != self._free[id(generator)][1]
 
     def replacement(self, function: Any) -> Function | None:
-        if any(function is maker for maker in _MAKERS):
+        if self._follows and any(function is maker for maker in _MAKERS):
             return functools.partial(self._make, function)
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
-        if id(generator) not in self._free or function.__name__ in _STATE_METHODS:
+        if not isinstance(generator, generators.OUTSIDE):
             return None
-        return None if self.has_moved(generator) else functools.partial(self._draw, function)
+        is_free = self._follows and id(generator) in self._free and not self.has_moved(generator)
+        draws = is_free and function.__name__ not in _STATE_METHODS
+        return functools.partial(self._draw if draws else _with_plain_numbers, function)
 
     def _make(self, maker: Function, *args: Any, **kwargs: Any) -> Any:
         if any(seed is not None for seed in (*args, *kwargs.values())):
-            return maker(*bindings.replacing(lambda x: x.plain(), args), **kwargs)
+            return _with_plain_numbers(maker, *args, **kwargs)
         made = maker(0)
         self._free[id(made)] = made, generators.fingerprint(made)
         self._unrepeatable.add(id(made))

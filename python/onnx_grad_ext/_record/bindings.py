@@ -29,7 +29,7 @@ _ARITHMETIC = frozenset(
 _FACTORISATIONS = frozenset(
     "cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_lu_factor".split()
 )
-_ERRORS = (torch.linalg.LinAlgError, IndexError)
+_ERRORS = (_compat.LinAlgError, IndexError)
 _CONTAINERS = (tuple, list, torch.Size)
 
 
@@ -53,7 +53,9 @@ def _holds_number(values: Any) -> bool:
     for value in values:
         if type(value) is slice:
             value = (value.start, value.stop, value.step)
-        if type(value) in numbers.TYPES or (isinstance(value, tuple | list) and _holds_number(value)):
+        if type(value) in numbers.TYPES or (
+            isinstance(value, tuple | list) and _holds_number(value)
+        ):
             return True
     return False
 

@@ -51,7 +51,7 @@ class _Held:
         if threading.get_ident() != self.thread:
             return self._stream.write(text)
         self._held.append((self._stream, text))
-        return len(text)
+        return str.__len__(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

@@ -51,7 +51,7 @@ def _part(part: Any, device: torch.device) -> Any:
 
 def _parts(tensor: Tensor, index: Any) -> list[Any]:
     # PyTorch reads a short list that holds more than numbers as a tuple.
-    nested = Tensor | slice | list | tuple
+    nested = (Tensor, slice, list, tuple)
     is_tuple = isinstance(index, tuple) or (
         type(index) is list
         and len(index) < 32

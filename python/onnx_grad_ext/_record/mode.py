@@ -94,6 +94,12 @@ class Mode(TorchFunctionMode):
         if caller.f_code is handle_torch_function.__code__ and func is not entering:
             assert caller.f_back is not None
             return self._enter(func, caller.f_back.f_globals, args, kwargs)
+        if isinstance(func, _compat.HigherOrderOperator):
+            refuse(
+                f"torch.{func.name()}",
+                "it runs its functions through the compiler, where they cannot be followed",
+                "Write it in Python, with PyTorch's ordinary operators.",
+            )
         _count_call()
         return bindings.call(func, args, kwargs)
 

@@ -60,8 +60,9 @@ class Number:
         return self.kind
 
     def plain(self) -> Any:
-        if not text.note(self._tensor, self.example):
-            escapes.read(self.tensor, self.example)
+        is_needed = not text.note(self._tensor, self.example) and escapes.matters(self._tensor)
+        if is_needed and not escapes.ask_for_conversion():
+            escapes.keep(self.tensor, self.example)
         return self.example
 
     def __getattr__(self, name: str) -> Any:
@@ -159,7 +160,7 @@ class _Integer(Number):
         return small(compute(int.bit_length, count, self))
 
 
-class Whole(_Integer, torch.SymInt):  # type: ignore[misc]
+class Whole(_Integer, torch.SymInt):
     """It is a SymInt so that a torch.Size can hold it, and a binding's parser lets it pass."""
 
     kind = int
@@ -246,7 +247,8 @@ def item(tensor: torch.Tensor) -> Any:
         if is_fixed(tensor):
             return example
         if type(example) not in _DTYPES:
-            escapes.read(tensor, example)
+            if escapes.matters(tensor):
+                escapes.keep(tensor, example)
             return example
         scalar = tensor.detach().reshape(()).to("cpu", _DTYPES[type(example)], copy=True)
         return number(scalar, example)
@@ -284,7 +286,10 @@ def compute(
     if not _C.listening():
         return in_python(*examples)
     with _compat.no_torch_function():
-        reals = lambda: in_torch(*(as_tensor(value, torch.float64) for value in values))  # noqa: E731
+
+        def reals() -> Any:
+            return in_torch(*(as_tensor(value, torch.float64) for value in values))
+
         try:
             result = in_python(*examples)
         except (ArithmeticError, ValueError):

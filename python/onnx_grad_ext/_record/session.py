@@ -22,7 +22,7 @@ class Session:
     converted: set[CodeType]
     #: The path of each module, by its id.
     module_names: dict[int, str]
-    #: Makes this recording's random numbers from Python and NumPy, if it follows those.
+    #: Makes this recording's random numbers from Python and NumPy.
     draws: Any = None
     #: The code that the next recording should run converted.
     wanted: set[CodeType] = dataclasses.field(default_factory=set)

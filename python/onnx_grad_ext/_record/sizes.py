@@ -21,7 +21,8 @@ from .patches import Function, Patches, paused, unrecorded
 
 
 def _as_size(sizes: list[Any]) -> torch.Size:
-    return torch.Size([size if type(size) is int else Whole(*size) for size in sizes])
+    items: list[Any] = [size if type(size) is int else Whole(*size) for size in sizes]
+    return torch.Size(items)
 
 
 def shape_of(tensor: Tensor) -> torch.Size:
@@ -131,6 +132,10 @@ def _check(original: Function, error: type, condition: Any, *args: Any, **kwargs
     return unrecorded(original, error, truth, *args, **kwargs)
 
 
+def _all(functions: tuple[Any, ...], handler: Function) -> dict[Any, Function]:
+    return dict.fromkeys(functions, handler)
+
+
 def _symbolic(function: Function) -> Function:
     return lambda func, *args: function(*args) if any(map(is_number, args)) else func(*args)
 
@@ -142,14 +147,14 @@ HANDLERS: dict[Any, Function] = {
     Tensor.stride: _stride,
     Tensor.item: lambda _, tensor: _for_python(item(tensor)),
     Tensor.tolist: lambda _, tensor: to_list(tensor),
-    **dict.fromkeys((Tensor.numel, Tensor.nelement, torch.numel), _numel),
-    **dict.fromkeys((Tensor.is_same_size, torch.is_same_size), _same_size),
-    **dict.fromkeys((Tensor.equal, torch.equal), _equal),
-    **dict.fromkeys((Tensor.allclose, torch.allclose), _all_close),
-    **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _converting),
-    **dict.fromkeys((Tensor.__int__, Tensor.__index__), _converting),
-    **dict.fromkeys((Tensor.__float__, Tensor.__complex__), _converting),
-    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), _showing),
+    **_all((Tensor.numel, Tensor.nelement, torch.numel), _numel),
+    **_all((Tensor.is_same_size, torch.is_same_size), _same_size),
+    **_all((Tensor.equal, torch.equal), _equal),
+    **_all((Tensor.allclose, torch.allclose), _all_close),
+    **_all((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), _converting),
+    **_all((Tensor.__int__, Tensor.__index__), _converting),
+    **_all((Tensor.__float__, Tensor.__complex__), _converting),
+    **_all((Tensor.__repr__, Tensor.__format__), _showing),
     torch.broadcast_tensors: _broadcast_tensors,
     torch.sym_int: _symbolic(math.trunc),
     torch.sym_float: _symbolic(functions.to_float),

@@ -25,7 +25,7 @@ _TORCH_STATE = (
     *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
     types.SimpleNamespace,
 )
-_ITERATORS = tuple(type(iter(each)) for each in ([], (), range(0)))
+_ITERATORS: Any = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 _MISSING = object()
 
 
@@ -213,7 +213,7 @@ class Snapshot:
         if is_framework(code.co_filename):
             return [getattr(function, "__wrapped__", None)]
         self.codes.append(code)
-        found = [vars(function), function.__defaults__, function.__kwdefaults__]
+        found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # An empty cell.
                 found.append(cell.cell_contents)
@@ -249,7 +249,7 @@ class Snapshot:
             ]
         if not isinstance(value, _TORCH_STATE) and _is_frameworks(type(value)):
             return []
-        found = [type(value)]
+        found: list[Any] = [type(value)]
         with contextlib.suppress(AttributeError):
             found.append(object.__getattribute__(value, "__dict__"))
         for kind in (each for each in type(value).__mro__ if vars(each).get("__slots__")):

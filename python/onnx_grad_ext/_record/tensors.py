@@ -71,7 +71,7 @@ def _examples(data: Any) -> Any:
     if is_number(data):
         return example_of(data)
     if hasattr(data, "source_tensor"):
-        return data.source_tensor.tolist() if isinstance(data, list) else np.asarray(data)[()]
+        return data.source_tensor.tolist() if issubclass(type(data), list) else np.asarray(data)[()]
     return [_examples(item) for item in data] if isinstance(data, list | tuple) else data
 
 

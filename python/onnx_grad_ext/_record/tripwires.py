@@ -13,7 +13,6 @@ from .._control.questions import asking_code
 from .patches import Function
 
 
-
 class Reroute(BaseException):
     """Ends the run. It is no Exception, since models and the exporter catch those."""
 

@@ -85,7 +85,6 @@ def _deadline(seconds: float) -> Iterator[None]:
     finally:
         with lock:
             is_over = True
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, None)
         timer.cancel()
         timer.join()
 
