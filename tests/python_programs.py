@@ -38,6 +38,21 @@ def require(holds):
     if not holds:
         raise ValueError("no")
 
+def slope(f, v):
+    with torch.enable_grad():
+        v = v * 1 if v.requires_grad else v.detach().requires_grad_()
+        return torch.autograd.grad(f(v).sum(), v, create_graph=True)[0]
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        ctx.save_for_backward(v)
+        return v.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clamp(-0.5, 0.5) * ctx.saved_tensors[0].tanh()
+
 class Box:
     __slots__ = ("value",)
 
@@ -140,6 +155,34 @@ r = sorted([<real>, <real>])[0]
 """
 
 
+# Each is followed by a block, and has one in the place of each `...`.
+BLOCKS = r"""
+if <test>:
+if <test>:\n...\nelse:
+if <test>:\n...\nelif <test>:
+for step in range(<whole> % 4):
+for step in range(<whole> % 5):\n    if <test>: break
+for step in range(3):\n    if <test>: continue
+for row in x:\n    z = z + row.sin()
+for step, (a, b) in enumerate(zip(x, z)):\n    y = y + a * b.tanh() / (step + 1)
+w = z\nwhile (w * w).sum() > 2:\n    w = w * 0.6; y = y + w
+for step in range(k):\n    y = (y + 0.1 * slope(lambda v: self.net(v * z).sin(), y)).tanh()
+try:\n    require(<test>)\n...\nexcept ValueError:
+"""
+FLOW = r"""
+if <test>: return y * 2, y, torch.tensor([i, 0]) * 0.5
+rows = []\nfor row in y: rows.append(row * r)\ny = torch.stack(rows)
+y = torch.stack([row.tanh() if row.sum() > 0 else -row for row in y])
+best = None\nfor row in z:\n    if row.sum() > 0: best = row\ny = y if best is None else y * best
+z = z.clone()\nfor t in range(len(x)): z[t] = z[t] * 0.5 + y[t - 1]
+self.box.value = y\nif <test>: self.box.value = z * 2\ny = self.box.value
+y = Clip.apply(y * 2)
+z = z + slope(lambda v: (v * y).sin() if <test> else v.square(), z)
+y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (y,))
+r = float(all(row.sum() > -1 for row in x))
+"""
+
+
 def _expand(text, rng, depth=0):
     def form(match):
         forms = re.split(r"\s+\|\s", FORMS[match.group(1)])
@@ -150,14 +193,26 @@ def _expand(text, rng, depth=0):
     return re.sub(r"<([a-z]+)>", form, text)
 
 
-def _statement(rng):
-    lines = (HAZARDS if rng.random() < 0.08 else STATEMENTS).strip().splitlines()
-    return _expand(rng.choice(lines), rng).split(r"\n")
+def _block(rng, depth, flow, most):
+    return [line for _ in range(rng.randint(1, most)) for line in _statement(rng, depth, flow)]
+
+
+def _statement(rng, depth, flow):
+    kinds = [HAZARDS, FLOW, BLOCKS, STATEMENTS]
+    (kind,) = rng.choices(kinds, [0.08, 0.2 * flow, 0.35 * flow * (depth < 2), 0.92])
+    lines = []
+    for line in _expand(rng.choice(kind.strip().splitlines()), rng).split(r"\n") + ["..."] * (
+        kind is BLOCKS
+    ):
+        inner = _block(rng, depth + 1, flow, 2) if line == "..." else None
+        lines += [line] if inner is None else [f"    {each}" for each in inner]
+    return lines
 
 
 def source_of(seed):
+    """Every second pair of seeds has branches and loops."""
     rng = random.Random(seed)
-    lines = [line for _ in range(rng.randint(2, 6)) for line in _statement(rng)]
+    lines = _block(rng, 0, seed // 2 % 2, 3) + _block(rng, 0, seed // 2 % 2, 3)
     return HEADER + "".join(f"    {line}\n" for line in lines) + FOOTER
 
 
@@ -167,14 +222,19 @@ def _model(seed):
     namespace = {"__name__": "__main__"}
     exec(compile(text, name, "exec"), namespace)
     torch.manual_seed(0)
-    members = {"log": [], "calls": collections.Counter(), "scale": np.ones(3)}
+    members = {
+        "log": [],
+        "calls": collections.Counter(),
+        "scale": np.ones(3),
+        "box": namespace["Box"](),
+    }
     net = torch.nn.Linear(3, 3).double()
     return Fn(namespace["run"], net=net, named={"0": 0.5, "1": 2.0}, **members)
 
 
 def _inputs(seed):
     generator = torch.Generator().manual_seed(seed)
-    sizes = [[4, 2, 5, 1][seed % 4], 7, 1, 2, 4]
+    sizes = [[4, 2, 5, 1][seed // 4 % 4], 7, 1, 2, 4]
     return [
         (torch.randn(n, 3, generator=generator, dtype=torch.float64), torch.tensor((seed + i) % 4))
         for i, n in enumerate(sizes)

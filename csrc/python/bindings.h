@@ -35,6 +35,8 @@ void bindWitness(pybind11::module_& module);
 void bindOnnx(pybind11::module_& module);
 /// Script calls during a recording, and programs as TorchScript or ATen graphs.
 void bindTorchScript(pybind11::module_& module);
+/// Python's branches and loops.
+void bindBlocks(pybind11::module_& module);
 /// vmap's levels.
 void bindMaps(pybind11::module_& module);
 /// The operator table, and users' own operators.

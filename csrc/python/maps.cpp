@@ -59,16 +59,19 @@ std::vector<torch::autograd::Node*> nodesBehind(const Tensors& outputs) {
   return reachableNodes(roots);
 }
 
-bool hasHooks(const Tensors& outputs) {
-  return std::ranges::any_of(nodesBehind(outputs), [](torch::autograd::Node* node) {
+/// With `since`, only the nodes from that sequence number on count, which leaves' nodes are not.
+bool hasHooks(const Tensors& outputs, std::optional<uint64_t> since) {
+  return std::ranges::any_of(nodesBehind(outputs), [&](torch::autograd::Node* node) {
+    if (since && (node->sequence_nr() < *since || leafOf(*node).defined())) return false;
     return !node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() ||
            !node->post_hooks().empty();
   });
 }
 
 bool hasFunctions(const Tensors& outputs) {
-  return std::ranges::any_of(nodesBehind(outputs),
-                             [](torch::autograd::Node* node) { return isUserFunction(*node); });
+  return std::ranges::any_of(nodesBehind(outputs), [](torch::autograd::Node* node) {
+    return isUserFunction(*node) && !recorder().bindings().isUnseen(*node);
+  });
 }
 
 /// Forward mode ignores no_grad, and the derivative of the pullback cannot.

@@ -6,6 +6,7 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include "frontends/eager/bindings.h"
+#include "frontends/eager/blocks.h"
 #include "frontends/eager/calls.h"
 #include "frontends/eager/engine.h"
 #include "frontends/eager/samples.h"
@@ -92,7 +93,10 @@ void bindSession(py::module_& module) {
   module.def("start", [] { recorder().start(); });
   module.def("stop", [] { recorder().stop(); });
   module.def("roll_back", [] { recorder().rollBack(); });
-  module.def("watch", [](const at::Tensor& x) { recorder().journal().watch(x); });
+  module.def("watch", [](const at::Tensor& x) {
+    recorder().journal().watch(x);
+    if (Savepoint* savepoint = recorder().bindings().savepoint) savepoint->watch(x);
+  });
   module.def("raise_failure", [] { recorder().raiseFailure(); });
   module.def("add_input", [](const at::Tensor& x, const std::string& name,
                              const std::map<int64_t, std::string>& dynamic) {
@@ -159,6 +163,9 @@ void bindValues(py::module_& module) {
   });
   module.def("set_data", [](const at::Tensor& x, const at::Tensor& data) {
     // The tensor keeps its place in autograd, and shares the memory of `data` from here on.
+    if (recorder().bindings().savepoint != nullptr) {
+      refuse("it assigns to .data in a branch or a loop", "Use copy_() under no_grad.");
+    }
     const Variable::State old = recorder().variableOf(x)->state;
     Variable* variable = recorder().functionaliser().detach(recorder().variableOf(data));
     if (old.edge && old.edge.shape() == variable->state.value.shape() &&

@@ -68,8 +68,10 @@ bool canStack(const std::vector<Piece>& pieces) {
       return false;
     }
     if (piece.isRun || pieces.front().isRun) return true;
-    return std::ranges::equal(shape, first,
-                              [](Expr a, Expr b) { return !provablyDifferent(a, b); });
+    return std::ranges::equal(shape, first, [](Expr a, Expr b) {
+      const Builder& builder = Builder::current();
+      return !builder.visible(a) || !builder.visible(b) || !provablyDifferent(a, b);
+    });
   });
 }
 

@@ -125,6 +125,49 @@ void Memory::didWrite(Variable* tensor, bool tracked) {
   }
 }
 
+void Memory::checkComplete(const Exprs& outputs, const Exprs& targets, bool intoLeaves) const {
+  if (ancestry.empty()) return;
+  const std::unordered_set<Expr> sought(targets.begin(), targets.end());
+  Exprs earlier;
+  walkGradientPaths(outputs, [&](Expr x) {
+    const auto steps = history.find(x);
+    if (steps != history.end() && !(intoLeaves && sought.contains(x))) {
+      earlier.insert(earlier.end(), steps->second.begin(), steps->second.end());
+    }
+    return true;
+  });
+  while (!earlier.empty()) {
+    walkGradientPaths(std::exchange(earlier, {}), [&](Expr x) {
+      if (sought.contains(x)) {
+        refuse("inside a loop, this gradient would pass back through the steps before",
+               "Take it after the loop, or detach() what the loop carries.");
+      }
+      if (const auto steps = history.find(x); steps != history.end()) {
+        earlier.insert(earlier.end(), steps->second.begin(), steps->second.end());
+      }
+      return true;
+    });
+  }
+
+  for (Expr target : targets) {
+    const auto found = ancestry.find(target);
+    if (found == ancestry.end()) continue;
+    const std::unordered_set<Expr> kin(found->second.kin.begin(), found->second.kin.end());
+    bool missed = found->second.lost;
+    walkGradientPaths(outputs, [&](Expr x) {
+      missed = missed || kin.contains(x);
+      return x != target && !missed;
+    });
+    if (missed) {
+      refuse(
+          "it is taken with respect to a tensor from a branch, a loop or a list of run-time "
+          "length, and the output may depend on that tensor in a way that is hidden in there",
+          "Take the gradient in the block that makes the tensor, or make the tensor before it, "
+          "or clone() it afterwards and compute the output from the clone.");
+    }
+  }
+}
+
 Trial::Trial(Memory& memory)
     : memory_(memory),
       firstTensor_(memory.functionaliser_.variableCount()),

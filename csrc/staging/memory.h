@@ -75,6 +75,9 @@ class Memory {
   /// Call after a write. What may share the tensor's memory becomes an error to use.
   void didWrite(Variable* tensor, bool tracked);
 
+  /// Refuses a gradient that would miss a path, since that lies inside a branch or a loop.
+  void checkComplete(const Exprs& outputs, const Exprs& targets, bool intoLeaves) const;
+
   /// False for what was made in a trial that has been undone.
   bool alive(const Variable* tensor) const { return !deadTensors_.contains(tensor->serial); }
   bool alive(const Container* container) const { return !dead_.contains(container->serial); }

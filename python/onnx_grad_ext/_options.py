@@ -15,6 +15,9 @@ class Settings:
     check: bool = True
     state: str = "drop"
     portable: bool = False
+    strict: bool = False
+    always: bool = False
+    unroll: int = 128
     examples: tuple[tuple[Any, ...], ...] = ()
 
 
@@ -45,6 +48,9 @@ def options(
     check: bool | None = None,
     state: Literal["drop", "io"] | None = None,
     portable: bool | None = None,
+    strict: bool | None = None,
+    always: bool | None = None,
+    unroll: int | None = None,
     examples: Iterable[tuple[Any, ...]] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Changes how the exports inside the block are made. What is left out stays as it is.
@@ -54,16 +60,22 @@ def options(
         state: With "io", each parameter, buffer and optimizer tensor that `forward` writes becomes
             an input NAME with an output NAME.next. With "drop", the default, a warning names them.
         portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
+        strict: Refuse a model whose file would need a run-time check to keep the example's way.
+        always: Take over a model that takes no gradient too, for its branches and loops.
+        unroll: The most steps of a fixed loop that are unrolled. By default 128.
         examples: Further tuples of positional arguments to compare on.
     """
     if state not in (None, "drop", "io"):
         raise ValueError(f"state must be 'drop' or 'io', not {state!r}")
-    for name, value in (("check", check), ("portable", portable)):
+    if unroll is not None and (type(unroll) is not int or unroll < 0):
+        raise ValueError(f"unroll must be a number of steps, not {unroll!r}")
+    flags = {"check": check, "portable": portable, "strict": strict, "always": always}
+    for name, value in flags.items():
         if not isinstance(value, bool | None):
             raise TypeError(f"{name} must be True or False, not {value!r}")
     examples = None if examples is None else tuple(examples)
     for args in examples or ():
         if not isinstance(args, tuple):
             raise TypeError(f"each of examples is a tuple, as in (x,), not a {type(args).__name__}")
-    given = {"check": check, "state": state, "portable": portable, "examples": examples}
+    given = {**flags, "state": state, "unroll": unroll, "examples": examples}
     return _changed(**{name: value for name, value in given.items() if value is not None})

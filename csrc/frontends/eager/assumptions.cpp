@@ -27,10 +27,17 @@ std::string describe(Expr holds) {
 }  // namespace
 
 void Assumptions::add(Expr holds, const std::string& reason, bool narrows) {
-  if (holds.integer() == 1 || !known_.insert(holds).second) return;
+  if (holds.integer() == 1 || known_.contains(holds)) return;
   const std::string condition = describe(holds);
   const std::string text = condition.empty() ? reason : condition + ", so that " + reason;
-  all_.push_back({holds, text, Builder::current().origin(), narrows});
+  const Builder& builder = Builder::current();
+  if (builder.block() != builder.root() && checkInBlock) {
+    if (narrows) note(text, builder.origin());
+    if (narrows && holds.node().block != builder.root()) ++localCount;
+    return checkInBlock(holds, Refusal(builder.origin(), text, "").summary());
+  }
+  known_.insert(holds);
+  all_.push_back({holds, text, builder.origin(), narrows});
 }
 
 void Assumptions::mayShare(const Variable* source, const Variable* copy, Expr apart,

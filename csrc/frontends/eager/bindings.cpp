@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "backends/aten/tensors.h"
+#include "frontends/eager/blocks.h"
 #include "primitives/all.h"
 
 namespace oge {
@@ -73,11 +74,32 @@ Variable* Bindings::find(const at::Tensor& tensor) const {
   return found == tensors_.end() ? nullptr : found->second.variable;
 }
 
+template <class Map>
+void Bindings::willChange(Map& map, const typename Map::key_type& key) {
+  if (savepoint == nullptr) return;
+  const auto found = map.find(key);
+  if (found == map.end()) return savepoint->log().add([&map, key] { map.erase(key); });
+  savepoint->log().add([&map, key, old = found->second] { map.insert_or_assign(key, old); });
+}
+
+void Bindings::noteUnseen(uint64_t first, uint64_t end) {
+  if (first == end) return;
+  unseen_.erase(unseen_.upper_bound(first), unseen_.upper_bound(end));
+  unseen_[end] = first;
+}
+
+bool Bindings::isUnseen(const torch::autograd::Node& node) const {
+  const auto range = unseen_.upper_bound(node.sequence_nr());
+  return range != unseen_.end() && range->second <= node.sequence_nr();
+}
+
 void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
+  willChange(tensors_, tensor.unsafeGetTensorImpl());
   tensors_.insert_or_assign(tensor.unsafeGetTensorImpl(),
                             Bound{WeakTensor(tensor.getIntrusivePtr()), variable, kNoHistory});
   const c10::StorageImpl* storage = storageOf(tensor);
   if (storage == nullptr) return;
+  willChange(memories_, storage);
   Memory& memory = memories_.try_emplace(storage, Memory{weakStorageOf(tensor), {}}).first->second;
   if (memory.windows.empty() || memory.windows.back().variable != variable) {
     memory.windows.push_back({tensor.storage_offset(), tensor.sizes().vec(), tensor.strides().vec(),
@@ -120,7 +142,10 @@ std::vector<Variable*> Bindings::ownersOf(const at::Tensor& tensor) const {
 
 void Bindings::noteWrite(const at::Tensor& tensor) {
   const auto found = memories_.find(storageOf(tensor));
-  if (found != memories_.end()) found->second.lastWrite = at::sequence_number::peek();
+  if (found == memories_.end()) return;
+  willChange(memories_, found->first);
+  found->second.lastWrite = at::sequence_number::peek();
+  if (savepoint != nullptr) savepoint->willUse(tensor, true);
 }
 
 uint64_t Bindings::lastWrite(const at::Tensor& tensor) const {
@@ -173,6 +198,7 @@ void Bindings::becomeOpaque(Variable* variable, const Exprs& inputs, const std::
   Origin origin = Builder::current().origin();
   origin.op = name;
   const OriginScope scope(std::move(origin));
+  if (functionaliser_.beforeChange) functionaliser_.beforeChange(variable);
   const Expr value = tap(opaque({functionaliser_.read(variable)}, inputs).front());
   variable->state.value = variable->state.edge = value;
   variable->state.isLeaf = false;
@@ -181,6 +207,7 @@ void Bindings::becomeOpaque(Variable* variable, const Exprs& inputs, const std::
 void Bindings::followHistory(const at::Tensor& tensor, Bound& bound) {
   Variable* variable = bound.variable;
   const uint64_t history = historyOf(tensor);
+  if (history != bound.history) willChange(tensors_, tensor.unsafeGetTensorImpl());
   if (history == kNoHistory) {
     if (tensor.requires_grad() && !variable->state.isLeaf)
       functionaliser_.setRequiresGrad(variable, false);
@@ -193,7 +220,7 @@ void Bindings::followHistory(const at::Tensor& tensor, Bound& bound) {
     bound.history = history;
     torch::autograd::Node& node = *tensor.grad_fn();
     Exprs inputs;
-    if (isUserFunction(node)) {
+    if (isUserFunction(node) && !isUnseen(node)) {
       for (const auto& edge : node.next_edges()) {
         if (const Expr x = edge.function ? tapOf(*edge.function, edge.input_nr) : Expr())
           inputs.push_back(x);
@@ -212,11 +239,15 @@ void Bindings::followHistory(const at::Tensor& tensor, Bound& bound) {
       variable->state.isLeaf = false;
     }
   }
+  if (!edges_.contains({history, tensor.output_nr()})) {
+    willChange(edges_, {history, tensor.output_nr()});
+  }
   edges_.try_emplace({history, tensor.output_nr()},
                      Edge{variable->state.edge, bound.tensor, variable});
 }
 
 Variable* Bindings::variableOf(const at::Tensor& tensor) {
+  if (savepoint != nullptr) savepoint->willUse(tensor, false);
   if (find(tensor) == nullptr) adopt(tensor);
   Bound& bound = tensors_.at(tensor.unsafeGetTensorImpl());
   followHistory(tensor, bound);

@@ -22,6 +22,8 @@ std::vector<torch::autograd::Node*> reachableNodes(const torch::autograd::edge_l
 /// The leaf whose .grad this node adds to, or an undefined tensor.
 at::Tensor leafOf(torch::autograd::Node& node);
 
+class Savepoint;
+
 class Bindings {
  public:
   Bindings(Functionaliser& functionaliser, Journal& journal)
@@ -49,6 +51,14 @@ class Bindings {
   void noteWrite(const at::Tensor& tensor);
   /// The autograd nodes that are older than the last write have a sequence number below this.
   uint64_t lastWrite(const at::Tensor& tensor) const;
+
+  /// The autograd nodes with sequence numbers in this range were made out of the recorder's sight,
+  /// and the graph has their gradients already.
+  void noteUnseen(uint64_t first, uint64_t end);
+  bool isUnseen(const torch::autograd::Node& node) const;
+
+  /// The innermost, which undoes what is bound from now on.
+  Savepoint* savepoint = nullptr;
 
  private:
   struct Bound {
@@ -78,6 +88,8 @@ class Bindings {
     Variable* variable;
   };
 
+  template <class Map>
+  void willChange(Map& map, const typename Map::key_type& key);
   Variable* adopt(const at::Tensor& tensor);
   Variable* adoptAlias(const at::Tensor& tensor, const Memory& memory);
   void followHistory(const at::Tensor& tensor, Bound& bound);
@@ -88,6 +100,8 @@ class Bindings {
   std::unordered_map<const c10::TensorImpl*, Bound> tensors_;
   std::unordered_map<const c10::StorageImpl*, Memory> memories_;
   std::map<std::pair<uint64_t, uint32_t>, Edge> edges_;
+  /// The first number of each range, by its end.
+  std::map<uint64_t, uint64_t> unseen_;
 };
 
 }  // namespace oge

@@ -130,6 +130,12 @@ void matchExample(Expr value, const at::Tensor& tensor) {
   bool matches = value.dtype() == toDType(tensor.scalar_type()) && value.rank() == tensor.dim();
   for (int64_t axis = 0; matches && axis < value.rank(); ++axis) {
     const int64_t real = tensor.sizes()[axis];
+    // In a block, a real tensor may be from another step, or may only stand in.
+    if (Builder::current().block() != Builder::current().root()) {
+      matches = value.size(axis).integer().value_or(real) == real;
+      if (!exampleOf(value.size(axis))) value.size(axis).value()->example = real;
+      continue;
+    }
     matches = exampleOf(value.size(axis)).value_or(real) == real;
     if (matches) value.size(axis).value()->example = real;
   }
@@ -327,6 +333,10 @@ std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at:
     if (!results[i].defined() || made[i].variable == nullptr) continue;
     matchExample(recorder_.functionaliser().read(made[i].variable), results[i]);
   }
+  if (script::Memory* memory = recorder_.memoryOfBlocks()) {
+    for (const at::Tensor& x : call.written)
+      memory->didWrite(recorder_.bindings().find(x), call.gradMode);
+  }
   for (const auto& [holds, reason] : notes->assumed) recorder_.assumptions().add(holds, reason);
   return made;
 }
@@ -362,6 +372,7 @@ void CallListener::noteSharing(const OpenCall& call, const at::Tensor& result,
 void CallListener::noteRandomness(const OpenCall& call, const std::vector<Argument>& made) {
   const Observer* observer = Observer::current();
   if (observer == nullptr || observer->draws().size() == call.drawsBefore) return;
+  if (recorder_.bindings().savepoint != nullptr) return;
   const Call::Notes& notes = *call.call.notes;
   const bool isLayer = !notes.masks.empty();
   // Of these calls, `self` only lends its sizes.

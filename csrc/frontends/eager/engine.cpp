@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "frontends/eager/bindings.h"
+#include "frontends/eager/blocks.h"
 #include "frontends/eager/user_code.h"
 #include "primitives/all.h"
 
@@ -103,6 +104,15 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
   for (const at::Tensor& input : request.inputs)
     targets.push_back(recorder.variableOf(input)->state.edge);
   for (const Receiver& receiver : receivers) targets.push_back(receiver.tap);
+
+  if (script::Memory* memory = recorder.memoryOfBlocks()) {
+    memory->checkComplete(outputs, targets, request.accumulate);
+  }
+  for (const Receiver& receiver : receivers) {
+    Savepoint* savepoint = recorder.bindings().savepoint;
+    if (savepoint != nullptr) savepoint->watch(receiver.tensor);
+    if (savepoint != nullptr && receiver.grad.defined()) savepoint->willUse(receiver.grad, true);
+  }
 
   Backward backward(outputs, seeds, targets);
   UserCode userCode(recorder, backward, nodes);

@@ -35,6 +35,7 @@ struct Recorder::State {
   Samples samples;
   Program unsettled;
   std::optional<Refusal> failure;
+  std::optional<script::Stager> stager;
 };
 
 Recorder::Recorder() : Recorder(std::make_shared<Journal>()) {}
@@ -167,5 +168,20 @@ Bindings& Recorder::bindings() { return state_->bindings; }
 Journal& Recorder::journal() { return *state_->journal; }
 Assumptions& Recorder::assumptions() { return state_->assumptions; }
 Samples& Recorder::samples() { return state_->samples; }
+
+script::Stager& Recorder::stager() {
+  if (state_->stager) return *state_->stager;
+  state_->assumptions.checkInBlock = [this](Expr holds, const std::string& message) {
+    state_->stager->assume(holds, message);
+  };
+  const auto outside = [this](Expr holds, const std::string& message) {
+    state_->assumptions.add(holds, message, false);
+  };
+  return state_->stager.emplace(state_->functionaliser, outside, true);
+}
+
+script::Memory* Recorder::memoryOfBlocks() {
+  return state_->stager ? &state_->stager->memory() : nullptr;
+}
 
 }  // namespace oge

@@ -12,7 +12,7 @@
 #include "frontends/eager/assumptions.h"
 #include "frontends/eager/rehearsal.h"
 #include "ir/inputs.h"
-#include "staging/functionalise.h"
+#include "staging/stager.h"
 
 namespace oge {
 
@@ -102,6 +102,9 @@ class Recorder {
   Journal& journal();
   Assumptions& assumptions();
   Samples& samples();
+  /// For Python's branches and loops. Its memory is null until it has been asked for.
+  script::Stager& stager();
+  script::Memory* memoryOfBlocks();
 
  private:
   struct State;

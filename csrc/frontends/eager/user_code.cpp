@@ -69,13 +69,16 @@ void UserCode::surround(AutogradNode& node) {
     leave(node, gradients);
     return gradients;
   };
+  // A hook on a result of a branch or a loop stands on such a node too, and was set in plain sight.
+  const bool unseen = recorder_.bindings().isUnseen(node);
+  if (unseen && !recorder_.bindings().tapOf(node, 0)) return;
   if (!node.tensor_pre_hooks().empty()) {
     undo_.add(insert<Before>(
         node.tensor_pre_hooks(), true,
         [this, &node](const Gradients& gradients) { return enter(node, gradients, false); }));
     undo_.add(insert<Before>(node.tensor_pre_hooks(), false, leaveHooks));
   }
-  const bool own = isUserFunction(node);
+  const bool own = isUserFunction(node) && !unseen;
   const bool hookedAfter = !node.post_hooks().empty();
   if (leafOf(node).defined() && (hookedAfter || node.tensor_post_acc_grad_hooks())) {
     refuse("a hook runs after a gradient has been added to .grad",

@@ -159,50 +159,6 @@ std::vector<Variable*> Interpreter::holders(bool leaves) {
   return found;
 }
 
-/// Refuses a gradient of which some part would run through a branch or a loop where it is not seen.
-void Interpreter::checkComplete(const Exprs& outputs, const Exprs& targets, bool intoLeaves) {
-  if (memory_.ancestry.empty()) return;
-  const std::unordered_set<Expr> sought(targets.begin(), targets.end());
-  Exprs earlier;
-  walkGradientPaths(outputs, [&](Expr x) {
-    const auto history = memory_.history.find(x);
-    if (history != memory_.history.end() && !(intoLeaves && sought.contains(x))) {
-      earlier.insert(earlier.end(), history->second.begin(), history->second.end());
-    }
-    return true;
-  });
-  while (!earlier.empty()) {
-    walkGradientPaths(std::exchange(earlier, {}), [&](Expr x) {
-      if (sought.contains(x)) {
-        refuse("inside a loop, this gradient would pass back through the steps before",
-               "Take it after the loop, or detach() what the loop carries.");
-      }
-      if (const auto history = memory_.history.find(x); history != memory_.history.end()) {
-        earlier.insert(earlier.end(), history->second.begin(), history->second.end());
-      }
-      return true;
-    });
-  }
-
-  for (Expr target : targets) {
-    const auto found = memory_.ancestry.find(target);
-    if (found == memory_.ancestry.end()) continue;
-    const std::unordered_set<Expr> kin(found->second.kin.begin(), found->second.kin.end());
-    bool missed = found->second.lost;
-    walkGradientPaths(outputs, [&](Expr x) {
-      missed = missed || kin.contains(x);
-      return x != target && !missed;
-    });
-    if (missed) {
-      refuse(
-          "it is taken with respect to a tensor from a branch, a loop or a list of run-time "
-          "length, and the output may depend on that tensor in a way that is hidden in there",
-          "Take the gradient in the block that makes the tensor, or make the tensor before it, "
-          "or clone() it afterwards and compute the output from the clone.");
-    }
-  }
-}
-
 Item Interpreter::takeGradients(const JitNode& node, const Items& inputs) {
   const Items wrt = itemsOf(inputs[1]);
   const Items outputs = itemsOf(inputs[0]);
@@ -224,7 +180,7 @@ Item Interpreter::takeGradients(const JitNode& node, const Items& inputs) {
   Exprs seeds;
   gatherRoots(outputs, inputs[2], edges, seeds);
   if (deferred_) return giveUp(Item::unknown(*deferred_));
-  checkComplete(edges, targets, false);
+  memory_.checkComplete(edges, targets, false);
 
   const bool createGraph = flagOf(inputs[4]);
   Backward backward(edges, seeds, targets);
@@ -257,7 +213,7 @@ void Interpreter::runBackward(const Items& outputs, const Item& given, bool crea
   for (Variable* tensor : holders(false)) receivers.push_back(tensor);
   Exprs targets;
   for (const Variable* tensor : receivers) targets.push_back(tensor->state.edge);
-  checkComplete(edges, targets, true);
+  memory_.checkComplete(edges, targets, true);
 
   Backward backward(edges, seeds, targets);
   for (size_t i = 0; i < receivers.size(); ++i) {

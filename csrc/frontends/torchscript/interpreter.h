@@ -12,7 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "staging/memory.h"
+#include "staging/stager.h"
 
 namespace oge::script {
 
@@ -28,12 +28,11 @@ struct Host {
   bool gradMode = true;
 };
 
-class Interpreter {
+class Interpreter : public Stager {
  public:
   Interpreter(Functionaliser& functionaliser, Host host)
-      : host_(std::move(host)), memory_(functionaliser), gradMode_(host_.gradMode) {}
+      : Stager(functionaliser, host.assume, host.gradMode), host_(std::move(host)) {}
 
-  Memory& memory() { return memory_; }
   /// The item for a real value. A list, a dict or an object always gets the same one.
   Item lift(const c10::IValue& value, const std::string& path = "");
   /// The real lists, dicts and objects that were lifted.
@@ -46,26 +45,10 @@ class Interpreter {
   /// A rule gives nothing if the node is not of its kind.
   using Outcome = std::optional<Items>;
 
-  /// The script raises an exception on every path that gets here.
-  struct Raised : std::exception {
-    explicit Raised(Refusal why) : refusal(std::move(why)) {}
-    Refusal refusal;
-  };
   struct Frame {
     std::unordered_map<const torch::jit::Value*, Item> values;
     const JitNode* caller = nullptr;
     std::string scope;
-  };
-  /// What must hold for a block not to raise. It counts only if the block runs.
-  struct Checks {
-    Expr holds;
-    std::vector<std::string> messages;
-  };
-  /// A loop that has made `step` steps.
-  struct Progress {
-    int64_t step = 0;
-    Expr proceed;
-    Items carried;
   };
 
   // interpreter.cpp
@@ -88,12 +71,7 @@ class Interpreter {
   Item listOf(const JitNode& node, Items items);
 
   // interpret_control.cpp
-  void assume(Expr holds, const std::string& message);
   Items runIf(const JitNode& node, Expr condition);
-  Items choose(Expr condition, const std::function<Items()>& whenTrue,
-               const std::function<Items()>& whenFalse);
-  Items guarded(Expr holds, Checks& checks, const std::function<Items()>& body);
-  Items discharge(Items items, const Checks& checks);
   Items runLoop(const JitNode& node, const Items& inputs);
   Progress advance(const JitNode& node, const Progress& progress);
   bool unroll(const JitNode& node, int64_t count, Progress& progress, int64_t most);
@@ -132,23 +110,15 @@ class Interpreter {
   Item takeGradients(const JitNode& node, const Items& inputs);
   void runBackward(const Items& outputs, const Item& given, bool createGraph);
   std::vector<Variable*> holders(bool leaves);
-  void checkComplete(const Exprs& outputs, const Exprs& targets, bool intoLeaves);
   void accumulate(Variable* tensor, Expr g, bool createGraph);
 
   Host host_;
-  Memory memory_;
-  bool gradMode_;
   std::vector<Frame> frames_;
-  std::vector<Checks*> checks_;
   std::vector<std::pair<c10::IValue, Container*>> lifted_;
   std::unordered_map<const void*, Item> liftedByAddress_;
   std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, Expr>> constants_;
   /// An error that waits for the end, so that the host hears of every missing gradient first.
   std::optional<Refusal> deferred_;
-  /// How often something became unknown, and how often it took a form that is slow in a loop.
-  /// A loop that raises these is tried in another way.
-  size_t failures_ = 0;
-  size_t detours_ = 0;
 };
 
 /// The name of a node's operator, without its namespace.

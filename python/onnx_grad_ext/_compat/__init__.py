@@ -49,6 +49,10 @@ DEFAULT_EXPORT: Target = (
     importlib.import_module("torch.onnx._internal.exporter._compat"),
     "export_compat",
 )
+CONTROL_FLOW = [
+    getattr(importlib.import_module(f"torch._higher_order_ops.{name}"), name)
+    for name in ("cond", "while_loop", "scan")
+]
 DEFAULT_OPSET: int = _constants.ONNX_DEFAULT_OPSET
 IS_EXPORTING: Target = (_flags, "_is_onnx_exporting")
 
@@ -105,7 +109,9 @@ def backward_hooks(tensor: torch.Tensor) -> dict[Any, Any] | None:
 
 def version_and_memory(tensor: torch.Tensor) -> tuple[int | None, int]:
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return (tensor._version, tensor.data_ptr()) if is_plain and not tensor.is_inference() else (None, 0)
+    if not is_plain or tensor.is_inference():
+        return None, 0
+    return tensor._version, tensor.data_ptr()
 
 
 def global_module_hooks() -> list[Any]:
@@ -151,6 +157,7 @@ CHECKPOINT_GENERATORS = _present(
     "_checkpoint_without_reentrant_generator_impl",
 )
 saved_tensors: Any = torch._C._FunctionBase.saved_tensors
+keeping_version: Any = torch.autograd._unsafe_preserve_version_counter
 without_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, False)
 
 

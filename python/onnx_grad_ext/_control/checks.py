@@ -18,6 +18,7 @@ import logging
 import math
 import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,6 +27,7 @@ import numpy as np
 import torch
 
 from .._record import origin
+from .._staging.syntax import reads
 from . import source
 from .handlers import final_raises, kinds_of, would_catch
 
@@ -40,13 +42,6 @@ _PURE_METHODS = frozenset(
 )
 _LOGGING = frozenset("debug info warning warn error exception critical log".split())
 _DEEPEST_CALL = 3
-
-
-def _loads(nodes: Iterable[ast.AST]) -> set[str]:
-    found = [node for each in nodes for node in ast.walk(each)]
-    names = [n.target for n in found if isinstance(n, ast.AugAssign)]
-    names += [n for n in found if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Store)]
-    return {name.id for name in names if isinstance(name, ast.Name)}
 
 
 def _head(statement: ast.AST) -> list[ast.AST]:
@@ -126,7 +121,7 @@ class _Judge:
             return False
         definition = source.definition_of(function.__code__)
         hidden = dict.fromkeys(function.__code__.co_varnames, source.UNKNOWN)
-        inner = _Judge(definition, {**function.__globals__, **hidden}, None, self._depth + 1)
+        inner = _Judge(definition, ChainMap(hidden, function.__globals__), None, self._depth + 1)
         return definition is not None and inner.has_no_effect(_body(definition))
 
     def _computes_only(self, nodes: Iterable[ast.AST]) -> bool:
@@ -254,7 +249,7 @@ class _Judge:
             waiting = [
                 each
                 for each in (statements if self._affected else ())
-                if each not in judged and _loads(_head(each)) & self._affected
+                if each not in judged and reads(_head(each)) & self._affected
             ]
         return first is not None
 
@@ -268,9 +263,11 @@ def is_only_a_check() -> bool:
     frames = list(origin.frames())
     if any(frame.f_globals.get("__name__") in ("logging", "warnings") for frame in frames):
         return True
+    is_judged = False  # The function that a piece belongs to is judged with the piece.
     for callee, frame in itertools.pairwise([None, *frames]):
         assert frame is not None
-        if source.is_comprehension(frame.f_code):
+        is_judged = callee is not None and callee.f_code in source.pieces and is_judged
+        if source.is_comprehension(frame.f_code) or is_judged:
             continue
         place = source.place_of(frame)
         if place is None:
@@ -280,4 +277,5 @@ def is_only_a_check() -> bool:
             return False
         if not judge.returns:
             return True
+        is_judged = True
     return False

@@ -13,20 +13,18 @@ from __future__ import annotations
 import ast
 import functools
 import gc
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
 from .._record.patches import Patches
+from .._staging.rewrite import HELPERS, MARK, helper, stage
+from .._staging.sites import Site
 from . import converted, source
 
-#: A constant that stands for converted.py, so that the code needs no new global name.
-_HELPERS = "\0onnx_grad_ext"
 
-
-def _helper(name: str, like: ast.expr, *arguments: ast.expr) -> ast.expr:
-    call = ast.Call(ast.Attribute(ast.Constant(_HELPERS), name, ast.Load()), list(arguments), [])
-    return ast.fix_missing_locations(ast.copy_location(call, like))
+def _is_helper(call: ast.Call) -> bool:
+    return getattr(getattr(call.func, "value", None), "value", None) == HELPERS
 
 
 class _Converter(ast.NodeTransformer):
@@ -34,50 +32,63 @@ class _Converter(ast.NodeTransformer):
         if isinstance(node, ast.pattern | ast.arg):
             return node
         node = self.generic_visit(node)
-        if isinstance(node, ast.Call):
-            node.func = _helper("callee", node.func, node.func)
+        if isinstance(node, ast.If | ast.IfExp | ast.While):
+            node.test = helper("test", node.test, node.test)
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            node.operand = helper("test", node.operand, node.operand)
+        elif isinstance(node, ast.For | ast.comprehension):
+            node.iter = helper("iterated", node.iter, node.iter)
+        elif isinstance(node, ast.Call) and not _is_helper(node):
+            node.func = helper("callee", node.func, node.func)
         elif isinstance(node, ast.Subscript):
-            node.value = _helper("table", node.value, node.value)
+            node.value = helper("table", node.value, node.value)
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
-            node.left = _helper("template", node.left, node.left)
+            node.left = helper("template", node.left, node.left)
         elif isinstance(node, ast.Compare) and len(node.ops) == 1:
             (right,) = node.comparators
             if isinstance(node.ops[0], ast.In | ast.NotIn):
-                node.comparators = [_helper("table", right, right)]
-            elif isinstance(getattr(right, "value", None), bool):
-                node.left = _helper("truth", node.left, node.left)
+                node.comparators = [helper("table", right, right)]
+            elif isinstance(right, ast.Constant) and isinstance(right.value, bool | None):
+                node.left = helper("truth", node.left, node.left)
         elif isinstance(node, ast.FormattedValue):
             spec = node.format_spec or ast.Constant("")
-            return _helper("field", node, node.value, ast.Constant(node.conversion), spec)
+            return helper("field", node, node.value, ast.Constant(node.conversion), spec)
         elif isinstance(node, ast.JoinedStr):
-            return _helper("join", node, *node.values)
+            return helper("join", node, *node.values)
         return node
 
 
-def _with_helpers(code: CodeType) -> CodeType:
+def _finished(code: CodeType, owner: str) -> CodeType:
+    """With the real helpers, and with the function's name for each piece of it."""
+    name = owner if MARK in code.co_varnames else code.co_name
+
     def replaced(constant: Any) -> Any:
         if isinstance(constant, CodeType):
-            return _with_helpers(constant)
-        return converted if isinstance(constant, str) and constant == _HELPERS else constant
+            return _finished(constant, owner if source.is_comprehension(code) else name)
+        return converted if isinstance(constant, str) and constant == HELPERS else constant
 
-    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+    made = code.replace(co_name=name, co_consts=tuple(map(replaced, code.co_consts)))
+    source.pieces.update([made] if MARK in code.co_varnames else [])
+    return made
 
 
 def _by_place(codes: Iterable[CodeType]) -> dict[tuple[str, int], list[CodeType]]:
     found: dict[tuple[str, int], list[CodeType]] = {}
     for code in codes:
-        found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+        if MARK not in code.co_varnames and not source.is_comprehension(code):
+            found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
     return found
 
 
 @functools.lru_cache(maxsize=128)
-def _convert(file: source.File) -> dict[CodeType, CodeType]:
-    """For each code object of a file, its converted form."""
+def _convert(file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeType]:
+    """For each function of a file, its converted code."""
     try:
-        module = source.compile_quietly(_Converter().visit(file.parse()), file.name)
+        tree = _Converter().visit(stage(file.parse(), file.name, sites))
+        module = _finished(source.compile_quietly(tree, file.name), "")
     except (SyntaxError, RecursionError):
         return {}
-    made = _by_place(source.codes_in(_with_helpers(module)))
+    made = _by_place(source.codes_in(module))
     pairs = {
         old: new
         for place, codes in _by_place(file.codes).items()
@@ -85,25 +96,36 @@ def _convert(file: source.File) -> dict[CodeType, CodeType]:
         for old, new in zip(codes, made[place], strict=True)
         if old.co_freevars == new.co_freevars
     }
-    source.originals.update({new: old for old, new in pairs.items()})
+    # The inner functions come later, and so each code is noted with the nearest.
+    for old, new in pairs.items():
+        source.originals.update(dict.fromkeys(source.codes_in(new), old))
     return pairs
 
 
-def _converted(code: CodeType) -> CodeType | None:
+def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
     file = source.file_of(code)
     counterpart = file and file.counterpart(code)
-    return _convert(file).get(counterpart) if file and counterpart else None
+    if file is None or counterpart is None:
+        return None
+    return _convert(file, frozenset(each for each in sites if each[0] == file.name)).get(
+        counterpart
+    )
 
 
 def _with_owners(codes: set[CodeType]) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
+    places = {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
     return [
         each
         for each in gc.get_objects()
         if type(each) is FunctionType
         and each.__code__.co_filename in files
-        and not codes.isdisjoint(source.codes_in(each.__code__))
+        and each.__code__ not in source.originals
+        and any(
+            (c.co_filename, c.co_name, c.co_firstlineno) in places
+            for c in source.codes_in(each.__code__)
+        )
     ]
 
 
@@ -111,33 +133,25 @@ class Conversions:
     """The functions that the recordings of one export run converted."""
 
     def __init__(self) -> None:
-        #: What has been converted or cannot be, in both forms.
+        #: What has been converted, or cannot be.
         self.done: set[CodeType] = set()
         self._asked: set[CodeType] = set()
-        self._codes: dict[FunctionType, CodeType] = {}
-        #: The globals of code that has no source.
-        self._namespaces: dict[int, dict[str, Any]] = {}
+        self._functions: dict[FunctionType, None] = {}
 
     def ask(self, codes: Iterable[CodeType]) -> None:
-        self._asked |= {source.originals.get(code, code) for code in codes}
+        self._asked.update(codes)
 
-    def _find_functions(self) -> None:
-        fresh, self._asked = self._asked - self.done, set()
-        self.done |= fresh
-        for function in _with_owners(fresh) if fresh else ():
-            if function.__code__ in source.originals:
-                continue  # Converted code has made it.
-            code = _converted(function.__code__)
+    def apply(self, patches: Patches, sites: Collection[Site]) -> None:
+        fresh = {source.originals.get(code, code) for code in self._asked} - self.done
+        self.done |= fresh | self._asked
+        self._functions.update(dict.fromkeys(_with_owners(fresh) if fresh else ()))
+        without_source = {}
+        for function in self._functions:
+            code = _converted(function.__code__, sites)
             if code is None:
-                self._namespaces[id(function.__globals__)] = function.__globals__
+                without_source[id(function.__globals__)] = function.__globals__
             else:
-                self._codes[function] = code
-                self.done.update(source.codes_in(code))
-
-    def apply(self, patches: Patches) -> None:
-        self._find_functions()
-        for function, code in self._codes.items():
-            patches.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = code
-        for namespace in self._namespaces.values():
+                patches.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = code
+        for namespace in without_source.values():
             converted.shadow(namespace, patches)

@@ -16,7 +16,15 @@ from .._record.containers import CACHED
 from .._record.numbers import Truth
 from .._record.patches import Function, Patches
 from .._record.tensors import construct
+from .._staging import runs
+from .._staging.absent import load
+from .._staging.items import UNSET
+from .._staging.loops import each, ended_by, loop
+from .._staging.regions import region
+from .._staging.steps import as_long_as, lazy, steps_of
 from . import tables
+
+__all__ = ["UNSET", "as_long_as", "each", "ended_by", "lazy", "load", "loop", "region"]
 
 _LEGACY_TYPES = type(torch.FloatTensor)
 
@@ -30,18 +38,25 @@ def _join(separator: str, parts: Any, /) -> Any:
     return text.derive(str.join, separator, list(parts))
 
 
+def _has_attribute(owner: Any, name: str, /) -> bool:
+    return load(getattr(owner, name, UNSET)) is not UNSET
+
+
 def _map(function: Any, *iterables: Any, **options: Any) -> Any:
     return map(callee(function), *iterables, **options)
 
 
 _REPLACED: dict[int, Function] = {
     **{id(original): replacement for original, replacement in functions.REPLACED.items()},
-    **{id(each): functools.partial(text.derive, each) for each in (str, repr, format, ascii)},
+    **{id(maker): functools.partial(text.derive, maker) for maker in (str, repr, format, ascii)},
     id(map): _map,
+    id(hasattr): _has_attribute,
 }
 
 
 def callee(function: Any) -> Any:
+    if session.is_open() and (on_runs := runs.replacement(function)):
+        return on_runs
     if not _C.listening():
         return function
     if id(function) in _REPLACED:
@@ -65,14 +80,24 @@ def callee(function: Any) -> Any:
     return function
 
 
+def test(value: Any) -> Any:
+    return runs.length(value) > 0 if runs.has_run(value) else value
+
+
+def iterated(items: Any) -> Any:
+    return steps_of(items) if runs.has_run(items) else items
+
+
 def table(container: Any) -> Any:
+    if runs.has_run(container):
+        return runs.Rows(container)
     is_table = isinstance(container, tables.KINDS) or type(container) in (list, tuple)
     return tables.Table(container) if is_table and _C.listening() else container
 
 
 def truth(value: Any) -> Any:
-    """For `value is True`."""
-    return bool(value) if type(value) is Truth else value
+    """For `value is True`, and `value is None`."""
+    return bool(value) if type(value) is Truth else load(value)
 
 
 def template(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """What happens where Python wants the plain value of something that only run time knows.
 
 In order: a check or a log gets the example's value, and is left out. Code that conversion may let
-go on with the dynamic value is noted for the next recording. Otherwise the file checks at run time
-that the value is the example's, unless it never would be.
+go on with the dynamic value is noted for the next recording. A branch or a loop is staged.
+Otherwise the file checks at run time that the value is the example's, unless it never would be.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch
 from .. import _C
 from .._record import origin, session
 from .._record.patches import refuse
+from .._staging import decisions, sites
 from . import questions, source
 from .checks import is_only_a_check
 
@@ -34,14 +35,12 @@ def ask_for_conversion(*names: str) -> bool:
 
 def assume(tensor: torch.Tensor, example: bool | int, reason: str) -> None:
     """A run-time check that a scalar has this truth or this value."""
-    if _C.varies(tensor) & _C.AT_RANDOM and not session.current().wanted:
+    if _C.varies(tensor) & _C.AT_RANDOM and not session.current().is_void:
         refuse(
             "a Python branch" if isinstance(example, bool) else "a plain Python number",
             "it depends on random numbers, and the file would keep the example's",
-            "Use torch.where or indexing by a tensor, or script the function.",
+            "Use torch.where, or indexing by a tensor.",
         )
-    if (code := questions.asking_code()) is not None:
-        session.current().asking.add(code)
     _C.assume(tensor, example, reason, True)
 
 
@@ -51,16 +50,28 @@ def matters(tensor: torch.Tensor) -> bool:
 
 def decide(tensor: torch.Tensor, truth: bool) -> bool:
     """For the condition of a branch."""
-    if matters(tensor) and not ask_for_conversion("bool"):
+    if not _C.listening() or is_fixed(tensor):
+        return truth
+    present = session.current()
+    if is_only_a_check():
+        present.checks += 1
+        return bool(decisions.decide_check(tensor, truth))
+    if ask_for_conversion("bool") or questions.may_help():
+        return truth
+    answer = decisions.decide(tensor, truth)
+    if answer is None:
         assume(tensor, truth, f"the condition is {truth}, as in the example")
-    return truth
+    return truth if answer is None else bool(answer)
 
 
 def keep(tensor: torch.Tensor, example: object) -> None:
     """Makes the example's value of a scalar the only one."""
-    if isinstance(example, int):
-        assume(tensor, example, f"Python's number is {example}, as in the example")
-    elif not session.current().wanted:
+    if isinstance(example, bool):
+        assume(tensor, example, f"the condition is {example}, as in the example")
+    elif isinstance(example, int):
+        if not sites.ask_for_loop() and not questions.may_help():
+            assume(tensor, example, f"Python's number is {example}, as in the example")
+    elif not session.current().is_void:
         refuse(
             "a plain Python number",
             "it comes from a float that depends on the inputs, and the file would keep the "

@@ -1,10 +1,10 @@
-"""Lets a function take the way that it offers to exporters, where its eager way needs a guard.
+"""Lets a function take the way that it offers to exporters, where its eager way has to decide.
 
     if not torch.compiler.is_exporting() and mask.all():     The eager way branches on the mask.
         return None                                          The other way holds for every mask.
 
-Only that function gets another answer. The graph must still match the plain run, and have fewer
-guards, or the guarded one stands.
+Only that function gets another answer. The graph must still match the plain run, or the model is
+recorded again with the true answer.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._record import origin
+from .._record import origin, session
 from .._record.patches import Function, Patches, when_listening
 from . import source
 
@@ -35,6 +35,21 @@ def asking_code() -> CodeType | None:
     """The innermost running function that seems to ask."""
     code = next((frame.f_code for frame in origin.frames() if asks(frame.f_code)), None)
     return code and source.originals.get(code, code)
+
+
+def may_help() -> bool:
+    """Whether the next recording will give another answer to the code that has to decide here."""
+    present, code = session.current(), asking_code()
+    if code is None or code in present.untold:
+        return False
+    # If it has to decide with either answer, it gets the true one.
+    if code in present.told and not present.is_void:
+        present.told.remove(code)
+        present.untold.add(code)
+    else:
+        present.told.add(code)
+    present.must_repeat = True
+    return True
 
 
 def answer_yes(patches: Patches, codes: Collection[CodeType]) -> None:

@@ -78,6 +78,8 @@ def _file(name: str, text: str) -> File | None:
 
 #: For converted code, the code that it was made from.
 originals: dict[CodeType, CodeType] = {}
+#: The converted code that is a piece of a function, and has its name.
+pieces: set[CodeType] = set()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -146,9 +148,22 @@ def is_comprehension(code: CodeType) -> bool:
     return code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-def place_of(frame: FrameType) -> Place | None:
+@functools.lru_cache(maxsize=4096)
+def _loop_lines(name: str) -> frozenset[int]:
+    return frozenset(i for i, line in enumerate(linecache.getlines(name), 1) if "for " in line)
+
+
+def has_loop(code: CodeType) -> bool:
+    """False spares the parsing of a file."""
+    lines = _loop_lines(code.co_filename)
+    return code.co_filename == "<string>" or any(line in lines for *_, line in code.co_lines())
+
+
+def place_of(frame: FrameType, offset: int | None = None, line: int = 0) -> Place | None:
     code = frame.f_code
-    path = _path(code, code.co_filename, frame.f_lasti, frame.f_lineno or 0)
+    if offset is None:
+        offset, line = frame.f_lasti, frame.f_lineno or 0
+    path = _path(code, code.co_filename, offset, line)
     for depth in reversed(range(len(path))):
         node = path[depth]
         name = getattr(node, "name", "<lambda>")
@@ -175,7 +190,10 @@ def definition_of(code: CodeType) -> Any:
 def resolve(node: ast.AST | None, names: Mapping[str, Any]) -> Any:
     """What a dotted name stands for. A method is given as its function."""
     if isinstance(node, ast.Name):
-        return names.get(node.id, vars(builtins).get(node.id, UNKNOWN))
+        try:
+            return names[node.id]
+        except KeyError:
+            return vars(builtins).get(node.id, UNKNOWN)
     if not isinstance(node, ast.Attribute):
         return UNKNOWN
     owner = resolve(node.value, names)

@@ -11,11 +11,12 @@ import torch
 from .._record import session
 from .._record.numbers import Whole, compute, example_of, is_number
 from .._record.patches import Function
+from .._staging.absent import load
 
 KINDS = (dict, set, frozenset)
 #: Those whose first argument is a key.
 METHODS = ("get", "setdefault", "pop", "add", "discard", "remove")
-#: In a table with more keys that might match, a miss keeps the example's key.
+#: In a table with more keys that might match, a look-up keeps the example's key.
 _MOST_COMPARISONS = 64
 
 
@@ -36,16 +37,18 @@ def _equal(a: Any, b: Any) -> Any:
 
 
 def look_up(table: Any, method: Function, *args: Any) -> Any:
-    """Calls a method of the table, once the file checks that it finds the same key or none."""
+    """Calls a method of the table, once it is decided which key that finds, if any."""
     present = session.current()
     if not args or not (holds_number(args[0]) or id(table) in present.dynamic_tables):
         return method(*args)
-    matches = [match for key in list(table) if (match := _equal(args[0], key)) is not False]
-    found = [match for match in matches if example_of(match)]
-    if not found and len(matches) > _MOST_COMPARISONS:
+    matches = [(match, key) for key in list(table) if (match := _equal(args[0], key)) is not False]
+    if len(matches) > _MOST_COMPARISONS:
         return method(*args)
-    for match in found[:1] or matches:
-        bool(match)
+    # The example's own comes first, so that a guard need only ask for that.
+    for match, key in sorted(matches, key=lambda pair: not example_of(pair[0])):
+        if match:
+            args = (key, *args[1:])
+            break
     count = len(table)
     present.is_looking_up = True
     try:
@@ -85,4 +88,7 @@ class Table:
         self._call(operator.delitem, key)
 
     def __contains__(self, key: Any) -> bool:
-        return bool(self._call(operator.contains, key))
+        found = bool(self._call(operator.contains, key))
+        if found and isinstance(self._container, dict) and not holds_number(key):
+            load(dict.get(self._container, key))  # Only some paths may have the entry.
+        return found

@@ -51,7 +51,10 @@ def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export
     try:
         for parameter in parameters.values():
             parameter.grad = None
-        with disabled(), capture(step, example, {}, inputs, modules=modules) as recording:
+        with (
+            disabled(),
+            capture(step, example, {}, inputs, modules=modules, loops=False) as recording,
+        ):
             routine, stored, device = _C.plan(recording.program)
             # Constants must outlive the recording.
             stored = [(where, name, x if name else x.clone()) for where, name, x in stored]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,9 +17,10 @@ from .._compat import pytree
 from .._numpy.array import TracedArray
 from .._options import settings
 from .._record import environment, origin
+from .._record.heap import is_uninitialised
 from .._record.session import RecordAgain
-from .._record.snapshot import is_uninitialised
 from .._record.state import Plan
+from .._staging.sites import Sites
 from .._witness.comparison import Contradiction, Witness
 from .._witness.plain import Job, run_plainly
 from .blame import explain
@@ -116,21 +118,15 @@ def _check(recording: Recording, job: Job, examples: Sequence[Job]) -> None:
     recording.checked = witness.passed
 
 
-def _with_fewer_guards(
-    stack: contextlib.ExitStack, job: Job, lessons: Lessons, names: Any, examples: Any, most: int
-) -> Recording | None:
-    """A recording in which guarded functions take their way for exporters, if that is better."""
-    trial = dataclasses.replace(lessons)
-    with contextlib.suppress(Exception):
-        while not trial.asking <= trial.told:
-            trial.told = trial.told | trial.asking
-            with contextlib.ExitStack() as own:
-                recording = own.enter_context(_recorded(job, trial, names))
-                if trial.asking <= trial.told and len(recording.guards) < most:
-                    _check(recording, job, examples or ())
-                    stack.push(own.pop_all())
-                    return recording
-    return None
+def _be_plainer(lessons: Lessons) -> bool:
+    """After a failure, gives up one of the ways to spare the graph a guard, if any was taken."""
+    if lessons.told:
+        lessons.untold |= lessons.told
+        lessons.told.clear()
+        return True
+    was_staged = bool(lessons.sites.staged)
+    lessons.sites = Sites(is_on=False)
+    return was_staged
 
 
 def _attempts(
@@ -139,33 +135,45 @@ def _attempts(
     """The recording is left open on the stack. Without `examples` there is no witness."""
     while True:
         with contextlib.ExitStack() as own:
+            is_recorded = False
             try:
                 recording = own.enter_context(_recorded(job, lessons, names))
-            except (_C.ExportError, MemoryError):
-                raise
+                is_recorded = True
+                if examples is not None or lessons.told:
+                    _check(recording, job, examples or ())
             except Exception as error:
+                if is_recorded and not isinstance(error, Contradiction | _C.ExportError):
+                    raise
                 failure = error
             else:
-                try:
-                    guards = len(recording.guards)
-                    better = _with_fewer_guards(own, job, lessons, names, examples, guards)
-                    if better is None and examples is not None:
-                        _check(recording, job, examples)
-                except Contradiction as contradiction:
-                    failure = contradiction
-                else:
-                    stack.push(own.pop_all())
-                    return better or recording
-        if not isinstance(failure, Contradiction):
-            if not _is_in_order(job):
-                job.layout = torch.preserve_format
-                continue
+                stack.push(own.pop_all())
+                return recording
+        is_unexplained = not isinstance(failure, Contradiction | _C.ExportError | MemoryError)
+        if is_unexplained and not _is_in_order(job):
+            job.layout = torch.preserve_format
+            continue
+        if is_unexplained:
             run_plainly(job)  # Raises the model's own error, if that is what it is.
-        if _convert_type_tests(lessons, failure):
+        is_final = isinstance(failure, _C.ExportError | MemoryError)
+        if (not is_final and _convert_type_tests(lessons, failure)) or _be_plainer(lessons):
+            if os.environ.get("DBG"):
+                traceback.print_exception(failure, limit=-5, chain=False)
             continue
         if isinstance(failure, Contradiction):
             raise explain(failure, job, lessons)
-        raise _not_followed(failure) from failure
+        if is_unexplained:
+            raise _not_followed(failure) from failure
+        raise failure
+
+
+def _refuse_guards(recording: Recording) -> None:
+    problems = [(f"the file would fail unless {x.text}", x.location) for x in recording.guards]
+    handled = "the model would catch an error here, and the file cannot"
+    for problem, location in problems + [(handled, line) for line in recording.handled_lines]:
+        raise _C.ExportError(
+            f"cannot export this model under strict=True: {problem}.\n  {location}\n"
+            "Write this with PyTorch's operators, such as torch.where, or leave strict out."
+        )
 
 
 @contextlib.contextmanager
@@ -179,6 +187,7 @@ def capture(
     modules: Mapping[str, torch.nn.Module] | None = None,
     plan: Plan | None = None,
     check: bool | None = None,
+    loops: bool = True,
 ) -> Iterator[Recording]:
     """Records `model(*args, **kwargs)`.
 
@@ -187,6 +196,7 @@ def capture(
         modules: Whose parameters and buffers are named, by prefix. By default the model's.
         plan: The state to make inputs and outputs, from an earlier recording.
         check: Whether to call the witness. By default the option says.
+        loops: Whether the graph may hold a loop.
     """
     modules = modules_of(model) if modules is None else modules
     for module in (each for root in modules.values() for each in root.modules()):
@@ -198,6 +208,10 @@ def capture(
     job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
     check = settings().check if check is None else check
     examples = _examples(job, kwargs) if check else None
-    lessons = Lessons()
+    has_loops = loops and not settings().portable
+    lessons = Lessons(sites=Sites(unroll=settings().unroll if has_loops else None))
     with lock, contextlib.ExitStack() as stack:
-        yield _attempts(stack, job, lessons, output_names, examples)
+        recording = _attempts(stack, job, lessons, output_names, examples)
+        if settings().strict:
+            _refuse_guards(recording)
+        yield recording

@@ -7,6 +7,7 @@ with nothing hooked. Only where that run leaves a doubt does the exporter itself
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,16 +15,21 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
+from .._control import source
 from .._options import settings
 from .._record import environment, origin, script
+from .._record.heap import is_uninitialised
 from .._record.patches import Patches
-from .._record.snapshot import Snapshot, is_uninitialised
+from .._record.snapshot import Snapshot
 from .._record.tensors import fresh_copy
 from .._record.tripwires import Attempt, Reroute, armed
+from .._staging import operators
 from . import hooks
-from .capture import modules_of
+from .capture import capture, modules_of
 from .request import Request
 from .signature import check_nesting
+
+_GRADIENTS = ("grad", "backward", "jacobian", "hessian", "jacrev", "jacfwd", "vjp", "jvp")
 
 
 def _modules(request: Request) -> list[torch.nn.Module]:
@@ -42,6 +48,25 @@ def _watched(request: Request) -> Iterator[Snapshot]:
         yield snapshot
 
 
+def _names_a_gradient(snapshot: Snapshot) -> bool:
+    """Whether the code that has run, or a function that it names, might take a gradient."""
+    running = {each for code in snapshot.running for each in source.codes_in(code)}
+    names = {name for code in running for name in code.co_names}
+    named = (code for code in snapshot.heap.codes if code.co_name in names - {"__init__"})
+    names.update(n for code in named for each in source.codes_in(code) for n in each.co_names)
+    return not names.isdisjoint(_GRADIENTS)
+
+
+def _has_gradient_elsewhere(request: Request) -> bool:
+    """Only a recording sees the sides of a branch that the example does not take."""
+    with contextlib.suppress(Exception):
+        own = dataclasses.replace(request)
+        inputs = own.describe_inputs()
+        with own.mode(), capture(own.model, own.args, own.kwargs, inputs, check=False) as recording:
+            return recording.takes_gradient
+    return False
+
+
 def _run_plainly(request: Request, attempt: Attempt) -> bool:
     """Whether the model has run without an error."""
     roots = modules_of(request.model).values()
@@ -52,8 +77,10 @@ def _run_plainly(request: Request, attempt: Attempt) -> bool:
             before = list(map(_compat.version_and_memory, weights))
             given = (request.args, request.kwargs)
             args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, fresh_copy, given)
-            with environment.exporting(), environment.quiet(), armed(attempt):
+            with environment.exporting(), environment.quiet(), Patches() as patches, armed(attempt):
+                operators.install(patches)
                 origin.call_model(request.model, args, kwargs)
+            attempt.names_a_gradient = _names_a_gradient(snapshot)
             # PyTorch's exporters do not see a write through `.data`.
             for weight, (version, memory) in zip(weights, before, strict=True):
                 version_now, memory_now = _compat.version_and_memory(weight)
@@ -89,7 +116,12 @@ def _try_stock(request: Request, stock: Callable[[], Any], attempt: Attempt) -> 
 
 def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
     """PyTorch's own result. Raises Reroute, with all undone, if the model needs this package."""
-    if settings().state == "io" or settings().portable or script.needs_us(request.model):
+    if (
+        settings().always
+        or settings().state == "io"
+        or settings().portable
+        or script.needs_us(request.model)
+    ):
         raise Reroute
     check_nesting((request.args, request.kwargs))
     modules = _modules(request)
@@ -98,6 +130,8 @@ def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
     is_lazy = any(map(is_uninitialised, modules))
     has_run = not is_lazy and _run_plainly(request, plain)
     if plain.tripped:
+        raise Reroute
+    if has_run and plain.names_a_gradient and _has_gradient_elsewhere(request):
         raise Reroute
     if has_run and not plain.doubtful:
         return stock()

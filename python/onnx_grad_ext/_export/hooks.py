@@ -9,6 +9,7 @@ from .._numpy import crossings
 from .._record import autograd, concurrency, functions, layers, script, sizes
 from .._record.patches import Patches
 from .._record.tripwires import tripwire
+from .._staging import operators
 from .._transforms import functorch
 
 
@@ -18,6 +19,7 @@ def install(patches: Patches) -> None:
     concurrency.install(patches)
     functions.install(patches)
     layers.install(patches)
+    operators.install(patches)
     script.install(patches)
     sizes.install(patches)
     # These wrap some of the hooks above.

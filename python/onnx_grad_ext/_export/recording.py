@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -21,6 +22,8 @@ from .._record.patches import Patches
 from .._record.session import RecordAgain, Session
 from .._record.snapshot import Snapshot
 from .._record.state import Plan, State
+from .._staging import regions, sites
+from .._staging.sites import Sites
 from .._witness.plain import Job, Log
 from . import hooks
 from .signature import check_nesting, complete_names, reject_hidden_tensors
@@ -51,6 +54,7 @@ class Recording:
     #: The lines where the model would catch an operator's error.
     handled_lines: list[str]
     plan: Plan
+    takes_gradient: bool
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
 
@@ -62,9 +66,10 @@ class Lessons:
     conversions: Conversions = dataclasses.field(default_factory=Conversions)
     #: All the code that the model is known to have.
     codes: set[CodeType] = dataclasses.field(default_factory=set)
-    #: The guarded code that asks whether it is being exported, and that which is told so.
-    asking: set[CodeType] = dataclasses.field(default_factory=set)
+    sites: Sites = dataclasses.field(default_factory=Sites)
+    #: The code that is told that it is being exported, and that which cannot be helped so.
     told: set[CodeType] = dataclasses.field(default_factory=set)
+    untold: set[CodeType] = dataclasses.field(default_factory=set)
     #: Once the model has drawn from Python or NumPy: the states that it left the generators in.
     final_states: dict[int, bytes] | None = None
 
@@ -116,17 +121,17 @@ def _not_returned(state: Mapping[str, torch.Tensor], outputs: Sequence[torch.Ten
 def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> Iterator[None]:
     """A first recording finds out whether the model draws from Python or NumPy at all."""
     earlier = lessons.final_states
-    generators.scramble(snapshot.generators, turn=int(earlier is not None))
-    outside = [each for each in snapshot.generators if isinstance(each, generators.OUTSIDE)]
+    generators.scramble(snapshot.heap.generators, turn=int(earlier is not None))
+    outside = [each for each in snapshot.heap.generators if isinstance(each, generators.OUTSIDE)]
     session.current().draws = follower = draws.Draws(outside, patches, follows=earlier is not None)
     yield
     moved = {id(each): generators.fingerprint(each) for each in outside if follower.has_moved(each)}
     if earlier is None and (moved or follower.has_used_entropy):
         lessons.final_states = moved
-        session.current().wanted |= lessons.codes | set(snapshot.codes)
+        session.current().wanted |= lessons.codes | snapshot.codes
         raise RecordAgain
     # One that ends in the same state from two different ones has been seeded.
-    if earlier is not None and not session.current().wanted:
+    if earlier is not None and not session.current().is_void:
         follower.refuse_unseen(any(earlier.get(key) != state for key, state in moved.items()))
 
 
@@ -137,16 +142,15 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
     try:
         yield
     except (Exception, RecordAgain) as error:
-        if not present.wanted and not isinstance(error, RecordAgain):
+        if not present.is_void and not isinstance(error, RecordAgain):
             raise
         raise RecordAgain from None
     else:
-        if present.wanted:
+        if present.is_void:
             raise RecordAgain
     finally:
         present.is_running = False
         lessons.codes.update(snapshot.codes)
-        lessons.asking = present.asking
         lessons.conversions.ask(present.wanted)
 
 
@@ -154,16 +158,19 @@ def _run(job: Job, lessons: Lessons, snapshot: Snapshot, state: State) -> tuple[
     args, kwargs = pytree.tree_unflatten(job.leaves, job.structure)
     with _learning(lessons, snapshot), environment.exporting(), Patches() as patches:
         state.declare(job.plan.names if job.plan else (), patches)
-        lessons.conversions.apply(patches)
+        lessons.conversions.apply(patches, lessons.sites.staged)
         hooks.install(patches)
         if lessons.told:
-            questions.answer_yes(patches, lessons.told)
+            questions.answer_yes(patches, set(lessons.told))
         patches.callback(_C.stop)
         with _outside_draws(snapshot, lessons, patches):
             _C.start()
             with mode.following():
-                result = origin.call_model(job.model, args, kwargs)
+                call = functools.partial(origin.call_model, job.model, args, kwargs)
+                result = regions.region(sites.ROOT, call)
                 outputs = _output_tensors(result, job)
+                sites.check_frozen()
+                state.changed()  # A buffer may be one that only some paths have.
             _C.stop()
         concurrency.refuse_other_threads()
     return result, outputs
@@ -179,20 +186,28 @@ def record_once(
         for prefix, root in job.modules.items()
         for name, module in root.named_modules(prefix=prefix)
     }
-    present = Session(lessons.conversions.done, paths)
+    lessons.sites.pending.clear()
     with contextlib.ExitStack() as stack:
         snapshot = stack.enter_context(Snapshot(*job.roots()))
+        present = Session(
+            lessons.conversions.done,
+            paths,
+            lessons.sites,
+            lambda: lessons.codes | snapshot.codes,
+            lessons.told,
+            lessons.untold,
+        )
         stack.enter_context(session.opened(present))
         observer = stack.enter_context(contextlib.closing(_C.Observer(False, snapshot.meet, log)))
         recorder = _C.Recorder(snapshot.journal, lambda: (origin.location(), present.scope))
         stack.enter_context(contextlib.closing(recorder))
         try:
-            for tensor in snapshot.tensors:
+            for tensor in snapshot.heap.tensors:
                 _C.watch(tensor)
             job = _declare_inputs(job)
             if job.plan is not None:
                 job.plan.create_optimizer_state()
-            state = State(job.modules, snapshot.optimizers)
+            state = State(job.modules, snapshot.heap.optimizers)
             result, leaves = _run(job, lessons, snapshot, state)
 
             outputs = [leaf for leaf in leaves if leaf is not None]
@@ -210,5 +225,13 @@ def record_once(
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
         handled = list(present.handled_lines)
         yield Recording(
-            _C.optimise(recorded), names, result, dtypes, dropped, guards, handled, plan
+            _C.optimise(recorded),
+            names,
+            result,
+            dtypes,
+            dropped,
+            guards,
+            handled,
+            plan,
+            present.takes_gradient,
         )

@@ -167,7 +167,7 @@ def _eager(model: Any, args: tuple[Any, ...], carried: Sequence[str]) -> list[An
     with lock, undone(model, args) as snapshot:
         values = list(filter(_is_value, pytree.tree_leaves(model(*args))))
         if carried:
-            state = State(modules_of(model), snapshot.optimizers).tensors()
+            state = State(modules_of(model), snapshot.heap.optimizers).tensors()
             values += [state[name] for name in carried if name in state]
         copies: list[Any] = pytree.tree_map_only(
             torch.Tensor, lambda y: y.detach().to("cpu", copy=True), values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,18 +10,26 @@ import torch
 import torch.utils.checkpoint
 
 from .. import _C, _compat
+from .._staging import sites
 from . import session
 from .patches import Function, Patches, paused, refuse, unrecorded
 from .tripwires import tripwire
 
 
+def nodes_behind(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
+    waiting: list[Any] = list({y.grad_fn for y in outputs} - {None})
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        fresh = {following for following, _ in node.next_functions} - {None} - seen
+        seen |= fresh
+        waiting += fresh
+
+
 def _refuse_overwritten(outputs: Sequence[torch.Tensor]) -> None:
     """Autograd does not notice a write through `.data`, and computes with the new values."""
     latest = max(map(_C.last_write, session.current().data_aliases), default=0)
-    waiting: list[Any] = [y.grad_fn for y in outputs if y.grad_fn is not None and latest]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
+    for node in nodes_behind(outputs) if latest else ():
         number = _compat.sequence_number(node)
         with paused():
             saved = _compat.saved_by(node) if number < latest else []
@@ -30,9 +39,13 @@ def _refuse_overwritten(outputs: Sequence[torch.Tensor]) -> None:
                 f"a tensor that {node.name()} has saved is then changed through .data",
                 "Change a clone(), or take the gradient before the write.",
             )
-        fresh = {following for following, _ in node.next_functions} - {None} - seen
-        seen |= fresh
-        waiting += fresh
+
+
+def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
+    lost = session.current().lost_grads
+    for node in nodes_behind(outputs) if lost else ():
+        if (entry := lost.get(id(getattr(node, "variable", None)))) is not None:
+            sites.fail(entry[1], for_good=False)
 
 
 def _run_engine(
@@ -51,17 +64,23 @@ def _run_engine(
             "an output or input is not a tensor, as a GradientEdge is not",
             "Pass the tensors themselves.",
         )
+    present = session.current()
+    present.takes_gradient = True
     _refuse_overwritten(outputs)
-    accumulate = kwargs["accumulate_grad"]
+    accumulates = kwargs["accumulate_grad"]
+    if accumulates:
+        _refuse_lost_grads(outputs)
+    # A trial, and the run of vmap on one sample, are followed by another that goes the same way.
+    retain_graph = retain_graph or present.depth > 0 or present.maps > 0
 
     def run() -> list[torch.Tensor | None]:
         results = original(outputs, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
         return list(results or ())
 
     results = _C.record_engine(
-        list(outputs), list(seeds), list(inputs), bool(create_graph), accumulate, run
+        list(outputs), list(seeds), list(inputs), bool(create_graph), accumulates, run
     )
-    return None if accumulate else tuple(results)
+    return None if accumulates else tuple(results)
 
 
 def _follow(values: Any) -> Any:
@@ -69,6 +88,32 @@ def _follow(values: Any) -> Any:
         if isinstance(value, torch.Tensor) and _C.listening():
             _C.follow(value)
     return values
+
+
+def _attach_backward(args: Sequence[Any], results: Any, number: int) -> None:
+    """No engine can call a backward inside a branch or a loop, so it is recorded at once."""
+    results = results if isinstance(results, tuple) else (results,)
+    is_output = [isinstance(y, torch.Tensor) and y.grad_fn is not None for y in results]
+    outputs = list(itertools.compress(results, is_output))
+    if not outputs:
+        return
+    places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
+    if any(args[i] is y for i in places for y in outputs):
+        sites.fail(session.current().active[-1].site)
+    _C.note_unseen(number, number + 1)
+
+    def backward(seeds: Sequence[torch.Tensor]) -> list[Any]:
+        given = iter(seeds)
+        padded = [
+            next(given) if wanted else torch.zeros_like(y) if isinstance(y, torch.Tensor) else None
+            for y, wanted in zip(results, is_output, strict=True)
+        ]
+        with torch.enable_grad():
+            gradients = outputs[0].grad_fn.apply(*padded)
+        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+        return [gradients[i] for i in places]
+
+    _C.attach_backward([args[i] for i in places], _follow(tuple(outputs)), backward)
 
 
 def _hook_functions(patches: Patches) -> None:
@@ -83,7 +128,11 @@ def _hook_functions(patches: Patches) -> None:
         if cls is torch.utils.checkpoint.CheckpointFunction and _C.listening():
             return _without_checkpoint(*args)
         _follow((*args, *kwargs.values()))
-        return _follow(original.__get__(None, cls)(*args, **kwargs))
+        first = _C.next_node_number()
+        results = original.__get__(None, cls)(*args, **kwargs)
+        if _C.listening() and session.current().depth > 0:
+            _attach_backward(args, results, first)
+        return _follow(results)
 
     patches.set(function, "apply", classmethod(apply))
     patches.set(

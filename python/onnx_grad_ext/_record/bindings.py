@@ -86,12 +86,30 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
             _call_with(func, args, kwargs, scalars, leaves) if scalars else func(*args, **kwargs)
         )
     except (RuntimeError, IndexError, ValueError) as error:
+        if session.current().depth and any(map(_is_empty_here, leaves)):
+            args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, _filled, (args, dict(kwargs)))
+            return call(func, args, kwargs)
         if not isinstance(error, _C.ExportError) and would_catch(type(error)):
             _keep_failure(func, args, kwargs, leaves, error)
         raise
     if isinstance(result, torch.Tensor | tuple) and would_catch(*_ERRORS, if_unknown=False):
         _note_handler(func, leaves, result)
     return result
+
+
+def _is_empty_here(x: Any) -> bool:
+    return not is_number(x) and any(type(n) is tuple and n[1] == 0 for n in _C.sizes(x))
+
+
+def _filled(tensor: torch.Tensor) -> torch.Tensor:
+    """A side of a branch may be meant for tensors that are not empty, as the example's is."""
+    if not _is_empty_here(tensor):
+        return tensor
+    sizes = [n if type(n) is int else max(n[1], 1) for n in _C.sizes(tensor)]
+    with paused():
+        stand_in = tensor.new_zeros(sizes) + tensor.sum().to(tensor.dtype)
+    _C.bind_like(stand_in, tensor)
+    return stand_in
 
 
 def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leaves: Any) -> Any:

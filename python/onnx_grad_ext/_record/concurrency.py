@@ -13,7 +13,7 @@ from .. import _C, _compat
 from .._control.escapes import is_fixed
 from . import bindings, origin, session
 from .numbers import is_number
-from .patches import Function, Patches, refuse
+from .patches import Function, Patches
 from .tripwires import inheriting
 
 _Pool = concurrent.futures.ThreadPoolExecutor
@@ -61,20 +61,9 @@ def refuse_other_threads() -> None:
             )
 
 
-def _refuse_control_flow(original: Function, *_: Any, **__: Any) -> None:
-    refuse(
-        f"torch.{original.__name__}",
-        "it runs its functions through the compiler, where they cannot be followed",
-        "Use torch.where, or write the branch or loop in a scripted function.",
-    )
-
-
 def install(patches: Patches) -> None:
     patches.while_listening(_Pool, "submit", _submit_here)
     patches.while_listening(threading.Thread, "start", _start_thread)
-    for name in ("cond", "while_loop"):
-        if hasattr(torch, name):
-            patches.while_listening(torch, name, _refuse_control_flow)
 
 
 def trip(patches: Patches) -> None:

@@ -18,7 +18,7 @@ Undo = Callable[[], object]
 CACHED = type(functools.cache(len))
 
 
-def _same(a: list[Any], b: list[Any]) -> bool:
+def same(a: list[Any], b: list[Any]) -> bool:
     return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
 
 
@@ -67,7 +67,7 @@ class Containers:
 
     def _restore_dict(self, container: Any, entries: list[tuple[Any, Any]]) -> None:
         keys = [key for key, _ in entries]
-        if _same(list(container), keys) or id(container) in self._foreign:
+        if same(list(container), keys) or id(container) in self._foreign:
             for key, value in entries:
                 if dict.get(container, key, container) is not value:
                     container[key] = value
@@ -79,10 +79,10 @@ class Containers:
     def _restore_items(self, container: Any, items: list[Any]) -> None:
         now = list(container)
         if id(container) not in self._foreign:
-            if not _same(now, items):
+            if not same(now, items):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(items)
-        elif isinstance(container, list | deque) and _same(now[: len(items)], items):
+        elif isinstance(container, list | deque) and same(now[: len(items)], items):
             last = len(now) - (id(container) in self._appending)
             theirs = list(map(id, self._foreign[id(container)]))
             for i in reversed(range(len(items), last)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
 import threading
 import warnings
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .patches import Patches
+from .patches import Function, Patches
 
 
 def _set(patches: Patches, owner: Any, name: str, value: Any) -> None:
@@ -72,6 +73,12 @@ def holding_output() -> Iterator[list[tuple[Any, str]]]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """The model runs several times, and should be heard once."""
-    with holding_output(), warnings.catch_warnings():
+    with holding_output(), warnings.catch_warnings(), Patches() as patches:
         warnings.simplefilter("ignore")
+        thread = threading.get_ident()
+
+        def on_other_threads(original: Function) -> Function:
+            return lambda *args: threading.get_ident() == thread or original(*args)
+
+        patches.wrap(logging.Logger, "handle", on_other_threads)
         yield

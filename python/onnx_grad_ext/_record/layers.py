@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _C, _compat
+from .._staging import sites
 from . import origin, session
 from .patches import Function, Patches
 from .tripwires import attempt, reroute
@@ -31,6 +32,9 @@ def _is_causal(_: Function, mask: Any, is_causal: bool | None = None, size: Any 
 def _one_tensor_at_a_time(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """On CUDA, optimizers default to fused kernels. The plain ones compute the same."""
     if _C.listening():
+        # An optimizer passes over a weight that has no gradient, and not over one with zeros.
+        for site in session.current().uneven:
+            sites.fail(site)
         for group in optimizer.param_groups:
             group.update({key: False for key in ("foreach", "fused") if key in group})
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import _C, _compat
 from .._numpy import crossings
+from .._staging import sites
 from . import bindings, indexing, numbers, session, sizes, tensors
 from .patches import Function, refuse
 
@@ -118,13 +119,15 @@ class Mode(TorchFunctionMode):
 def _count_call() -> None:
     present = session.current()
     present.calls += 1
-    if present.calls % 1024 == 0 and not present.wanted:
+    if present.sites.is_on and present.sites.unroll is not None and not present.maps:
+        sites.look_for_long_loops()
+    if present.calls % 1024 == 0 and not present.is_void:
         _C.raise_failure()
         if present.calls > _MOST_CALLS:
             refuse(
                 "this model",
                 f"it makes more than {_MOST_CALLS:,} calls to PyTorch",
-                "Script its longest loop, which then stays a loop in the file.",
+                "Write its longest loop as `for step in range(count)`, which stays a loop in the file.",
             )
 
 

@@ -183,6 +183,9 @@ class Whole(_Integer, torch.SymInt):
 class Truth(_Integer):
     kind = bool
 
+    def plain(self) -> Any:
+        return self.example if text.note(self._tensor, self.example) else bool(self)
+
 
 class Real(Number):
     kind = float

@@ -40,6 +40,10 @@ def is_library(filename: str) -> bool:
     return is_framework(filename) or _is_installed(filename)
 
 
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS)
+
+
 def call_model(model: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
     """The frames of the model end at this one."""
     return model(*args, **kwargs)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from .._staging.sites import Site, Sites
 
 
 class RecordAgain(BaseException):
@@ -22,12 +25,17 @@ class Session:
     converted: set[CodeType]
     #: The path of each module, by its id.
     module_names: dict[int, str]
+    sites: Sites
+    #: All the code that the model is known to have.
+    codes: Callable[[], set[CodeType]]
+    #: The code that is told that it is being exported, and that which cannot be helped so.
+    told: set[CodeType]
+    untold: set[CodeType]
     #: Makes this recording's random numbers from Python and NumPy.
     draws: Any = None
     #: The code that the next recording should run converted.
     wanted: set[CodeType] = dataclasses.field(default_factory=set)
-    #: The guarded code that asks whether it is being exported.
-    asking: set[CodeType] = dataclasses.field(default_factory=set)
+    must_repeat: bool = False
     #: The path of the module that is running.
     scope: str = ""
     is_running: bool = True
@@ -48,6 +56,41 @@ class Session:
     is_looking_up: bool = False
     #: The dicts and sets that have been given a dynamic number for a key, by their ids.
     dynamic_tables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    takes_gradient: bool = False
+    #: How many calls of vmap are open.
+    maps: int = 0
+
+    # The rest is for _staging.
+
+    #: The open paths and loops, how many trials are open, and what their decisions have been.
+    active: list[Any] = dataclasses.field(default_factory=list)
+    depth: int = 0
+    facts: dict[int, bool] = dataclasses.field(default_factory=dict)
+    #: How many checks have been left out.
+    checks: int = 0
+    has_runs: bool = False
+    converts_all: bool = False
+    #: The places in the code that have been searched for long loops.
+    searched: dict[tuple[int, int], CodeType] = dataclasses.field(default_factory=dict)
+    #: By their ids, the tensors whose `.grad` the paths of a site do not agree on.
+    lost_grads: dict[int, tuple[torch.Tensor, Site]] = dataclasses.field(default_factory=dict)
+    #: The sites whose paths use different weights. In the graph all of those get a gradient.
+    uneven: list[Site] = dataclasses.field(default_factory=list)
+    #: Says whether an object has changed that must not, for each site that needs that.
+    frozen: list[tuple[Callable[[], bool], Site]] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_void(self) -> bool:
+        """Whether another recording will take this one's place."""
+        return self.must_repeat or bool(self.wanted)
+
+    def note_absent(self, *, is_run: bool = False) -> None:
+        """Any code may meet a stand-in from now on, and only converted code treats it rightly."""
+        self.has_runs |= is_run
+        if not self.converts_all and (fresh := self.codes() - self.converted):
+            self.wanted |= fresh
+            raise RecordAgain
+        self.converts_all = True
 
 
 class _Present(threading.local):

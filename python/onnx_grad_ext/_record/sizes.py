@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._control import escapes, source
 from .._control.handlers import would_catch
+from .._staging import sites
 from . import bindings, functions, origin, text
 from .elements import to_list
 from .numbers import Truth, Whole, example_of, is_number, item, plain
@@ -58,6 +59,13 @@ def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
             _C.poison(scalar, "Tensor.stride", problem, "Call contiguous() first.")
             strides[axis] = Whole(scalar, stride)
     return tuple(strides) if dim is None else strides[dim]
+
+
+def _unbind(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A loop over a tensor starts with this."""
+    if tensor.dim() > 0 and type(_C.sizes(tensor)[0]) is not int:
+        sites.ask_for_loop()
+    return bindings.call(func, (tensor, *args), kwargs)
 
 
 def _same_size(_: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
@@ -145,6 +153,7 @@ HANDLERS: dict[Any, Function] = {
     Tensor.nbytes.__get__: lambda func, x: _numel(func, x) * x.element_size(),  # type: ignore[attr-defined]
     Tensor.size: _size,
     Tensor.stride: _stride,
+    Tensor.unbind: _unbind,
     Tensor.item: lambda _, tensor: _for_python(item(tensor)),
     Tensor.tolist: lambda _, tensor: to_list(tensor),
     **_all((Tensor.numel, Tensor.nelement, torch.numel), _numel),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._control import escapes
+from .._staging import sites
 from . import bindings, session
 from .numbers import as_tensor, example_of, is_number
 from .patches import Function, paused, refuse
@@ -28,6 +29,8 @@ def _set_data(_: Function, tensor: Tensor, data: Tensor) -> None:
 
 
 def _get_grad(func: Function, tensor: Tensor) -> Any:
+    if lost := session.current().lost_grads.get(id(tensor)):
+        sites.fail(lost[1], for_good=False)
     grad = func(tensor)
     if grad is None and not tensor.requires_grad:
         session.current().needless_grad_reads.append(tensor)
@@ -36,6 +39,7 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
 
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
     _C.watch(tensor)
+    session.current().lost_grads.pop(id(tensor), None)
     func(tensor, *grad)
 
 

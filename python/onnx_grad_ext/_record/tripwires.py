@@ -27,6 +27,7 @@ class Attempt:
     tripped: bool = False
     #: The plain run has done something that PyTorch's exporter may or may not manage.
     doubtful: bool = False
+    names_a_gradient: bool = False
     is_over: bool = False
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compat import pytree
+from .._record.autograd import nodes_behind
 from .._record.numbers import example_of
 from .._record.patches import paused, refuse
 
@@ -32,16 +33,8 @@ def trackable(tensor: Tensor) -> Tensor:
 def _reaches_a_live_leaf(tensor: Tensor) -> bool:
     if tensor.grad_fn is None:
         return not hasattr(tensor, _RETIRED)
-    waiting: list[Any] = [tensor.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if hasattr(node, "variable") and not hasattr(node.variable, _RETIRED):
-            return True
-        fresh = {following for following, _ in node.next_functions} - {None} - seen
-        seen |= fresh
-        waiting += fresh
-    return False
+    leaves = (node.variable for node in nodes_behind([tensor]) if hasattr(node, "variable"))
+    return any(not hasattr(leaf, _RETIRED) for leaf in leaves)
 
 
 class Transform:

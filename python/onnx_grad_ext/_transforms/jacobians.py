@@ -23,7 +23,7 @@ def _rows(output: Tensor, inputs: Any, create_graph: bool) -> tuple[Tensor, ...]
     if output.dim() == 0:
         return tuple(row([torch.ones_like(output)]))
     basis = list(standard_basis([output]))
-    if _C.has_hooks([output]):
+    if _C.has_hooks([output], None):
         rows = one_by_one(row)(basis)  # A hook may keep what it sees of each row.
     else:
         rows = map_samples(row, one_by_one(row), basis)

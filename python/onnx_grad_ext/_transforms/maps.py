@@ -8,7 +8,6 @@ example's values. The self-check then compares the two.
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,17 +16,11 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._compat import pytree
+from .._record import session
 from .._record.patches import Patches, paused
 
 #: Takes the mapped tensors, or one sample of each. Returns tensors or None.
 Mappable = Callable[[list[Tensor]], Sequence[Any]]
-
-
-class _Nesting(threading.local):
-    depth = 0
-
-
-_nesting = _Nesting()
 
 
 def _first_sample(whole: Tensor) -> Tensor:
@@ -43,7 +36,7 @@ def map_samples(
     Where `every` gives None, the result is the sample's: it is not mapped.
     """
     level = _C.Map(mapped[0], separate_draws)
-    _nesting.depth += 1
+    session.current().maps += 1
     try:
         samples = [_first_sample(whole) for whole in mapped]
         for whole, sample in zip(mapped, samples, strict=True):
@@ -51,7 +44,7 @@ def map_samples(
         versions = [_C.write_count(sample) for sample in samples]
         results = one(samples)
     finally:
-        _nesting.depth -= 1
+        session.current().maps -= 1
         level.close()
 
     def collect(sample: Tensor, whole: Tensor) -> Tensor:
@@ -161,15 +154,6 @@ def _older_vmap(original: Callable[..., Any]) -> Callable[..., Any]:
     return vmap
 
 
-def _keeping_graph(original: Callable[..., Any]) -> Callable[..., Any]:
-    def run_backward(outputs: Any, seeds: Any, keep_graph: bool, *args: Any, **kwargs: Any) -> Any:
-        # The run on all samples will go the same way.
-        return original(outputs, seeds, keep_graph or _nesting.depth > 0, *args, **kwargs)
-
-    return run_backward
-
-
 def install(patches: Patches) -> None:
     patches.divert(_compat.vmap_impl, _vmap_impl)
     patches.divert(_compat.older_vmap, _older_vmap)
-    patches.wrap(*_compat.RUN_ENGINE, _keeping_graph)

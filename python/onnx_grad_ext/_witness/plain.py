@@ -16,8 +16,10 @@ from .. import _C
 from .._compat import pytree
 from .._export.signature import Input
 from .._record import environment, generators, origin
+from .._record.patches import Patches
 from .._record.snapshot import undone
 from .._record.state import Plan, State
+from .._staging import operators
 
 Log = Callable[[torch.Tensor], None]
 
@@ -95,12 +97,13 @@ def _kept(leaf: Any) -> Any:
 
 def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) -> Run:
     """With `like`, the run is ended if it takes several times as much as that one."""
-    with undone(*job.roots()) as snapshot, environment.exporting():
+    with undone(*job.roots()) as snapshot, environment.exporting(), Patches() as patches:
+        operators.install(patches)
         if job.plan is not None:
             job.plan.create_optimizer_state()
         given = job.with_inputs([job.copy_of(value) for value in job.values])
         args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
-        generators.scramble(snapshot.generators, turn=1)
+        generators.scramble(snapshot.heap.generators, turn=1)
         start = time.monotonic()
         with contextlib.ExitStack() as stack:
             observer = stack.enter_context(
@@ -111,6 +114,6 @@ def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) ->
                 stack.enter_context(_deadline(16 * like.seconds + 2))
             result = origin.call_model(job.model, args, kwargs)
             draws, calls = observer.draws(), observer.call_count()
-        state = State(job.modules, snapshot.optimizers).tensors() if job.plan else {}
+        state = State(job.modules, snapshot.heap.optimizers).tensors() if job.plan else {}
         carried = [_kept(state[name]) for name in (job.plan.names if job.plan else ())]
         return Run(pytree.tree_map(_kept, result), carried, draws, calls, time.monotonic() - start)

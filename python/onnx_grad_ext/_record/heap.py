@@ -1,0 +1,306 @@
+"""The Python objects that can be reached from some roots, short of the insides of frameworks.
+
+They can be put back as they were, any number of times, and asked how they have changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _compat
+from . import generators
+from .containers import CACHED, Containers, same, save_cache
+from .origin import is_framework, is_library, is_ours
+
+ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
+#: The value of a slot that is empty.
+MISSING: Any = object()
+_TORCH_STATE = (
+    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
+    types.SimpleNamespace,
+)
+_ITERATORS: Any = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
+
+
+@dataclasses.dataclass
+class Slot:
+    key: tuple[int, Any]
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    #: For a `.grad`, whose it is.
+    tensor: torch.Tensor | None = None
+    #: Its value is all the items of a list.
+    is_list: bool = False
+    #: For a list that has only grown: the list, and its length before.
+    appends: tuple[list[Any], int] | None = None
+
+
+def _attribute_slot(owner: Any, name: str) -> Slot:
+    def get() -> Any:
+        try:
+            return object.__getattribute__(owner, name)
+        except (AttributeError, ValueError):
+            return MISSING
+
+    def put(value: Any) -> None:
+        if value is not get():
+            object.__delattr__(owner, name) if value is MISSING else object.__setattr__(
+                owner, name, value
+            )
+
+    return Slot((id(owner), name), get, put)
+
+
+def cell_slot(cell: types.CellType) -> Slot:
+    return _attribute_slot(cell, "cell_contents")
+
+
+def _entry_slot(table: dict[Any, Any], key: Any) -> Slot:
+    def put(value: Any) -> None:
+        if value is MISSING:
+            table.pop(key, None)
+        else:
+            table[key] = value
+
+    name = key if type(key) in ATOMS else (id(key),)
+    return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put)
+
+
+def _items_slot(container: Any, before: list[Any]) -> Slot:
+    def put(items: list[Any]) -> None:
+        container.clear()
+        container.extend(items)
+
+    grown = type(container) is list and same(container[: len(before)], before)
+    appends = (container, len(before)) if grown else None
+    return Slot((id(container), None), lambda: list(container), put, None, True, appends)
+
+
+def _grad_slot(tensor: torch.Tensor) -> Slot:
+    put = functools.partial(setattr, tensor, "grad")
+    return Slot((id(tensor), "grad"), lambda: tensor.grad, put, tensor)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def is_uninitialised(module: Any) -> bool:
+    lazy: Any = torch.nn.modules.lazy.LazyModuleMixin
+    return isinstance(module, lazy) and bool(module.has_uninitialized_params())
+
+
+def is_frameworks(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__ == "__main__" or module is None:
+        return False
+    return is_framework(getattr(module, "__file__", None) or "<frozen")
+
+
+def _restore_class(kind: type, before: dict[str, Any]) -> None:
+    for name in vars(kind).keys() | before.keys():
+        if name not in before and not name.startswith("__"):
+            delattr(kind, name)
+        elif name in before and vars(kind).get(name, MISSING) is not before[name]:
+            setattr(kind, name, before[name])
+
+
+def _restore_array(array: Any, before: Any) -> None:
+    if array.shape == before.shape and array.flags.writeable:
+        np.copyto(array, before)
+
+
+def _drop_hooks(tensor: torch.Tensor) -> None:
+    (_compat.backward_hooks(tensor) or {}).clear()
+
+
+class Heap:
+    def __init__(self, *roots: Any, containers: Containers | None = None) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.scripts: list[torch.jit.ScriptModule] = []
+        self.generators: list[Any] = []
+        self.codes: list[types.CodeType] = []
+        self._seen: dict[int, Any] = {}
+        self._containers = containers or Containers()
+        self._undo: list[Callable[[], object]] = []
+        #: Each with its value, or its items.
+        self._slots: list[tuple[Slot, Any]] = []
+        self._contents: list[tuple[Any, Any]] = []
+        #: Each says whether something has changed that is no slot.
+        self._others: list[Callable[[], bool]] = []
+        self._later(torch.set_grad_enabled, torch.is_grad_enabled())
+        self._watch(torch.is_grad_enabled)
+        self._later(torch.set_default_dtype, torch.get_default_dtype())
+        self._later(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        waiting = [*roots, *generators.shared()]
+        while waiting:
+            value = waiting.pop()
+            if type(value) not in ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                waiting += self._save(value)
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def restore(self) -> None:
+        with contextlib.ExitStack() as stack:  # One that fails does not stop the others.
+            for step in self._undo:
+                stack.callback(step)
+
+    def _changed_slots(self) -> Iterator[Slot]:
+        yield from (slot for slot, before in self._slots if slot.get() is not before)
+        for container, before in self._contents:
+            if isinstance(container, dict):
+                keys = [k for k, v in dict.items(container) if before.get(k, MISSING) is not v]
+                keys += [key for key in before if key not in container]
+                yield from (_entry_slot(container, key) for key in keys)
+            elif not same(list(container), before):
+                yield _items_slot(container, before)
+
+    def changes(self) -> list[Slot] | None:
+        """None if something has changed that is no slot, such as a set or a NumPy array."""
+        return None if any(each() for each in self._others) else list(self._changed_slots())
+
+    def _later(self, function: Callable[..., object], *args: Any) -> None:
+        self._undo.append(functools.partial(function, *args))
+
+    def _watch(self, state: Callable[[], Any]) -> None:
+        before = state()
+        self._others.append(lambda: bool(state() != before))
+
+    def _save_slot(self, slot: Slot) -> Any:
+        value = slot.get()
+        self._slots.append((slot, value))
+        self._later(slot.set, value)
+        return value
+
+    def _save_tensor(self, tensor: torch.Tensor) -> list[Any]:
+        self.tensors.append(tensor)
+        hooks = _compat.backward_hooks(tensor)
+        if hooks is None and tensor.requires_grad:
+            self._later(_drop_hooks, tensor)
+            self._watch(lambda: len(_compat.backward_hooks(tensor) or ()))
+        if tensor.is_leaf:
+            self._slots.append((_grad_slot(tensor), tensor.grad))
+        return [hooks, vars(tensor)]
+
+    def _save_container(self, container: Any) -> list[Any]:
+        self._undo.append(self._containers.save(container))
+        if isinstance(container, dict):
+            self._contents.append((container, dict(dict.items(container))))
+            return list(dict.values(container))
+        if isinstance(container, set):
+            self._watch(lambda: len(container))
+        else:
+            self._contents.append((container, list(container)))
+        return list(container)
+
+    def _save(self, value: Any) -> list[Any]:
+        """Notes how to restore one object, and returns those that it refers to."""
+        if type(value).__module__.startswith(__name__.partition(".")[0]):
+            # A stand-in, which must not be asked for its class.
+            return [
+                object.__getattribute__(value, name) for name in getattr(type(value), "holds", ())
+            ]
+        if isinstance(value, torch.Tensor):
+            return self._save_tensor(value)
+        if isinstance(value, dict | list | set | deque):
+            return self._save_container(value)
+        if isinstance(value, tuple):
+            return list(tuple.__iter__(value))  # A subclass, such as e3nn's Irrep, may have no len.
+        if generators.is_generator(value):
+            self.generators.append(value)
+            self._later(generators.set_state, value, generators.state_of(value))
+            if isinstance(value, generators.OUTSIDE):
+                self._watch(lambda: generators.fingerprint(value))
+        elif type(value) is np.ndarray:
+            if value.flags.writeable and not isinstance(value.base, np.memmap):
+                before = value.copy()
+                self._later(_restore_array, value, before)
+                self._others.append(lambda: value.tobytes() != before.tobytes())
+        elif isinstance(value, _ITERATORS):
+            self._watch(lambda: value.__reduce__()[2:])
+            for position in value.__reduce__()[2:]:
+                self._later(value.__setstate__, position or 0)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            return [value.__self__, getattr(value, "__func__", None)]
+        elif isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        elif isinstance(value, staticmethod | classmethod | property):
+            return [getattr(value, "__func__", None), getattr(value, "fget", None)]
+        elif type(value) is CACHED:
+            self._undo.append(save_cache(value))
+            return [value.__wrapped__]
+        elif isinstance(value, types.FunctionType):
+            return self._save_function(value)
+        elif isinstance(value, type):
+            return self._save_class(value)
+        else:
+            return self._save_object(value)
+        return []
+
+    def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
+        return [self._save_slot(_entry_slot(namespace, name)) for name in sorted(names)]
+
+    def _save_function(self, function: types.FunctionType) -> list[Any]:
+        code = function.__code__
+        if is_framework(code.co_filename) and not is_ours(code):
+            return [getattr(function, "__wrapped__", None)]
+        found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
+        found += [self._save_slot(cell_slot(cell)) for cell in function.__closure__ or ()]
+        self.codes += [] if is_ours(code) else [code]
+        if is_library(code.co_filename):
+            return found
+        names = _names_in(code)
+        found += self._save_names(function.__globals__, names)
+        for module in [each for each in found if type(each) is types.ModuleType]:
+            if not is_library(vars(module).get("__file__") or "<frozen"):
+                found += self._save_names(vars(module), names & vars(module).keys())
+        return found
+
+    def _save_class(self, kind: type) -> list[Any]:
+        if is_frameworks(kind):
+            return []
+        before = dict(vars(kind))
+        self._later(_restore_class, kind, before)
+        self._others.append(
+            lambda: not same(list(vars(kind).values())[: len(before)], list(before.values()))
+        )
+        return [*kind.__bases__, *before.values()]
+
+    def _save_object(self, value: Any) -> list[Any]:
+        # A lazy module's first call changes its class, which cannot be undone.
+        if isinstance(value, types.ModuleType) or is_uninitialised(value):
+            return []
+        if isinstance(value, torch.optim.Optimizer):
+            self.optimizers.append(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            self.scripts.append(value)
+            return [
+                *value.parameters(recurse=False),
+                *value.buffers(recurse=False),
+                *value.children(),
+            ]
+        if not isinstance(value, _TORCH_STATE) and is_frameworks(type(value)):
+            return []
+        found: list[Any] = [type(value)]
+        with contextlib.suppress(AttributeError):
+            found.append(object.__getattribute__(value, "__dict__"))
+        for kind in (each for each in type(value).__mro__ if vars(each).get("__slots__")):
+            for slot in vars(kind).values():
+                if isinstance(slot, types.MemberDescriptorType):
+                    found.append(self._save_slot(_attribute_slot(value, slot.__name__)))
+        return found

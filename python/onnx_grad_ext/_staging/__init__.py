@@ -1,0 +1,1 @@
+"""Turns Python's branches and loops into those of the graph."""

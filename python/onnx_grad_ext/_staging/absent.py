@@ -1,0 +1,90 @@
+"""What stands in Python for a value that the paths of a branch or a loop do not agree on."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NoReturn
+
+import torch
+
+from .._record import session
+from . import sites
+from .sites import Site
+
+
+@dataclasses.dataclass
+class Maybe:
+    """In a variable only: None on some paths. Reading the variable decides which."""
+
+    present: Any
+    value: Any
+    holds = ("value",)
+
+
+class Lost:
+    """The graph has no value for it. Any use makes the next recording stage its site otherwise."""
+
+    __slots__ = ("_site",)
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def trip(self, *_: Any, **__: Any) -> NoReturn:
+        if not session.is_open():
+            raise TypeError("this value is left over from an export")
+        sites.fail(self._site, for_good=type(self) is Piece)
+
+    __class__ = property(trip)  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        self.trip()
+
+    def __repr__(self) -> str:
+        return "<known only at run time>"
+
+
+for _name in """abs array bool call contains eq float format ge getitem gt hash index int invert
+iter le len lt ne neg setitem""".split():
+    setattr(Lost, f"__{_name}__", Lost.trip)
+for _name in "add and floordiv matmul mod mul or pow sub truediv".split():
+    setattr(Lost, f"__{_name}__", Lost.trip)
+    setattr(Lost, f"__r{_name}__", Lost.trip)
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """Items of a list, as many as only run time knows, along the first axis of a tensor."""
+
+    tensor: torch.Tensor
+    of_numbers: bool
+
+
+class Piece(Lost):
+    """The list holds one for each item of a run in the example, and at least one."""
+
+    __slots__ = ("run",)
+
+    def __init__(self, site: Site, run: Run) -> None:
+        super().__init__(site)
+        self.run = run
+
+
+def is_absent(value: Any) -> bool:
+    return type(value) in (Lost, Piece, Maybe)
+
+
+def load(value: Any) -> Any:
+    if type(value) is Maybe:
+        return value.value if value.present else None
+    return value.trip() if type(value) in (Lost, Piece) else value
+
+
+def grouped(items: Any) -> list[Any]:
+    """The items of a list, with a Run for the pieces of each."""
+    found: list[Any] = []
+    for item in items:
+        if type(item) is not Piece:
+            found.append(item)
+        elif not found or found[-1] is not item.run:
+            found.append(item.run)
+    return found

@@ -1,0 +1,237 @@
+"""What a branch and a loop share: trials, and the slots that those change.
+
+A *slot* is a place in Python's memory that is older than the construct: a variable, an attribute,
+an entry of a dict, the items of a list, a `.grad`. Its values on the various paths are joined. A
+trial that changes a slot which is not yet known starts the construct again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._C import Item
+from .._record import session
+from .._record.heap import MISSING, Heap, Slot, cell_slot
+from .._record.patches import paused
+from . import bridges, sites
+from .absent import Lost, grouped, is_absent
+from .items import UNSET, Translator
+from .sites import Site
+
+
+class StartAgain(BaseException):
+    """A trial has shown something new about what the construct changes."""
+
+
+class Construct:
+    def __init__(self, site: Site, roots: Sequence[Any], assigned: Any, live: Any) -> None:
+        """The first root is the function whose variables are named."""
+        self.site = site
+        with paused(), _compat.no_torch_function():
+            self._heap = Heap(*roots)
+        piece = roots[0]
+        cells = (
+            dict(zip(piece.__code__.co_freevars, piece.__closure__ or (), strict=True))
+            if assigned
+            else {}
+        )
+        self._variables = {cell_slot(cells[name]).key for name in assigned}
+        self._dead = [cell_slot(cells[name]) for name in assigned if name not in live]
+        self._slots = {slot.key: slot for slot in (cell_slot(cells[name]) for name in live)}
+        #: The lists that are only appended to, each with its first length.
+        self._lists: dict[Any, tuple[list[Any], int]] = {}
+        self._written: dict[int, Tensor] = {}
+        #: The older tensors that a trial was the first to use.
+        self._late: dict[int, Tensor] = {}
+        self._weight_sets: set[frozenset[int]] = set()
+        self.translator = Translator(site, self._heap)
+        # The recorder learns of requires_grad_() only at a tensor's next use.
+        for tensor in filter(Item.known_for, self._heap.tensors):
+            _C.follow(tensor)
+        self.begin()
+
+    def begin(self) -> None:
+        self._samples: list[list[Any]] = []
+        self._mirrors = [Item.of_parts([], None) for _ in self._lists]
+        #: What the path of the first sample has left in older tensors.
+        self._elements: list[tuple[Tensor, Tensor]] = []
+        self._placeholder = Lost(self.site)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[_C.Savepoint]:
+        present, savepoint = session.current(), _C.Savepoint()
+        frozen, self._first_node = len(present.frozen), _C.next_node_number()
+        present.depth += 1
+        try:
+            for tensor in self._heap.tensors:
+                _C.watch(tensor)
+            yield savepoint
+            sites.check_frozen(frozen)
+        finally:
+            present.depth -= 1
+            del present.frozen[frozen:]
+            sources, written, adopted = savepoint.older_tensors()
+            with paused(), _compat.no_torch_function():
+                savepoint.close()
+                self._heap.restore()
+            # What a loop carries into a step is older than the step, and gone with it.
+            self.translator.sources.update({id(x): x for x in sources if Item.known_for(x)})
+            self._written.update({id(x): x for x in written if Item.known_for(x)})
+        # An older tensor must have a variable that is older too.
+        with _compat.no_torch_function():
+            late = {id(x): x for x in adopted if self._heap.has(x) or x.requires_grad}
+        if late.keys() - self._late.keys():
+            self._late.update(late)
+            raise StartAgain
+
+    def attempts(self, attempt: Callable[[], Any]) -> Any:
+        for _ in range(32):
+            for tensor in self._late.values():
+                _C.follow(tensor)
+            self.begin()
+            try:
+                return attempt()
+            except StartAgain:
+                continue
+            except _C.ExportError:
+                sites.fail(self.site)
+        sites.fail(self.site)
+
+    def _note_changes(self) -> bool:
+        """Whether there are any that were not known."""
+        with paused(), _compat.no_torch_function():
+            changes = self._heap.changes()
+        if changes is None:
+            sites.fail(self.site)
+        known = len(self._slots) + len(self._lists)
+        for slot in changes:
+            if slot.key in self._slots or slot.key in self._variables:
+                continue
+            if slot.appends is None:
+                self._slots[slot.key] = slot
+                known -= self._lists.pop(slot.key, None) is not None
+            else:
+                self._lists[slot.key] = slot.appends
+        return len(self._slots) + len(self._lists) != known
+
+    def _values(self, result: Any) -> list[Any]:
+        """Those of the slots, the result, and then what has been appended to each list."""
+        with _compat.no_torch_function():
+            values = [slot.get() for slot in self._slots.values()]
+        pairs = zip(self._slots, values, strict=True)
+        values = [UNSET if x is MISSING and key in self._variables else x for key, x in pairs]
+        added = [items[start:] for items, start in self._lists.values()]
+        return [
+            *values,
+            result,
+            *([x for x in each if x is not self._placeholder] for each in added),
+        ]
+
+    def collect(self, result: Any, *, is_examples: bool) -> list[Item]:
+        """The items for the state as it is now."""
+        if self._note_changes():
+            raise StartAgain
+        values = self._values(result)
+        self._samples.insert(0 if is_examples else len(self._samples), values)
+        count = len(self._slots) + 1
+        tensors = [
+            x for x in _compat.pytree.tree_leaves(values, is_absent) if issubclass(type(x), Tensor)
+        ]
+        if session.current().depth and _C.has_hooks(tensors, self._first_node):
+            sites.fail(self.site)
+        for mirror, added in zip(self._mirrors, values[count:], strict=True):
+            if added:
+                mirror.extend([self.translator.item_of(x) for x in grouped(added)])
+        return [self.translator.item_of(x) for x in values[:count]]
+
+    def start_of_loop(self, result: Any) -> list[Item]:
+        values = self._values(result)
+        self._samples.append(values)
+        return [self.translator.item_of(x) for x in values[: len(self._slots) + 1]]
+
+    def end_of_loop(self, steps: int) -> None:
+        """Where no real run follows, the last trial stands for the example's steps, if any."""
+        self.translator.steps = steps
+        if steps > 0:
+            self._samples.reverse()
+
+    def note_path(self, savepoint: _C.Savepoint, *, is_examples: bool) -> None:
+        used, written, _ = savepoint.older_tensors()
+        if is_examples or len(self._samples) == 1:
+            with paused():
+                self._elements = [(x, x.detach().clone()) for x in written]
+        self._weight_sets.add(frozenset(id(x) for x in used if isinstance(x, torch.nn.Parameter)))
+
+    def _column(self, i: int) -> list[Any]:
+        return [values[i] for values in self._samples]
+
+    def _store(self, slot: Slot, item: Item, samples: Sequence[Any]) -> None:
+        is_variable = slot.key in self._variables
+        if slot.tensor is not None and item.kind != _C.Kind.NONE:
+            # A `.grad` can hold nothing but a tensor.
+            if item.kind != _C.Kind.TENSOR or item.condition() is not None:
+                session.current().lost_grads[id(slot.tensor)] = slot.tensor, self.site
+                return
+        value = self.translator.value_of(item, samples, is_variable=is_variable)
+        if slot.is_list and type(value) is not list:
+            value = [Lost(self.site)]
+        with paused(), _compat.no_torch_function():
+            slot.set(MISSING if value is UNSET else value)
+
+    def _apply(self, items: Sequence[Item]) -> Any:
+        with _compat.no_torch_function():
+            for tensor in self._written.values():
+                bridges.align(tensor, list(self.translator.sources.values()))
+        for i, slot in enumerate(self._slots.values()):
+            self._store(slot, items[i], self._column(i))
+        for slot in self._dead:
+            slot.set(Lost(self.site))
+        count = len(self._slots)
+        return self.translator.value_of(items[count], self._column(count), is_variable=True)
+
+    def enter_step(self, items: Sequence[Item]) -> None:
+        """Makes Python's state that of any step of a loop. The earlier items of a list are lost."""
+        self._apply(items)
+        for each, _ in self._lists.values():
+            session.current().note_absent(is_run=True)
+            each.append(self._placeholder)
+
+    def finish(self, items: Sequence[Item], for_real: Callable[[], Any]) -> Any:
+        """Makes Python's state that after the construct, and returns its result.
+
+        Inside a trial the real values need not be right, so those of the trials will do.
+        """
+        present = session.current()
+        if present.depth == 0:
+            with bridges.unseen():
+                result = for_real()
+            known = dict(self._slots)
+            if self._note_changes():
+                # The first step's own leaves get a `.grad` that no other step's do.
+                for slot in (slot for key, slot in self._slots.items() if key not in known):
+                    if slot.tensor is None:
+                        sites.fail(self.site, for_good=False)
+                    present.lost_grads[id(slot.tensor)] = slot.tensor, self.site
+                if len(self._lists) != len(self._mirrors):
+                    sites.fail(self.site)
+                self._slots = known
+            self._samples.insert(0, self._values(result))
+            self.translator.is_real = True
+        else:
+            for tensor, elements in self._elements:
+                with paused():
+                    tensor.data.copy_(elements)
+        result = self._apply(items)
+        for i, (each, start) in enumerate(self._lists.values()):
+            with _compat.no_torch_function():
+                samples = self._column(len(self._slots) + 1 + i)
+                each[start:] = self.translator.elements_of(self._mirrors[i], samples)
+        if len(self._weight_sets) > 1:
+            present.uneven.append(self.site)
+        return result

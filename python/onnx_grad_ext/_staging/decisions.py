@@ -1,0 +1,81 @@
+"""Hands a decision to the piece of code that is being run once for each answer: see regions.py."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._record import session
+from . import sites
+from .sites import Site
+
+
+class Fork(BaseException):
+    """Ends a run at a decision that it has no answer for."""
+
+
+class Path:
+    """The answers for one run of a piece."""
+
+    def __init__(self, site: Site, answers: Sequence[bool], forks_checks: bool) -> None:
+        self.site, self.forks_checks = site, forks_checks
+        self._answers = iter(answers)
+        self.fork: _C.Item | None = None
+        self.is_examples = True
+
+    def decide(self, condition: _C.Item, truth: bool) -> bool:
+        answer = None if self.fork else next(self._answers, None)
+        if answer is None:
+            self.fork = self.fork or condition
+            raise Fork
+        self.is_examples &= answer == truth
+        session.current().facts[condition.identity()] = answer
+        return answer
+
+
+@contextlib.contextmanager
+def inside(entry: Any) -> Iterator[None]:
+    """`entry` has a site. It is a path, or a loop whose step is being tried."""
+    present = session.current()
+    facts, present.facts = present.facts, dict(present.facts)
+    present.active.append(entry)
+    try:
+        yield
+    finally:
+        present.active.pop()
+        present.facts = facts
+
+
+def decide(tensor: torch.Tensor, truth: bool, site: Site | None = None, past: Any = None) -> Any:
+    """The answer on the present path, or None if the decision is not staged."""
+    present = session.current()
+    if not present.sites.is_on or present.maps:
+        return None
+    condition = _C.Item.of_truth(tensor)
+    if (known := present.facts.get(condition.identity())) is not None:
+        return known
+    site = site or sites.for_decision(past)
+    if site is None:
+        return None
+    if present.sites.pending:
+        return truth
+    if not any(each.site == site for each in present.active):
+        sites.fail(site)
+    innermost = present.active[-1]
+    if innermost.site != site or not isinstance(innermost, Path):
+        sites.fail(innermost.site)
+    return innermost.decide(condition, truth)
+
+
+def decide_check(tensor: torch.Tensor, truth: bool) -> Any:
+    """A check is left out, unless it has failed for values that belong to another path."""
+    present = session.current()
+    if not present.active:
+        return truth
+    forks = getattr(present.active[-1], "forks_checks", False)
+    known = present.facts.get(_C.Item.of_truth(tensor).identity(), truth)
+    return decide(tensor, truth, present.active[-1].site) if forks else known

@@ -1,0 +1,201 @@
+"""Runs a converted loop: step by step while Python knows how it goes on, and then as a Loop.
+
+A step gives a *signal*: GO_ON, BREAK or RETURN, and the value to return. Where the step branches,
+that is a number which only run time knows.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._control import escapes
+from .._record import session
+from .._record.numbers import example_of, is_number
+from . import decisions, regions, runs, sites
+from .absent import load
+from .construct import Construct
+from .items import UNSET
+from .rewrite import GO_ON
+from .sites import Site
+from .steps import Steps, steps_of
+
+Signal = tuple[Any, Any]
+
+
+def _truth(value: Any) -> Any:
+    """As bool(), but it decides nothing for a tensor or a number."""
+    if isinstance(value, torch.Tensor):
+        value = value.item()
+    return (
+        value != 0
+        if is_number(value)
+        else bool(runs.length(value) if runs.has_run(value) else value)
+    )
+
+
+def _both(a: Any, b: Any) -> Any:
+    return (
+        a & b
+        if is_number(a) and is_number(b)
+        else (b if a else False)
+        if not is_number(a)
+        else (a if b else False)
+    )
+
+
+@dataclasses.dataclass
+class _Loop:
+    site: Site
+    steps: Steps
+    step: Callable[[Any], Signal]
+    assigned: Sequence[str]
+    live: Sequence[str]
+
+    def _construct(self, assigned: Sequence[str], live: Sequence[str]) -> Construct:
+        return Construct(self.site, [self.step, self.steps.test], assigned, live)
+
+    def _holds(self, condition: Any) -> bool:
+        if not is_number(condition) or not _C.listening():
+            return bool(example_of(condition))
+        return bool(decisions.decide(condition.tensor, condition.example, self.site))
+
+    def passes_test(self, signal: Signal) -> Any:
+        """Whether the loop goes on, but for its count."""
+        test = self.steps.test
+        if test is None:
+            return signal[0] == GO_ON
+
+        def passes() -> Any:
+            return self._holds(signal[0] == GO_ON) and _truth(test())
+
+        if not _C.listening():
+            return passes()
+        return regions.run(self.site, passes, Construct(self.site, [test], (), ()))
+
+    def _has_step(self, index: int, passes: Any) -> Any:
+        count = self.steps.count
+        return passes if count is None else _both(passes, count > index)
+
+    def _advance(self, index: Any) -> tuple[Signal, Any]:
+        signal = self.step(self.steps.item(index))
+        return signal, self.passes_test(signal)
+
+    def run(self, index: int, signal: Signal, passes: Any, way: tuple[int, bool]) -> Signal:
+        needed, peels = way
+        unroll = session.current().sites.unroll if session.is_open() else None
+        while (starts := self._has_step(index, passes)) is not False:
+            if not _C.listening():
+                if not example_of(starts):
+                    break
+            elif starts is not True or (self.steps.count or 0) > (
+                2**63 if unroll is None else unroll
+            ):
+                if unroll is None:
+                    sites.fail(self.site)
+                if needed == 0 and not peels:
+                    return self._stage(index, signal, passes)
+                if needed == 0 and starts is not True:
+                    return self._peel(index, signal, starts)
+                if starts is not True:
+                    escapes.assume(starts.tensor, True, "the loop makes its first steps")
+                needed, peels = max(needed - 1, 0), peels and needed > 0
+            (signal, passes), index = self._advance(index), index + 1
+        return signal
+
+    def _peel(self, index: int, signal: Signal, starts: Any) -> Signal:
+        def piece() -> Signal:
+            if not self._holds(starts):
+                return signal
+            return self.run(index + 1, *self._advance(index), sites.WAYS[0])
+
+        result: Signal = regions.run(self.site, piece, self._construct(self.assigned, self.live))
+        return result
+
+    def _try_step(self, construct: Construct, index: int, given: Sequence[_C.Item]) -> Any:
+        guards = _C.local_guards()
+        with construct.trial() as savepoint, decisions.inside(self):
+            construct.enter_step(given[1:])
+            try:
+                signal, passes = self._advance(index + construct.translator.value_of(given[0], [0]))
+            except Exception:
+                sites.fail(self.site, for_good=False)
+            if _C.local_guards() != guards:
+                sites.fail(self.site)  # It would hold for one step alone.
+            items = construct.collect(signal, is_examples=False)
+            savepoint.keep_variables()
+            return [construct.translator.item_of(passes), *items]
+
+    def _stage(self, index: int, signal: Signal, passes: Any) -> Signal:
+        construct = self._construct(self.assigned, self.live)
+        item_of, count = construct.translator.item_of, self.steps.count
+
+        def attempt() -> Any:
+            return _C.repeat(
+                None if count is None else item_of(count - index),
+                item_of(passes),
+                construct.start_of_loop(signal),
+                lambda given: self._try_step(construct, index, given),
+            )
+
+        lists = _C.carried_lists()
+        outcome = construct.attempts(attempt)
+        if _C.carried_lists() != lists and self.site not in session.current().sites.ways:
+            # That takes quadratic time. After a first step the items may have one size.
+            sites.fail(self.site, for_good=False)
+        construct.end_of_loop(1 if count is None else max(example_of(count) - index, 0))
+        result: Signal = load(
+            construct.finish(outcome, lambda: self.run(index, signal, passes, sites.WAYS[0]))
+        )
+        return result
+
+
+def loop(site: Site, items: Any, step: Callable[[Any], Signal], assigned: Any, live: Any) -> Signal:
+    is_staging = regions.is_staging(site)
+    steps = steps_of(items) if is_staging or type(items) is Steps or runs.has_run(items) else None
+    signal: Signal = GO_ON, UNSET
+    if steps is not None and (is_staging or not _C.listening()):
+        made = _Loop(site, steps, step, assigned, live)
+        way = sites.WAYS[session.current().sites.ways.get(site, 0) if is_staging else 0]
+        return made.run(0, signal, made.passes_test(signal), way)
+    for item in iter(lambda: bool(steps.test()), False) if steps and steps.test else items:
+        signal = step(item)
+        if is_number(signal[0]):
+            sites.fail(site)
+        if signal[0] != GO_ON:
+            break
+    return signal
+
+
+def ended_by(site: Site, signal: Signal, code: int) -> bool:
+    condition = signal[0] == code
+    if not is_number(condition):
+        return bool(condition)
+    answer = decisions.decide(condition.tensor, condition.example, past=site)
+    return bool(condition if answer is None else answer)
+
+
+def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: bool) -> Any:
+    """A list comprehension or a generator expression. `piece` gives the elements for one item."""
+    steps = steps_of(items) if regions.is_staging(site) else None
+    unroll = session.current().sites.unroll if steps else None
+    if steps is None or (not is_number(steps.count) and steps.count <= (unroll or 0)):
+        elements = itertools.chain.from_iterable(_elements(site, piece, item) for item in items)
+        return list(elements) if is_list else elements
+    found: list[Any] = []
+
+    def step(item: Any) -> Signal:
+        regions.region(site, lambda: found.extend(piece(item)))
+        return GO_ON, UNSET
+
+    _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, sites.WAYS[0])
+    return found
+
+
+def _elements(site: Site, piece: Callable[[Any], list[Any]], item: Any) -> Any:
+    return regions.region(site, lambda: piece(item))

@@ -1,0 +1,122 @@
+"""Stages the decisions that a piece of code takes, by running it once for each way through it.
+
+    y = a(x) if p and q else b(x)       run:            stops at p
+                                        If(p) run:      p is true, stops at q
+                                          If(q) run:    both are true, and y = a(x)
+                                          else run:     y = b(x)
+                                        else run:       y = b(x)
+
+So no syntax is special: `and`, `try`, a chained comparison and a branch in a callee all end in
+Python asking for the truth of something. The piece is small, as a rule one statement (sites.py).
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .. import _C
+from .._control import source
+from .._control.handlers import would_catch
+from .._record import origin, session
+from . import sites
+from .absent import load
+from .construct import Construct, StartAgain
+from .decisions import Fork, Path, inside
+from .sites import Site
+
+_MOST_PATHS, _MOST_ANSWERS = 128, 12
+_NO_FORK: Any = object()
+
+
+def is_raised_on_purpose(error: Exception) -> bool:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or origin.is_ours(last.tb_frame.f_code):
+        return False
+    place = source.place_of(last.tb_frame, last.tb_lasti, last.tb_lineno)
+    return place is not None and any(isinstance(x, ast.Raise | ast.Assert) for x in place.path)
+
+
+class _Branch:
+    def __init__(self, construct: Construct, piece: Callable[[], Any]) -> None:
+        self._construct, self._piece = construct, piece
+        self._paths = 0
+        self._forks_checks = False
+
+    def attempt(self) -> Any:
+        self._paths = 0
+        return self._explore(())
+
+    def _raised(self, error: Exception, has_passed_checks: bool) -> str:
+        site = self._construct.site
+        if has_passed_checks and not self._forks_checks:
+            # On another path than the example's, a check may fail for the example's values alone.
+            self._forks_checks = True
+            raise StartAgain
+        if isinstance(error, _C.ExportError) or would_catch(type(error)):
+            sites.fail(site)
+        if is_raised_on_purpose(error):
+            return f"the model raises no {type(error).__name__}"
+        text = f"the example's side is taken, as the other raises {type(error).__name__} for it"
+        _C.note_guard(text)
+        return text
+
+    def _explore(self, answers: tuple[bool, ...]) -> Any:
+        construct, present = self._construct, session.current()
+        self._paths += 1
+        if len(answers) > _MOST_ANSWERS or self._paths > (
+            _MOST_PATHS if construct.site != sites.ROOT else _MOST_PATHS // 8
+        ):
+            sites.fail(construct.site)
+        path, checks = Path(construct.site, answers, self._forks_checks), present.checks
+        with construct.trial() as savepoint:
+            draws, failure = _C.draw_count(), None
+            try:
+                with inside(path):
+                    result = self._piece()
+            except Fork:
+                pass
+            except Exception as error:
+                failure = error
+            if path.fork is None:
+                if not answers:
+                    return _NO_FORK
+                if failure is not None:
+                    return self._raised(failure, present.checks != checks)
+                items = construct.collect(result, is_examples=path.is_examples)
+                construct.note_path(savepoint, is_examples=path.is_examples)
+                savepoint.keep_variables()
+                return items
+            # Each side draws anew, so it must use no number that the condition has seen.
+            is_small = construct.site[3] in ("statement", "loop") and not answers
+            if _C.draw_count() != draws and path.fork.is_random() and not is_small:
+                sites.fail(construct.site)
+        sides = (functools.partial(self._explore, (*answers, each)) for each in (True, False))
+        return _C.choose(path.fork, *sides)
+
+
+def run(site: Site, piece: Callable[[], Any], construct: Construct) -> Any:
+    outcome = construct.attempts(_Branch(construct, piece).attempt)
+    if outcome is _NO_FORK:
+        with inside(Path(site, (), False)):
+            try:
+                return piece()
+            except Fork:
+                sites.fail(site)  # It has not done the same twice.
+    if isinstance(outcome, str):
+        sites.fail(site)
+    return load(construct.finish(outcome, piece))
+
+
+def is_staging(site: Site) -> bool:
+    return _C.listening() and site in session.current().sites.staged and not session.current().maps
+
+
+def region(site: Site, piece: Callable[[], Any], assigned: Any = (), live: Any = ()) -> Any:
+    if not is_staging(site):
+        return piece()
+    return run(site, piece, Construct(site, [piece], assigned, live))

@@ -1,0 +1,278 @@
+"""Moves the staged pieces of a function into nested functions, which can be run several times.
+
+    if c:                       def piece():
+        y = x * 2                   nonlocal y
+                                    if c:
+                                        y = x * 2
+                                H.region(site, piece, ("y",), ("y",))
+
+    for row in x:               def piece(item):
+        if stop(row):               nonlocal row
+            break                   row = item
+                                    if stop(row):
+                                        return (BREAK, UNSET)
+                                    return (GO_ON, UNSET)
+                                H.loop(site, x, piece, ("row",), ())
+
+The two tuples name the variables that the piece assigns, and those of them that are read later.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from . import syntax
+from .sites import Site, site_of
+
+#: A constant that stands for _control/converted.py, so that the code needs no new global name.
+HELPERS = "\0onnx_grad_ext"
+#: The name of a parameter that only the functions made here have.
+MARK = "<piece>"
+_NAME = "<function>"
+GO_ON, BREAK, RETURN = range(3)
+_LAZY = ("range", "enumerate", "zip", "reversed")
+
+
+def _at(node: Any, like: Any) -> Any:
+    return ast.fix_missing_locations(ast.copy_location(node, like))
+
+
+def _member(name: str) -> ast.expr:
+    return ast.Attribute(ast.Constant(HELPERS), name, ast.Load())
+
+
+def helper(name: str, like: Any, *arguments: Any) -> Any:
+    given = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in arguments]
+    # Python places a method's call at the end of its name, if that is on another line.
+    member = _at(_member(name), like)
+    member.end_lineno, member.end_col_offset = member.lineno, member.col_offset
+    return _at(ast.Call(member, given, []), like)  # type: ignore[arg-type]
+
+
+def _load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def _store(name: str, value: ast.expr) -> ast.Assign:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def _parameters(*names: str) -> ast.arguments:
+    return ast.arguments(
+        [], list(map(ast.arg, names)), None, [ast.arg(MARK)], [ast.Constant(None)], None, []
+    )
+
+
+def _signal(code: int, value: ast.expr | None = None) -> ast.Return:
+    return ast.Return(ast.Tuple([ast.Constant(code), value or _member("UNSET")], ast.Load()))
+
+
+def _lazily(node: Any) -> Any:
+    """So that `range(n)` in a loop's header does not ask for the plain number."""
+    if isinstance(node, ast.Call) and getattr(node.func, "id", None) in _LAZY:
+        node.args = list(map(_lazily, node.args))
+        node.func = helper("lazy", node.func, node.func)
+    return node
+
+
+class _Expressions(ast.NodeTransformer):
+    def __init__(self, filename: str, sites: Collection[Site]) -> None:
+        self._filename, self._sites = filename, sites
+
+    def visit(self, node: Any) -> Any:
+        node = self.generic_visit(node)
+        if isinstance(node, ast.Return | ast.Lambda):
+            field, site = (
+                "value" if isinstance(node, ast.Return) else "body",
+                site_of(self._filename, node, "value"),
+            )
+            if site in self._sites:
+                piece = ast.Lambda(_parameters(), getattr(node, field))
+                setattr(node, field, helper("region", node, site, piece))
+        elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+            if (site := site_of(self._filename, node, "each")) in self._sites:
+                first = node.generators[0]
+                items, first.iter = _lazily(first.iter), ast.Tuple([_load("<item>")], ast.Load())
+                piece = ast.Lambda(
+                    _parameters("<item>"), _at(ast.ListComp(node.elt, node.generators), node)
+                )
+                return helper("each", node, site, items, piece, isinstance(node, ast.ListComp))
+        return node
+
+
+class _Variables(ast.NodeTransformer):
+    """A staged variable may hold what stands for a value that only some paths have."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in self._names:
+            return helper("load", node, node)
+        node = self.generic_visit(node)
+        name = getattr(getattr(node, "target", None), "id", None)
+        if isinstance(node, ast.AugAssign) and name in self._names:
+            return [_at(_store(name, helper("load", node, _load(name))), node), node]
+        if isinstance(node, ast.AnnAssign) and name in self._names:
+            return _at(_store(name, node.value) if node.value else ast.Pass(), node)
+        return node
+
+
+class _Function:
+    def __init__(self, node: Any, filename: str, sites: Collection[Site]) -> None:
+        self._node, self._filename, self._sites = node, filename, sites
+        self._globals = syntax.declared(node, ast.Global)
+        self._outer = syntax.declared(node, ast.Nonlocal)
+        self._moved: set[str] = set()
+        # This is worked out before anything has moved.
+        self._live = {
+            id(each): syntax.live_after(node, each)
+            for each in syntax.own_nodes(node.body)
+            if any(self._site(each, kind) for kind in ("statement", "loop"))
+        }
+        self._in_steps = {
+            id(n): syntax.reads_in_a_step(n)
+            for n in syntax.own_nodes(node.body)
+            if isinstance(n, syntax.LOOPS)
+        }
+        self._at_the_end = syntax.live_after(node, node.body[-1])
+
+    def _site(self, node: Any, kind: str) -> Site | None:
+        site = site_of(self._filename, node, kind) if isinstance(node, ast.stmt) else None
+        return site if site in self._sites else None
+
+    def convert(self) -> None:
+        node = self._node
+        body = self._block(node.body, None, self._at_the_end)
+        own = self._moved - self._globals - self._outer
+        kinds = (ast.Global, self._globals), (ast.Nonlocal, self._outer)
+        head: list[Any] = [kind(sorted(names)) for kind, names in kinds if names]
+        # What never runs still makes these the function's own.
+        head += [
+            ast.If(ast.Constant(False), [_store(name, ast.Constant(None))], [])
+            for name in sorted(own)
+        ]
+        node.body = [_at(each, node.body[0]) for each in head] + body
+        _Variables(own).generic_visit(node)
+
+    def _piece(self, like: Any, names: set[str], body: list[Any], *parameters: str) -> Any:
+        self._moved |= names
+        kinds = (ast.Global, self._globals), (ast.Nonlocal, names - self._globals)
+        head: list[Any] = [kind(sorted(each)) for kind, each in kinds if each]
+        function: Any = ast.parse("def piece(): pass").body[0]
+        function.name, function.args, function.body = _NAME, _parameters(*parameters), head + body
+        return _at(function, like)
+
+    def _variables(self, names: set[str], live: set[str]) -> tuple[Any, Any]:
+        own = names - self._globals - self._outer
+        return tuple(sorted(own)), tuple(sorted(own & live))
+
+    def _block(self, block: Sequence[Any], loop: Any, live: set[str] | None = None) -> list[Any]:
+        """`loop` is the one whose step the block is in, if that has become a function.
+
+        For the whole body of the function or of such a step, `live` has what is read after it.
+        """
+        result: list[Any] = []
+        for i, statement in enumerate(block):
+            if live is not None and (site := self._site(statement, "tail")):
+                names = syntax.assigned(block[i:])
+                rest = self._statement(statement, loop) + self._block(block[i + 1 :], loop, live)
+                call = helper(
+                    "region", statement, site, _load(_NAME), *self._variables(names, live)
+                )
+                return [
+                    *result,
+                    self._piece(statement, names, rest),
+                    _at(ast.Return(call), statement),
+                ]
+            result += self._statement(statement, loop)
+        ends = [_at(_signal(GO_ON), loop)] if live is not None and loop else []
+        return result + ends
+
+    def _statement(self, node: Any, loop: Any) -> list[Any]:
+        names, site = syntax.assigned([node]), self._site(node, "statement")
+        body = self._loop(node, loop) if self._site(node, "loop") else [self._inside(node, loop)]
+        if site is None:
+            return body
+        call = helper(
+            "region", node, site, _load(_NAME), *self._variables(names, self._live[id(node)])
+        )
+        return [self._piece(node, names, body), _at(ast.Expr(call), node)]
+
+    def _inside(self, node: Any, loop: Any) -> Any:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return _at(ast.Pass(), node)
+        if loop and isinstance(node, ast.Return):
+            return _at(_signal(RETURN, node.value or ast.Constant(None)), node)
+        if (
+            isinstance(node, ast.Break | ast.Continue)
+            and getattr(node, "leaves", None) is loop is not None
+        ):
+            return _at(_signal(BREAK if isinstance(node, ast.Break) else GO_ON), node)
+        if not isinstance(node, (*syntax.FUNCTIONS, ast.ClassDef)):
+            for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                for field in ("body", "orelse", "finalbody"):
+                    if block := getattr(part, field, None):
+                        setattr(part, field, self._block(block, loop))
+        return node
+
+    def _loop(self, node: Any, outer: Any) -> list[Any]:
+        site, is_for = self._site(node, "loop"), isinstance(node, ast.For)
+        names = syntax.assigned([*node.body, *([node.target] if is_for else [])])
+        live = self._live[id(node)] | self._in_steps[id(node)] | syntax.reads(node.orelse)
+        exits = syntax.jumps(node.body)
+        _note_loop(node.body, node)
+        start = [_at(ast.Assign([node.target], _load("<item>")), node)] if is_for else []
+        piece = self._piece(node, names, start + self._block(node.body, node, live), "<item>")
+        items = (
+            _lazily(node.iter)
+            if is_for
+            else helper("as_long_as", node, ast.Lambda(_parameters(), node.test))
+        )
+        call = helper("loop", node, site, items, _load(_NAME), *self._variables(names, live))
+        result = [piece, _at(_store("<signal>", call), node)]
+        if ast.Return in exits:
+            value = ast.Subscript(_load("<signal>"), ast.Constant(1), ast.Load())
+            leave = _at(_signal(RETURN, value) if outer else ast.Return(value), node)
+            endless = (
+                not is_for and getattr(node.test, "value", None) is True and ast.Break not in exits
+            )
+            test = helper("ended_by", node, site, _load("<signal>"), RETURN)
+            result.append(leave if endless else _at(ast.If(test, [leave], []), node))
+        if node.orelse:
+            test = helper("ended_by", node, site, _load("<signal>"), GO_ON)
+            result.append(_at(ast.If(test, self._block(node.orelse, outer), []), node))
+        return result
+
+
+def _note_loop(nodes: Any, loop: Any) -> None:
+    """Notes on each `break` and `continue` of a loop that it is that loop's."""
+    for node in nodes:
+        if isinstance(node, ast.Break | ast.Continue):
+            node.leaves = loop  # type: ignore[union-attr]
+        _note_loop(
+            node.orelse if isinstance(node, syntax.LOOPS) else ast.iter_child_nodes(node), loop
+        )
+
+
+def _spell_out_super(function: Any) -> None:
+    first = [*function.args.posonlyargs, *function.args.args][:1]
+    for node in syntax.own_nodes(function.body):
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super":
+            if first and not node.args:
+                node.args = [_at(_load(name), node) for name in ("__class__", first[0].arg)]
+
+
+def stage(tree: ast.Module, filename: str, sites: Collection[Site]) -> ast.Module:
+    lines = {site[1] for site in sites}
+    functions = [node for node in ast.walk(tree) if isinstance(node, syntax.FUNCTIONS)]
+    functions = [f for f in functions if any(f.lineno <= n <= (f.end_lineno or n) for n in lines)]
+    converters = [_Function(each, filename, sites) for each in functions]
+    for each in functions:
+        _spell_out_super(each)
+    _Expressions(filename, sites).visit(tree)
+    for converter in reversed(converters):
+        converter.convert()
+    return tree

@@ -1,0 +1,132 @@
+"""What converted code can do with a list that a staged loop has appended to."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._record import session
+from .._record.numbers import item
+from .._record.patches import Function
+from .absent import Lost, Piece, Run, grouped, is_absent
+
+
+def has_run(value: Any) -> bool:
+    if type(value) not in (list, tuple) or not session.is_open() or not session.current().has_runs:
+        return False
+    return any(type(each) in (Piece, Lost) for each in value)
+
+
+def _parts(items: Any) -> list[Any]:
+    return [each.trip() if type(each) is Lost else each for each in grouped(items)]
+
+
+def stacked(items: Any) -> Tensor:
+    parts = _parts(items)
+    like = next(each.tensor for each in parts if type(each) is Run)
+    rows = [
+        each.tensor
+        if type(each) is Run
+        else each[None]
+        if isinstance(each, Tensor)
+        else like.new_tensor([each])
+        for each in parts
+    ]
+    return rows[0].clone() if len(rows) == 1 else torch.cat(rows)
+
+
+def _are_numbers(items: Any) -> bool:
+    return any(type(each) is Piece and each.run.of_numbers for each in items)
+
+
+def element(rows: Tensor, items: Any) -> Any:
+    if not _are_numbers(items):
+        return rows
+    return item(rows) if _C.listening() else rows.item()
+
+
+def length(items: Any) -> Any:
+    return sum(each.tensor.shape[0] if type(each) is Run else 1 for each in _parts(items))
+
+
+class Rows:
+    """Stands for the list in one subscript."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __getitem__(self, index: Any) -> Any:
+        # What has been appended after all that is unknown can still be read from the end.
+        known = list(itertools.takewhile(lambda x: not is_absent(x), reversed(self._items)))
+        if type(index) is int and -len(known) <= index < 0:
+            return self._items[index]
+        if not isinstance(index, int):
+            self._refuse()
+        return element(stacked(self._items)[index], self._items)
+
+    def _refuse(self, *_: Any) -> None:
+        next(filter(is_absent, self._items)).trip()
+
+    __setitem__ = __delitem__ = __contains__ = _refuse
+
+
+def _stack(tensors: Any, dim: int = 0) -> Tensor:
+    return stacked(tensors).movedim(0, dim).contiguous()
+
+
+def _cat(tensors: Any, dim: int = 0) -> Tensor:
+    def joined(rows: Tensor) -> Tensor:
+        axis = dim % (rows.dim() - 1)
+        return rows.movedim(0, axis).flatten(axis, axis + 1)
+
+    return torch.cat([joined(x.tensor) if type(x) is Run else x for x in _parts(tensors)], dim)
+
+
+def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    rows = stacked(data).detach()
+    if dtype is None and rows.is_floating_point() and _are_numbers(data):
+        dtype = torch.get_default_dtype()
+    return rows.to(device, dtype)
+
+
+def _sum(items: Any, start: Any = 0) -> Any:
+    return start + element(stacked(items).sum(0), items)
+
+
+def _extreme(reduce: Function, items: Any) -> Any:
+    return element(reduce(stacked(items), 0).values, items)
+
+
+_ON_RUNS: dict[int, Function] = {
+    id(torch.stack): _stack,
+    **dict.fromkeys(map(id, (torch.cat, torch.concat, torch.concatenate)), _cat),
+    **dict.fromkeys(map(id, (torch.tensor, torch.as_tensor)), _tensor),
+    id(sum): _sum,
+    id(all): lambda items: stacked(items).all().item(),
+    id(any): lambda items: stacked(items).any().item(),
+}
+#: A recording has replaced these, so they are known by name.
+_BUILTINS: dict[str, Function] = {
+    "len": length,
+    "max": functools.partial(_extreme, torch.max),
+    "min": functools.partial(_extreme, torch.min),
+}
+
+
+def replacement(function: Any) -> Function | None:
+    on_runs = _ON_RUNS.get(id(function))
+    for name, each in _BUILTINS.items():
+        on_runs = each if function is vars(builtins)[name] else on_runs
+    if on_runs is None:
+        return None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (on_runs if args and has_run(args[0]) else function)(*args, **kwargs)
+
+    return call

@@ -1,0 +1,207 @@
+"""Chooses the pieces of code that are staged, over the recordings of one export.
+
+A decision is staged in the smallest piece around it. If that fails, the next recording takes a
+larger one, up to the model's whole call, and in the end a run-time check keeps the example's way:
+
+    def scaled(x):
+        if x.sum() > 0: name = "a"      statement   fails: text cannot differ at run time
+        else: name = "b"
+        return x * TABLE[name]          tail        works: from the `if` to the function's end
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from .._control import source
+from .._record import origin, session
+from . import syntax
+
+#: File, line, column and kind: statement, tail, value, loop or each (a comprehension).
+Site = tuple[str, int, int, str]
+ROOT: Site = ("", 0, 0, "value")
+#: For each way to stage a loop: the steps that it must make, and whether one more is peeled.
+WAYS = ((0, False), (0, True), (1, False), (1, True), (2, True))
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
+
+
+def site_of(filename: str, node: Any, kind: str) -> Site:
+    return filename, node.lineno, node.col_offset, kind
+
+
+@dataclasses.dataclass
+class Sites:
+    is_on: bool = True
+    #: The most steps of a fixed loop that are unrolled, or None if the graph can hold no loop.
+    unroll: int | None = None
+    staged: set[Site] = dataclasses.field(default_factory=set)
+    rejected: set[Site] = dataclasses.field(default_factory=set)
+    #: For a loop, its place in WAYS.
+    ways: dict[Site, int] = dataclasses.field(default_factory=dict)
+    #: Those that only the next recording will have converted.
+    pending: set[Site] = dataclasses.field(default_factory=set)
+
+
+def fail(site: Site, *, for_good: bool = True) -> NoReturn:
+    """Ends the recording. The next one stages a loop in another way, or does without the site."""
+    present = session.current()
+    sites = present.sites
+    if not present.is_void:
+        sites.ways[site] = sites.ways.get(site, 0) + 1
+        if for_good or site[3] != "loop" or sites.ways[site] == len(WAYS):
+            sites.rejected.add(site)
+            sites.staged.discard(site)
+    import os
+    import sys
+    import traceback
+
+    if os.environ.get("DBG"):
+        os.write(
+            2,
+            f"FAIL {site} void={present.is_void} good={for_good} {[(f.name, f.lineno) for f in traceback.extract_stack()[-5:-1]]} {traceback.format_exc(limit=-3) if sys.exc_info()[0] else None}\n".encode(),
+        )
+    present.must_repeat = True
+    raise session.RecordAgain
+
+
+def check_frozen(first: int = 0) -> None:
+    for has_changed, site in session.current().frozen[first:]:
+        if has_changed():
+            fail(site)
+
+
+def _is_in_header(node: Any, inner: Any) -> bool:
+    if isinstance(node, syntax.COMPREHENSIONS):
+        return inner is None or inner is node.generators[0].iter
+    return inner is None or inner is (node.iter if isinstance(node, ast.For) else node.test)
+
+
+def _can_loop(node: Any) -> bool:
+    if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        return not syntax.has_walrus(node) and not any(each.is_async for each in node.generators)
+    is_plain = isinstance(node, ast.For) or (
+        isinstance(node, ast.While) and not syntax.has_walrus(node.test)
+    )
+    return is_plain and syntax.can_move([node])
+
+
+def _in_function(name: str, path: Sequence[Any], sites: Sites) -> Iterator[tuple[Site, ...]]:
+    """Each with the further sites that it needs."""
+    for depth in reversed(range(len(path))):
+        node, parent = path[depth], path[depth - 1] if depth else None
+        inner = path[depth + 1] if depth + 1 < len(path) else None
+        if isinstance(node, ast.While) and _is_in_header(node, inner) and _can_loop(node):
+            yield (site_of(name, node, "loop"),)
+        if isinstance(node, syntax.COMPREHENSIONS) and not _is_in_header(node, inner or node):
+            if site_of(name, node, "each") in sites.staged:
+                yield (site_of(name, node, "each"),)
+        value = node.body if isinstance(node, ast.Lambda) else getattr(node, "value", None)
+        if isinstance(node, ast.Return | ast.Lambda) and value is not None:
+            if syntax.can_move([value]) and not syntax.has_walrus(value):
+                yield (site_of(name, node, "value"),)
+        elif isinstance(node, ast.stmt) and parent is not None:
+            if not syntax.jumps([node]) and syntax.can_move([node]):
+                yield (site_of(name, node, "statement"),)
+            if parent is path[0] and syntax.can_move(parent.body):
+                yield (site_of(name, node, "tail"),)
+            elif isinstance(parent, syntax.LOOPS) and node in parent.body and _can_loop(parent):
+                yield site_of(name, node, "tail"), site_of(name, parent, "loop")
+
+
+def _places() -> Iterator[tuple[FrameType, Sequence[Any]]]:
+    for frame in origin.frames():
+        if not origin.is_framework(frame.f_code.co_filename):
+            place = source.place_of(frame)
+            yield frame, place.path if place else ()
+
+
+def _stage(sites: Sites, needed: Sequence[Site], code: CodeType | None) -> None:
+    if fresh := set(needed) - sites.staged:
+        sites.staged |= fresh
+        sites.pending |= fresh
+        session.current().must_repeat = True
+        session.current().wanted.update([code] if code else [])
+
+
+def for_decision(past: Site | None = None) -> Site | None:
+    """The site that is to take the decision at hand. With `past`, any but that."""
+    sites = session.current().sites
+    found = (
+        (needed, frame.f_code)
+        for frame, path in _places()
+        for needed in _in_function(frame.f_code.co_filename, path, sites)
+    )
+    for needed, code in itertools.chain(found, [((ROOT,), None)]):
+        if sites.rejected.isdisjoint(needed) and needed[0] != past:
+            _stage(sites, needed, code)
+            return needed[0]
+    return None
+
+
+def ask_for_loop() -> bool:
+    """Whether the count at hand is that of a loop which the next recording will stage."""
+    sites = session.current().sites
+    frame, path = next(_places(), (None, ()))
+    if frame is None or not sites.is_on or sites.unroll is None:
+        return False
+    for node, inner in reversed(list(itertools.pairwise([*path, None]))):
+        if isinstance(node, (ast.For, *syntax.COMPREHENSIONS)) and _is_in_header(node, inner):
+            kind = "loop" if isinstance(node, ast.For) else "each"
+            site = site_of(frame.f_code.co_filename, node, kind)
+            if _can_loop(node) and site not in sites.rejected:
+                _stage(sites, [site], frame.f_code)
+            return site in sites.pending
+    return False
+
+
+def _known_count(node: Any, names: Mapping[str, Any]) -> Any:
+    """What an expression of names and constants comes to, or None."""
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+        a, b = _known_count(node.left, names), _known_count(node.right, names)
+        return None if a is None or b is None else _OPERATORS[type(node.op)](a, b)
+    if isinstance(node, ast.Call) and node.args:
+        function = getattr(node.func, "id", None)
+        parts = [_known_count(each, names) for each in node.args]
+        if function == "range" and None not in parts and 0 not in parts[2:]:
+            return len(range(*parts))
+        return parts[0] if function in ("len", "enumerate", "zip", "reversed") else None
+    value = node.value if isinstance(node, ast.Constant) else source.resolve(node, names)
+    if type(value) is torch.Tensor and value.dim() > 0:
+        return value.shape[0]
+    return value if type(value) is int else None
+
+
+def look_for_long_loops() -> None:
+    """Ends the recording if it is in a loop of many fixed steps that is yet to be staged."""
+    present = session.current()
+    sites = present.sites
+    for frame in origin.frames():
+        code = frame.f_code
+        if (id(code), frame.f_lasti) in present.searched or origin.is_framework(code.co_filename):
+            continue
+        present.searched[id(code), frame.f_lasti] = code
+        place = source.place_of(frame) if source.has_loop(code) else None
+        for node in place.path if place else ():
+            is_loop = isinstance(node, ast.For)
+            if place is None or not (is_loop or isinstance(node, syntax.COMPREHENSIONS)):
+                continue
+            site = site_of(code.co_filename, node, "loop" if is_loop else "each")
+            given: Any = node
+            count = _known_count((given if is_loop else given.generators[0]).iter, place.names)
+            is_new = site not in sites.rejected and site not in sites.staged
+            if (
+                is_new
+                and sites.unroll is not None
+                and (count or 0) > sites.unroll
+                and _can_loop(node)
+            ):
+                _stage(sites, [site], code)
+                raise session.RecordAgain

@@ -1,0 +1,94 @@
+"""What a loop goes over, as a count and an item for each index."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._record.elements import Elements
+from .._record.numbers import example_of, is_number, plain
+from .._record.patches import Function
+from . import runs
+
+
+@dataclasses.dataclass
+class Steps:
+    #: None for a `while` loop.
+    count: Any
+    item: Callable[[Any], Any]
+    test: Callable[[], Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.count))
+
+
+def as_long_as(test: Callable[[], Any]) -> Steps:
+    return Steps(None, lambda _: None, test)
+
+
+def _whole(value: Any) -> Any:
+    value = value.item() if isinstance(value, torch.Tensor) else value
+    operator.index(example_of(value))
+    return value if is_number(value) else operator.index(value)
+
+
+def _range(*arguments: Any) -> Steps:
+    given = list(map(_whole, arguments))
+    range(*map(example_of, given))  # For Python's own errors.
+    start, stop, step = ([0, *given, 1] if len(given) == 1 else [*given, 1])[:3]
+    step = plain(step)
+    return Steps(max(-((start - stop) // step), 0), lambda i: start + i * step)
+
+
+def steps_of(items: Any) -> Steps | None:
+    if type(items) is Steps:
+        return items
+    if type(items) is range:
+        return _range(items.start, items.stop, items.step)
+    if runs.has_run(items):
+        rows = runs.stacked(items)
+        return Steps(rows.shape[0], lambda i: runs.element(rows[i], items))
+    is_tensor = isinstance(items, torch.Tensor) and items.dim() > 0
+    return Steps(len(items), items.__getitem__) if is_tensor or type(items) is Elements else None
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    steps = steps_of(iterable)
+    if steps is None:
+        return enumerate(iterable, start)
+    return Steps(steps.count, lambda i: (start + i, steps.item(i)))
+
+
+def _zip(*iterables: Any, **options: Any) -> Any:
+    parts = [each for each in map(steps_of, iterables) if each is not None]
+    if len(parts) < len(iterables) or not parts:
+        return zip(*iterables, **options)  # noqa: B905
+    count = functools.reduce(min, (each.count for each in parts))
+    if options.get("strict") and any(example_of(x.count) != example_of(count) for x in parts):
+        raise ValueError("the arguments of zip() differ in length")
+    return Steps(count, lambda i: tuple(each.item(i) for each in parts))
+
+
+def _reversed(sequence: Any) -> Any:
+    steps = steps_of(sequence)
+    if steps is None:
+        return reversed(sequence)
+    return Steps(steps.count, lambda i: steps.item(steps.count - 1 - i))
+
+
+_LAZY: dict[int, Function] = {
+    id(range): _range,
+    id(enumerate): _enumerate,
+    id(zip): _zip,
+    id(reversed): _reversed,
+}
+
+
+def lazy(function: Any) -> Any:
+    return _LAZY.get(id(function), function) if _C.listening() else function
