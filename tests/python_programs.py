@@ -62,7 +62,7 @@ def run(self, x, k):
 """
 FOOTER = """\
     total = (y * r + z * i).sin().sum()
-    return y, torch.autograd.grad(total, x)[0], torch.tensor([i, j]) * r
+    return y, torch.autograd.grad(total, x)[0], x.new_tensor([i, j]) * r
 """
 
 # A name in <> is replaced by one of its forms. y and z have x's sizes, i and j are ints, r a float.
@@ -170,7 +170,7 @@ for step in range(k):\n    y = (y + 0.1 * slope(lambda v: self.net(v * z).sin(),
 try:\n    require(<test>)\n...\nexcept ValueError:
 """
 FLOW = r"""
-if <test>: return y * 2, y, torch.tensor([i, 0]) * 0.5
+if <test>: return y * 2, y, x.new_tensor([i, 0]) * 0.5
 rows = []\nfor row in y: rows.append(row * r)\ny = torch.stack(rows)
 y = torch.stack([row.tanh() if row.sum() > 0 else -row for row in y])
 best = None\nfor row in z:\n    if row.sum() > 0: best = row\ny = y if best is None else y * best
@@ -243,9 +243,11 @@ def _inputs(seed):
 
 def _eager(seed, args):
     try:
-        return [y.detach() for y in _model(seed)(*args)]
+        results = [y.detach() for y in _model(seed)(*args)]
     except (ArithmeticError, RuntimeError, ValueError, IndexError, AssertionError):
         return None
+    # The sine of a huge number magnifies rounding, and then there is nothing to compare.
+    return results if all(y.abs().max() < 1e6 for y in results) else None
 
 
 def judge(seed):

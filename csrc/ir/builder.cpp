@@ -191,7 +191,7 @@ Exprs Builder::add(Node node) {
 
   if (state_->nodes.size() >= kMostNodes) {
     refuse("its graph has more than " + std::to_string(kMostNodes) + " nodes",
-           "Script a long loop, or export one step and repeat it outside the file.");
+           "Lower the option `unroll`, or export one step and repeat it outside the file.");
   }
   Types types = node.op->infer(node);
   const Node& stored = state_->store(std::move(node), std::move(types));

@@ -119,7 +119,7 @@ Exprs splitInto(Expr x, int64_t axis, const Shape& lengths) {
 
 [[noreturn]] void refuseVaryingCount() {
   refuse("the number of results depends on a dynamic size",
-         "Work on the whole axis at once, loop in a scripted function, or keep that axis fixed.");
+         "Work on the whole axis at once, loop over range() of its size, or keep that axis fixed.");
 }
 
 /// `count` parts of this length, of which the last takes what is left.

@@ -54,7 +54,7 @@ class Map {
 std::vector<torch::autograd::Node*> nodesBehind(const Tensors& outputs) {
   torch::autograd::edge_list roots;
   for (const at::Tensor& output : outputs) {
-    if (output.requires_grad()) roots.push_back(torch::autograd::impl::gradient_edge(output));
+    if (output.grad_fn()) roots.push_back(torch::autograd::impl::gradient_edge(output));
   }
   return reachableNodes(roots);
 }

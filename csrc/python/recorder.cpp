@@ -157,6 +157,7 @@ void bindValues(py::module_& module) {
                PyType_Modified(builtin);
              });
   module.def("follow", [](const at::Tensor& x) { recorder().variableOf(x); });
+  module.def("note_write", [](const at::Tensor& x) { recorder().bindings().noteWrite(x); });
   module.def("last_write", [](const at::Tensor& x) { return recorder().bindings().lastWrite(x); });
   module.def("bind_detached", [](const at::Tensor& alias, const at::Tensor& x) {
     recorder().bind(alias, recorder().functionaliser().detach(recorder().variableOf(x)));

@@ -128,7 +128,7 @@ def test_forms_of_dynamic_shapes(shapes, expected):
 def test_an_automatic_axis_is_fixed_where_the_model_needs_it():
     def rows(x):
         x = leaf(x)
-        return grad(sum(row.prod() for row in x), x)
+        return grad(sum(row.prod() for row in x.unbind()), x)
 
     program = torch.onnx.export(Fn(rows), (torch.ones(2, 3),), dynamic_shapes=(({0: Dim.AUTO},),))
     assert axes_of(program.model_proto.graph.input[0]) == [2, 3]

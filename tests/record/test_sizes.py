@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import numel
 
+import onnx_grad_ext
 from helpers import ExportError, check, check_guarded, check_values, export_values, run, session
 
 AXES = {0: {0: "n", 1: "m"}}
@@ -171,13 +172,27 @@ def named_like_a_logger(x):
 
 TABLES = types.SimpleNamespace(scales={9: 2.0}, shapes={(7, 3)}, named={"4": 2.0, "7": 3.0})
 
-GUARDED = {
+DECIDED = {
     "in a set": lambda x: x * (x.shape[0] in {7, 8}),
     "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
     "as a key that is missing": lambda x: x * {7: 2}.get(x.shape[0], 3),
     "missing from an attribute": lambda x: x * TABLES.scales.get(x.size(0) + 2, 3),
     "a shape that is missing": lambda x: x * (tuple(x.shape) in TABLES.shapes),
     "a missing key that is caught": missing_key_is_caught,
+    "no source": eval("lambda x: x if len(x) < 5 else -x"),
+    "a variable that is named like a logger": named_like_a_logger,
+    "iteration": lambda x: sum(row for row in x),
+    "range before a slice": loop_then_slice,
+}
+
+
+@pytest.mark.parametrize("name", DECIDED)
+def test_decided_in_the_graph(name):
+    with onnx_grad_ext.options(strict=True):
+        check_values(DECIDED[name], inputs(), AXES)
+
+
+GUARDED = {
     "a division that is caught": division_is_caught,
     "text as a key": lambda x: x * TABLES.named[str(len(x))],
     "formatted text as a key": lambda x: x * TABLES.named["%d" % len(x)],  # noqa: UP031
@@ -186,11 +201,7 @@ GUARDED = {
     "list repeat": lambda x: torch.stack([x] * x.shape[0]),
     "tolist": lambda x: x * sum(x[:, 0].tolist()),
     "number of blocks": lambda x: x / len(x.split(2)),
-    "no source": eval("lambda x: x if len(x) < 5 else -x"),
     "a power beyond int64": lambda x: x * ((1000 ** len(x) + 1) % 7),
-    "a variable that is named like a logger": named_like_a_logger,
-    "iteration": lambda x: sum(row for row in x),
-    "range before a slice": loop_then_slice,
 }
 
 

@@ -236,9 +236,9 @@ void CallListener::refuseReading(c10::ArrayRef<const c10::IValue> inputs) {
     if (!input.isTensor() || recorder_.bindings().find(input.toTensor()) == nullptr) continue;
     const unsigned varies = recorder_.valueOf(input.toTensor()).value()->varies;
     if ((varies & ~unsigned{kWithWeights}) == 0) continue;
-    recorder_.fail(Refusal(
-        recorder_.originOf(""), "a value that depends on the inputs is used as a plain number here",
-        "Keep it a tensor (torch.where can replace a branch), or script the code."));
+    recorder_.fail(Refusal(recorder_.originOf(""),
+                           "a value that depends on the inputs is used as a plain number here",
+                           "Keep it a tensor, and compute with PyTorch's operators."));
   }
 }
 

@@ -84,7 +84,8 @@ Program Samples::settle(const Program& program, const std::vector<Draw>& draws) 
   const auto isRandom = [](Expr x) { return (x.value()->varies & kAtRandom) != 0; };
   const auto seeded = static_cast<size_t>(std::ranges::count_if(draws, &Draw::seeded));
   if (seeded > seeded_ && std::ranges::any_of(settled.outputs, isRandom)) {
-    throw Refusal({}, "it sets a seed, and then draws in a script or under a transform", kAdvice);
+    throw Refusal({}, "it sets a seed, and then draws in a branch, a loop, a script or a transform",
+                  kAdvice);
   }
   return settled;
 }

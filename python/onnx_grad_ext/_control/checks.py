@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import inspect
 import itertools
 import logging
@@ -27,7 +28,7 @@ import numpy as np
 import torch
 
 from .._record import origin
-from .._staging.syntax import reads
+from .._staging.syntax import declared, reads
 from . import source
 from .handlers import final_raises, kinds_of, would_catch
 
@@ -63,6 +64,14 @@ def _with_rest(node: ast.AST, rest: Sequence[ast.stmt] = ()) -> Iterator[tuple[A
                     yield from _with_rest(part, following)
             elif isinstance(part, ast.excepthandler | ast.match_case):
                 yield from _with_rest(part)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tried(function: Any) -> set[ast.AST]:
+    """The nodes in the body of a `try` that may go on after an error."""
+    tries = [node for node in ast.walk(function) if isinstance(node, ast.Try)]
+    tries = [x for x in tries if not all(final_raises(handler.body) for handler in x.handlers)]
+    return {node for each in tries for part in each.body for node in ast.walk(part)}
 
 
 def _only_changes_layout(statement: ast.stmt) -> bool:
@@ -136,8 +145,7 @@ class _Judge:
         nodes = [node for target in targets for node in ast.walk(target)]
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self._affected |= names
-        shared = ast.Global | ast.Nonlocal
-        outer = {n for s in ast.walk(self._function) if isinstance(s, shared) for n in s.names}
+        outer = declared(self._function, ast.Global) | declared(self._function, ast.Nonlocal)
         return not names & outer and not any(
             isinstance(node, ast.Attribute | ast.Subscript) for node in nodes
         )
@@ -148,12 +156,7 @@ class _Judge:
 
     def _is_in_try(self, statement: ast.stmt) -> bool:
         """The stack shows only the handlers around the present line."""
-        tries = [node for node in ast.walk(self._function) if isinstance(node, ast.Try)]
-        return any(
-            any(not final_raises(handler.body) for handler in each.handlers)
-            and any(statement in ast.walk(part) for part in each.body)
-            for each in tries
-        )
+        return statement in _tried(self._function)
 
     def has_no_effect(self, block: Sequence[ast.stmt]) -> bool:
         """Whether it matters not if a block runs, but for the names that it notes as affected."""

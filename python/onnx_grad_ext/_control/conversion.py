@@ -13,6 +13,7 @@ from __future__ import annotations
 import ast
 import functools
 import gc
+import itertools
 from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
@@ -116,11 +117,13 @@ def _with_owners(codes: set[CodeType]) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
     places = {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
+    objects = gc.get_objects()
     return [
         each
-        for each in gc.get_objects()
-        if type(each) is FunctionType
-        and each.__code__.co_filename in files
+        for each in itertools.compress(
+            objects, map({FunctionType}.__contains__, map(type, objects))
+        )
+        if each.__code__.co_filename in files
         and each.__code__ not in source.originals
         and any(
             (c.co_filename, c.co_name, c.co_firstlineno) in places

@@ -52,7 +52,7 @@ def explain(found: Contradiction, example: Job, lessons: Lessons) -> _C.ExportEr
         line = line or _where_the_runs_part(found.job, lessons)
     line = line or found.line
     return _C.ExportError(
-        f"cannot export this model: {found.where}, {found.problem}.\n"
+        f"cannot export this model: {found}.\n"
         + (f"  {line}\n" if line else "")
         + "Something reaches that line unseen, such as a tensor's memory that other code reads or "
         "writes. Compute it with PyTorch's operators. If the difference is harmless, export under "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from .._record import environment, origin
 from .._record.heap import is_uninitialised
 from .._record.session import RecordAgain
 from .._record.state import Plan
-from .._staging.sites import Sites
+from .._staging.sites import Sites, log
 from .._witness.comparison import Contradiction, Witness
 from .._witness.plain import Job, run_plainly
 from .blame import explain
@@ -156,8 +155,7 @@ def _attempts(
             run_plainly(job)  # Raises the model's own error, if that is what it is.
         is_final = isinstance(failure, _C.ExportError | MemoryError)
         if (not is_final and _convert_type_tests(lessons, failure)) or _be_plainer(lessons):
-            if os.environ.get("DBG"):
-                traceback.print_exception(failure, limit=-5, chain=False)
+            log(f"the model is recorded again, after {type(failure).__name__}: {failure}")
             continue
         if isinstance(failure, Contradiction):
             raise explain(failure, job, lessons)

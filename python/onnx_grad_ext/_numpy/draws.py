@@ -179,7 +179,7 @@ class Draws:
     def __init__(self, known: Iterable[Any], patches: Patches, *, follows: bool) -> None:
         self._follows = follows
         #: For each generator that has not been seeded: itself, and the state that it was left in.
-        self._free = {id(each): (each, generators.fingerprint(each)) for each in known}
+        self.free = {id(each): (each, generators.fingerprint(each)) for each in known}
         self._unrepeatable: set[int] = set()
         #: Whether a generator has been seeded by the operating system, out of sight.
         self.has_used_entropy = False
@@ -191,7 +191,7 @@ class Draws:
 
     def has_moved(self, generator: Any) -> bool:
         """Whether it has been seeded or drawn from, other than by a rule."""
-        return generators.fingerprint(generator) != self._free[id(generator)][1]
+        return generators.fingerprint(generator) != self.free[id(generator)][1]
 
     def replacement(self, function: Any) -> Function | None:
         if self._follows and any(function is maker for maker in _MAKERS):
@@ -199,7 +199,7 @@ class Draws:
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
         if not isinstance(generator, generators.OUTSIDE):
             return None
-        is_free = self._follows and id(generator) in self._free and not self.has_moved(generator)
+        is_free = self._follows and id(generator) in self.free and not self.has_moved(generator)
         draws = is_free and function.__name__ not in _STATE_METHODS
         return functools.partial(self._draw if draws else _with_plain_numbers, function)
 
@@ -207,7 +207,7 @@ class Draws:
         if any(seed is not None for seed in (*args, *kwargs.values())):
             return _with_plain_numbers(maker, *args, **kwargs)
         made = maker(0)
-        self._free[id(made)] = made, generators.fingerprint(made)
+        self.free[id(made)] = made, generators.fingerprint(made)
         self._unrepeatable.add(id(made))
         return made
 
@@ -228,10 +228,10 @@ class Draws:
             return _unsupported(method, answer)
         finally:
             generators.set_state(generator, after)
-            self._free[id(generator)] = generator, generators.fingerprint(generator)
+            self.free[id(generator)] = generator, generators.fingerprint(generator)
 
     def refuse_unseen(self, from_known: bool) -> None:
-        made = [self._free[key][0] for key in self._unrepeatable]
+        made = [self.free[key][0] for key in self._unrepeatable]
         if from_known or self.has_used_entropy or any(map(self.has_moved, made)):
             raise _C.ExportError(
                 "cannot export this model: it draws from Python's or NumPy's random numbers inside "

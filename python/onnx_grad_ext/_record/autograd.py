@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from .. import _C, _compat
 from .._staging import sites
 from . import session
+from .heap import Heap
 from .patches import Function, Patches, paused, refuse, unrecorded
 from .tripwires import tripwire
 
@@ -26,8 +27,11 @@ def nodes_behind(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
         waiting += fresh
 
 
-def _refuse_overwritten(outputs: Sequence[torch.Tensor]) -> None:
-    """Autograd does not notice a write through `.data`, and computes with the new values."""
+def refuse_overwritten(outputs: Sequence[torch.Tensor]) -> bool:
+    """Autograd does not notice a write through `.data`, and computes with the new values.
+
+    Returns whether there has been any such write.
+    """
     latest = max(map(_C.last_write, session.current().data_aliases), default=0)
     for node in nodes_behind(outputs) if latest else ():
         number = _compat.sequence_number(node)
@@ -39,6 +43,7 @@ def _refuse_overwritten(outputs: Sequence[torch.Tensor]) -> None:
                 f"a tensor that {node.name()} has saved is then changed through .data",
                 "Change a clone(), or take the gradient before the write.",
             )
+    return latest > 0
 
 
 def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
@@ -66,7 +71,7 @@ def _run_engine(
         )
     present = session.current()
     present.takes_gradient = True
-    _refuse_overwritten(outputs)
+    refuse_overwritten(outputs)
     accumulates = kwargs["accumulate_grad"]
     if accumulates:
         _refuse_lost_grads(outputs)
@@ -116,6 +121,31 @@ def _attach_backward(args: Sequence[Any], results: Any, number: int) -> None:
     _C.attach_backward([args[i] for i in places], _follow(tuple(outputs)), backward)
 
 
+def _register_hook(original: Function, tensor: torch.Tensor, hook: Function) -> Any:
+    """Where a gradient passes a branch or a loop from outside, a hook is a backward of its own."""
+    present = session.current()
+    if not any(each.site in present.sites.hooked for each in present.active) or tensor.is_leaf:
+        return original(tensor, hook)
+
+    def backward(seeds: Sequence[torch.Tensor]) -> list[Any]:
+        with paused(), _compat.no_torch_function():
+            heap = Heap(hook)
+        with torch.enable_grad():
+            changed = hook(seeds[0])
+        with paused(), _compat.no_torch_function():
+            if heap.changes() != []:
+                sites.fail(present.active[-1].site)  # It keeps what it sees.
+        return [seeds[0] if changed is None else changed]
+
+    _C.attach_backward([tensor], [tensor], backward)
+    return _Irremovable()
+
+
+class _Irremovable:
+    def remove(self) -> None:
+        sites.fail(session.current().active[-1].site)
+
+
 def _hook_functions(patches: Patches) -> None:
     """The recorder sees a Function's forward, and later its backward, as they run.
 
@@ -157,6 +187,7 @@ def install(patches: Patches) -> None:
     patches.while_listening(*_compat.RUN_ENGINE, _run_engine)
     patches.while_listening(*_compat.MAKE_GRADS, unrecorded)
     _hook_functions(patches)
+    patches.while_listening(torch.Tensor, "register_hook", _register_hook)
     for target in _compat.CHECKPOINT_GENERATORS:
         patches.while_listening(*target, _no_recomputation)
 

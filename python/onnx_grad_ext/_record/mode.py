@@ -127,7 +127,7 @@ def _count_call() -> None:
             refuse(
                 "this model",
                 f"it makes more than {_MOST_CALLS:,} calls to PyTorch",
-                "Write its longest loop as `for step in range(count)`, which stays a loop in the file.",
+                "Write its longest loop over range(), which then stays a loop in the file.",
             )
 
 

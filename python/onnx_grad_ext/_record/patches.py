@@ -55,6 +55,8 @@ class Patches(contextlib.ExitStack):
             is_compiled = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
             if is_compiled or (is_framework(file) and module is not sys.modules.get("__main__")):
                 continue
+            if self._builtins.keys().isdisjoint(map(id, list(namespace.values()))):
+                continue
             for name, value in list(namespace.items()):
                 if id(value) in self._builtins:
                     self.set(module, name, getattr(*self._builtins[id(value)]))

@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._C import Item
 from .._record import session
+from .._record.autograd import refuse_overwritten
 from .._record.heap import MISSING, Heap, Slot, cell_slot
 from .._record.patches import paused
 from . import bridges, sites
@@ -49,6 +50,7 @@ class Construct:
         self._written: dict[int, Tensor] = {}
         #: The older tensors that a trial was the first to use.
         self._late: dict[int, Tensor] = {}
+        self._writes_data = False
         self._weight_sets: set[frozenset[int]] = set()
         self.translator = Translator(site, self._heap)
         # The recorder learns of requires_grad_() only at a tensor's next use.
@@ -67,6 +69,7 @@ class Construct:
     def trial(self) -> Iterator[_C.Savepoint]:
         present, savepoint = session.current(), _C.Savepoint()
         frozen, self._first_node = len(present.frozen), _C.next_node_number()
+        generators = dict(present.draws.free)
         present.depth += 1
         try:
             for tensor in self._heap.tensors:
@@ -75,6 +78,7 @@ class Construct:
             sites.check_frozen(frozen)
         finally:
             present.depth -= 1
+            present.draws.free = generators
             del present.frozen[frozen:]
             sources, written, adopted = savepoint.older_tensors()
             with paused(), _compat.no_torch_function():
@@ -144,7 +148,9 @@ class Construct:
             x for x in _compat.pytree.tree_leaves(values, is_absent) if issubclass(type(x), Tensor)
         ]
         if session.current().depth and _C.has_hooks(tensors, self._first_node):
-            sites.fail(self.site)
+            sites.fail_for_hooks(self.site)
+        with _compat.no_torch_function():
+            self._writes_data |= refuse_overwritten(tensors)
         for mirror, added in zip(self._mirrors, values[count:], strict=True):
             if added:
                 mirror.extend([self.translator.item_of(x) for x in grouped(added)])
@@ -232,6 +238,9 @@ class Construct:
             with _compat.no_torch_function():
                 samples = self._column(len(self._slots) + 1 + i)
                 each[start:] = self.translator.elements_of(self._mirrors[i], samples)
+        for tensor in self._written.values() if self._writes_data else ():
+            _C.note_write(tensor)
+            present.data_aliases.append(tensor)
         if len(self._weight_sets) > 1:
             present.uneven.append(self.site)
         return result

@@ -15,6 +15,9 @@ import ast
 import dataclasses
 import itertools
 import operator
+import os
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn
@@ -46,8 +49,17 @@ class Sites:
     rejected: set[Site] = dataclasses.field(default_factory=set)
     #: For a loop, its place in WAYS.
     ways: dict[Site, int] = dataclasses.field(default_factory=dict)
+    #: Those in which hooks are set that a gradient from outside may pass.
+    hooked: set[Site] = dataclasses.field(default_factory=set)
     #: Those that only the next recording will have converted.
     pending: set[Site] = dataclasses.field(default_factory=set)
+
+
+def log(message: str) -> None:
+    """With the cause, if an error is being handled."""
+    if os.environ.get("ONNX_GRAD_EXT_LOG", "0") != "0":
+        cause = traceback.format_exc() if sys.exc_info()[0] else origin.location()
+        print(f"onnx_grad_ext: {message}\n{cause}", file=sys.__stderr__)
 
 
 def fail(site: Site, *, for_good: bool = True) -> NoReturn:
@@ -55,19 +67,20 @@ def fail(site: Site, *, for_good: bool = True) -> NoReturn:
     present = session.current()
     sites = present.sites
     if not present.is_void:
+        log(f"the {site[3]} at {site[0]}:{site[1]} cannot be staged in this way")
         sites.ways[site] = sites.ways.get(site, 0) + 1
         if for_good or site[3] != "loop" or sites.ways[site] == len(WAYS):
             sites.rejected.add(site)
             sites.staged.discard(site)
-    import os
-    import sys
-    import traceback
+    present.must_repeat = True
+    raise session.RecordAgain
 
-    if os.environ.get("DBG"):
-        os.write(
-            2,
-            f"FAIL {site} void={present.is_void} good={for_good} {[(f.name, f.lineno) for f in traceback.extract_stack()[-5:-1]]} {traceback.format_exc(limit=-3) if sys.exc_info()[0] else None}\n".encode(),
-        )
+
+def fail_for_hooks(site: Site) -> NoReturn:
+    present = session.current()
+    if site in present.sites.hooked:
+        fail(site)
+    present.sites.hooked.add(site)
     present.must_repeat = True
     raise session.RecordAgain
 

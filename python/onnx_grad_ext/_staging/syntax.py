@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -33,8 +34,10 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+@functools.lru_cache(maxsize=1024)
 def declared(function: Any, kind: type) -> set[str]:
-    return {name for node in own_nodes(function.body) if type(node) is kind for name in node.names}
+    body = [] if isinstance(function, ast.Lambda) else function.body
+    return {name for node in own_nodes(body) if type(node) is kind for name in node.names}
 
 
 def reads(nodes: Iterable[ast.AST]) -> set[str]:

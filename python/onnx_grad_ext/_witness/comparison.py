@@ -24,6 +24,9 @@ class Contradiction(Exception):  # noqa: N818 (the export makes its error from t
     #: Of the node that gives the output, if one is to blame.
     line: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.where}, {self.problem}"
+
 
 class _Unfit(Exception):  # noqa: N818
     """A run-time check of the graph fails."""
