@@ -62,7 +62,7 @@ const Primitive prim::random_normal = {
     .varies = kAtRandom,
     .infer = inferDraw,
     .gradient = noGradient,
-    .onnx = drawInOnnx<"RandomNormalLike">,
+    // It has no ONNX form: separateDraws makes it of uniform numbers.
     .aten = drawInAten<"aten::randn">,
 };
 

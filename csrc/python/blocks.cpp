@@ -143,6 +143,18 @@ void bindItem(py::module_& module) {
              memory().read(self.tensor);
              return std::pair(self.tensor->requiresGrad(), self.tensor->state.isLeaf);
            })
+      // Of a tensor or of a run's items. A size that may differ from step to step is 0.
+      .def("size_identities",
+           [](const Item& self) {
+             const Shape shape = memory().read(self.tensor).shape();
+             Ints identities;
+             for (size_t i = self.is(Item::Kind::Steps) ? 1 : 0; i < shape.size(); ++i) {
+               const Block* home = shape[i].node().block;
+               const bool varies = home == Builder::current().block() && !home->parameters.empty();
+               identities.push_back(varies ? 0 : reinterpret_cast<intptr_t>(shape[i].value()));
+             }
+             return identities;
+           })
       .def("sources", &sourcesOf)
       .def("bind",
            [](const Item& self, const at::Tensor& real) {

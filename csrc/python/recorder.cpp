@@ -164,9 +164,6 @@ void bindValues(py::module_& module) {
   });
   module.def("set_data", [](const at::Tensor& x, const at::Tensor& data) {
     // The tensor keeps its place in autograd, and shares the memory of `data` from here on.
-    if (recorder().bindings().savepoint != nullptr) {
-      refuse("it assigns to .data in a branch or a loop", "Use copy_() under no_grad.");
-    }
     const Variable::State old = recorder().variableOf(x)->state;
     Variable* variable = recorder().functionaliser().detach(recorder().variableOf(data));
     if (old.edge && old.edge.shape() == variable->state.value.shape() &&

@@ -20,6 +20,8 @@ from helpers import (
     check_values,
     leaf,
     operator_types,
+    run,
+    session,
 )
 
 ROWS = {0: {0: "n"}}
@@ -148,6 +150,7 @@ LOOPS = {
         )
     },
     "comprehension": lambda x: torch.stack([a.sin() if a.sum() > 1 else a * a for a in x]),
+    "uneven chunks": lambda x: torch.cat([x[i : i + 2].sin() for i in range(0, len(x), 2)]),
     "generator": lambda x: sum(row.sin() for row in x) * all(row.sum() > 1 for row in x),
     "while_loop": lambda x: (
         while_loop(lambda y: y.norm() > 1, lambda y: (y.sin() / 2,), (x,))[0] ** 2
@@ -180,6 +183,20 @@ def test_no_step_at_all():
         check_values(zipped, empty + INPUTS, ROWS)
 
 
+def test_a_check_still_ends_a_loop():
+    def converges(x):
+        steps = 0
+        while x.norm() > 1:
+            x, steps = x * x, steps + 1
+            if steps > 30:
+                raise RuntimeError("no convergence")
+        return x
+
+    runtime = session(check_values(converges, [(torch.full((9,), k),) for k in (0.9, 0.5)]))
+    with pytest.raises(Exception, match="raises no RuntimeError"):
+        run(runtime, (torch.ones(9),))
+
+
 def fit(self, target, steps):
     latent = torch.zeros_like(target, requires_grad=True)
     optimizer = torch.optim.Adam([latent], lr=0.05)
@@ -196,6 +213,21 @@ def test_an_optimizer_for_any_number_of_steps(route):
     inputs = [(x, torch.tensor(steps)) for (x,), steps in zip(INPUTS, (3, 0, 20), strict=True)]
     with onnx_grad_ext.options(strict=True):
         check(model, inputs, ROWS, route, tolerance=1e-7)
+
+
+def test_an_attack_that_assigns_to_data():
+    def attack(x):
+        shift = torch.zeros_like(x, requires_grad=True)
+        for _ in range(len(x) - 1):
+            before = shift.detach()
+            (x + shift).sin().sum().backward()
+            shift.data = (shift + 0.1 * shift.grad).clamp(-0.3, 0.3)
+            shift.grad.zero_()
+            x = x + before
+        return x + shift.detach()
+
+    with onnx_grad_ext.options(strict=True):
+        check(attack, INPUTS, ROWS)
 
 
 def test_gradients_that_accumulate_over_the_steps():

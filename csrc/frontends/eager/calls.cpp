@@ -441,6 +441,10 @@ void CallListener::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   const OriginScope scope(call.origin);
   std::vector<at::Tensor> results;
   for (const c10::IValue& output : outputs) flattenTensors(output, results);
+  if (std::ranges::any_of(results,
+                          [](const at::Tensor& y) { return y.defined() && y.is_nested(); })) {
+    refuse("ONNX has no nested tensors", "Pad the tensors to one size, and use a mask.");
+  }
   // A question about a tensor's type, or a check, neither gives nor changes a tensor.
   if (results.empty() && call.written.empty()) return;
   try {

@@ -157,7 +157,7 @@ CHECKPOINT_GENERATORS = _present(
     "_checkpoint_without_reentrant_generator_impl",
 )
 saved_tensors: Any = torch._C._FunctionBase.saved_tensors
-keeping_version: Any = torch.autograd._unsafe_preserve_version_counter
+keeping_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 without_forward_mode = functools.partial(forward_ad._set_fwd_grad_enabled, False)
 
 

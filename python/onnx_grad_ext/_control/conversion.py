@@ -105,7 +105,7 @@ def _convert(file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeTy
 
 def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
     file = source.file_of(code)
-    counterpart = file and file.counterpart(code)
+    counterpart = file.counterpart(code) if file else None
     if file is None or counterpart is None:
         return None
     return _convert(file, frozenset(each for each in sites if each[0] == file.name)).get(

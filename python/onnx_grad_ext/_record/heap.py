@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _compat
+from .. import _C, _compat
 from . import generators
 from .containers import CACHED, Containers, same, save_cache
 from .origin import is_framework, is_library, is_ours
@@ -122,6 +122,11 @@ def _restore_array(array: Any, before: Any) -> None:
         np.copyto(array, before)
 
 
+def _progress_of(generator: Any) -> Any:
+    frame = generator.gi_frame
+    return frame and (frame.f_lasti, list(map(id, frame.f_locals.values())))
+
+
 def _drop_hooks(tensor: torch.Tensor) -> None:
     (_compat.backward_hooks(tensor) or {}).clear()
 
@@ -139,6 +144,7 @@ class Heap:
         #: Each with its value, or its items.
         self._slots: list[tuple[Slot, Any]] = []
         self._contents: list[tuple[Any, Any]] = []
+        self._memories: list[tuple[torch.Tensor, int]] = []
         #: Each says whether something has changed that is no slot.
         self._others: list[Callable[[], bool]] = []
         self._later(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -162,6 +168,11 @@ class Heap:
 
     def _changed_slots(self) -> Iterator[Slot]:
         yield from (slot for slot, before in self._slots if slot.get() is not before)
+        for tensor, memory in self._memories:
+            if _compat.version_and_memory(tensor)[1] != memory:
+                yield Slot(
+                    (id(tensor), "data"), tensor.detach, functools.partial(_C.set_data, tensor)
+                )
         for container, before in self._contents:
             if isinstance(container, dict):
                 keys = [k for k, v in dict.items(container) if before.get(k, MISSING) is not v]
@@ -195,6 +206,7 @@ class Heap:
             self._watch(lambda: len(_compat.backward_hooks(tensor) or ()))
         if tensor.is_leaf:
             self._slots.append((_grad_slot(tensor), tensor.grad))
+            self._memories.append((tensor, _compat.version_and_memory(tensor)[1]))
         return [hooks, vars(tensor)]
 
     def _save_container(self, container: Any) -> list[Any]:
@@ -235,6 +247,8 @@ class Heap:
             self._watch(lambda: value.__reduce__()[2:])
             for position in value.__reduce__()[2:]:
                 self._later(value.__setstate__, position or 0)
+        elif isinstance(value, types.GeneratorType):
+            self._watch(lambda: _progress_of(value))  # It cannot be put back.
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):

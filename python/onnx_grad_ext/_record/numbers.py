@@ -23,7 +23,7 @@ from .._control.handlers import would_catch
 from . import session, text
 from .patches import Function, paused, refuse
 
-_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _LARGEST = 2**63 - 1
 #: A factor from here on is no size, and a product with it may well pass int64.
 _LARGE_FACTOR = 2**31
@@ -249,11 +249,11 @@ def item(tensor: torch.Tensor) -> Any:
             example = tensor.detach().item()
         if is_fixed(tensor):
             return example
-        if type(example) not in _DTYPES:
+        if type(example) not in DTYPES:
             if escapes.matters(tensor):
                 escapes.keep(tensor, example)
             return example
-        scalar = tensor.detach().reshape(()).to("cpu", _DTYPES[type(example)], copy=True)
+        scalar = tensor.detach().reshape(()).to("cpu", DTYPES[type(example)], copy=True)
         return number(scalar, example)
 
 
@@ -305,11 +305,11 @@ def compute(
             escapes.assume(reals().isfinite(), True, f"Python raises no {raises.__name__}")
         dtype = _operand_type(examples, result)
         sizes = [abs(x) for x in (*examples, result) if type(x) is int and dtype == torch.int64]
-        if type(result) not in _DTYPES or max(sizes, default=0) > _LARGEST:
+        if type(result) not in DTYPES or max(sizes, default=0) > _LARGEST:
             _keep_all(values)
             return result
         tensor = in_torch(*(as_tensor(value, dtype) for value in values))
-        wanted = _DTYPES[type(result)]
+        wanted = DTYPES[type(result)]
         return number(tensor if tensor.dtype == wanted else tensor.to(wanted), result)
 
 

@@ -24,6 +24,7 @@ def _get_data(func: Function, tensor: Tensor) -> Any:
 
 
 def _set_data(_: Function, tensor: Tensor, data: Tensor) -> None:
+    _C.watch(tensor)
     _C.set_data(tensor, data)
     session.current().data_aliases.append(tensor)
 

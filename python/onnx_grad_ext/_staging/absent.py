@@ -24,17 +24,17 @@ class Maybe:
 class Lost:
     """The graph has no value for it. Any use makes the next recording stage its site otherwise."""
 
-    __slots__ = ("_site",)
+    __slots__ = ("site",)
 
     def __init__(self, site: Site) -> None:
-        self._site = site
+        self.site = site
 
     def trip(self, *_: Any, **__: Any) -> NoReturn:
         if not session.is_open():
             raise TypeError("this value is left over from an export")
-        sites.fail(self._site, for_good=type(self) is Piece)
+        sites.fail(self.site, for_good=type(self) is Piece)
 
-    __class__ = property(trip)  # type: ignore[assignment]
+    __class__ = property(trip)
 
     def __getattr__(self, name: str) -> Any:
         self.trip()
@@ -57,6 +57,11 @@ class Run:
 
     tensor: torch.Tensor
     of_numbers: bool
+    site: Site
+    #: Whether the items are known to have one shape. If not, the file fails where they differ.
+    is_even: bool
+    #: The tensor has the items joined along their first axis instead, so only `cat` can use it.
+    is_joined: bool
 
 
 class Piece(Lost):

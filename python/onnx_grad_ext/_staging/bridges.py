@@ -35,14 +35,14 @@ class _Bridge(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Any:
         sources = context.sources
         with unseen():
             return gradient, *(_bridge(torch.zeros_like(x), [gradient, *sources]) for x in sources)
 
 
 def _bridge(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    bridged: Tensor = _Bridge.apply(value, *sources)  # type: ignore[no-untyped-call]
+    bridged: Tensor = _Bridge.apply(value, *sources)
     return bridged
 
 

@@ -21,7 +21,7 @@ from .._record.autograd import refuse_overwritten
 from .._record.heap import MISSING, Heap, Slot, cell_slot
 from .._record.patches import paused
 from . import bridges, sites
-from .absent import Lost, grouped, is_absent
+from .absent import Lost, is_absent
 from .items import UNSET, Translator
 from .sites import Site
 
@@ -148,12 +148,12 @@ class Construct:
             x for x in _compat.pytree.tree_leaves(values, is_absent) if issubclass(type(x), Tensor)
         ]
         if session.current().depth and _C.has_hooks(tensors, self._first_node):
-            sites.fail_for_hooks(self.site)
+            sites.try_among(self.site, session.current().sites.hooked)
         with _compat.no_torch_function():
             self._writes_data |= refuse_overwritten(tensors)
         for mirror, added in zip(self._mirrors, values[count:], strict=True):
             if added:
-                mirror.extend([self.translator.item_of(x) for x in grouped(added)])
+                mirror.extend(self.translator.items_of_list(added))
         return [self.translator.item_of(x) for x in values[:count]]
 
     def start_of_loop(self, result: Any) -> list[Item]:

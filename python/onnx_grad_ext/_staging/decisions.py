@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._record import session
+from .._record import origin, session
 from . import sites
 from .sites import Site
 
@@ -76,6 +76,11 @@ def decide_check(tensor: torch.Tensor, truth: bool) -> Any:
     present = session.current()
     if not present.active:
         return truth
+    # A check may be all that ends a `while` loop, and the file must not run on.
+    is_own = not origin.is_framework(next(origin.frames()).f_code.co_filename)
+    if is_own and any(getattr(each, "is_endless", False) for each in present.active):
+        answer = decide(tensor, truth)
+        return truth if answer is None else answer
     forks = getattr(present.active[-1], "forks_checks", False)
     known = present.facts.get(_C.Item.of_truth(tensor).identity(), truth)
     return decide(tensor, truth, present.active[-1].site) if forks else known

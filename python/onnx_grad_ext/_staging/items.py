@@ -20,7 +20,7 @@ from .._record import numbers, session
 from .._record.containers import same
 from .._record.heap import Heap, is_frameworks
 from .._record.patches import paused
-from . import bridges
+from . import bridges, sites
 from .absent import Lost, Maybe, Piece, Run, grouped, is_absent
 from .sites import Site
 
@@ -28,7 +28,6 @@ from .sites import Site
 UNSET: Any = object()
 _DEEPEST = 8
 _BY_VALUE = (str, bytes, torch.dtype, torch.device)
-_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def _entries(value: Any) -> dict[Any, Any] | None:
@@ -56,7 +55,7 @@ def _rebuilt(like: Any, entries: dict[Any, Any]) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in _DTYPES or numbers.is_number(value)
+    return type(value) in numbers.DTYPES or numbers.is_number(value)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -78,6 +77,7 @@ class Translator:
         self.is_real = False
         #: For a run that no real run has made: how many steps the example takes.
         self.steps = 1
+        self._is_even, self._is_joined = True, site in session.current().sites.joined
 
     def _handle(self, value: Any) -> int:
         is_plain = type(value) in _BY_VALUE or type(value) is int
@@ -96,25 +96,40 @@ class Translator:
             return Item.of_run(value.tensor, value.of_numbers)
         if numbers.is_number(value):
             return Item.of_scalar(value.tensor)
-        if type(value) in _DTYPES:
+        if type(value) in numbers.DTYPES:
             return Item.of_number(value)
         if _is_tensor(value):
             made = Item.of_tensor(value)
             self._tensors[made.identity()] = value
             return made
         if type(value) is list and depth < _DEEPEST:
-            return Item.of_parts([self.item_of(x, depth + 1) for x in grouped(value)], None)
+            return Item.of_parts(self.items_of_list(value, depth + 1), None)
         entries = _entries(value) if depth < _DEEPEST else None
         if entries is None:
             return Item.of_object(self._handle(value))
         parts = [self.item_of(each, depth + 1) for each in (None, *entries.values())]
         return Item.of_parts(parts, [self._handle(each) for each in (type(value), *entries)])
 
+    def items_of_list(self, values: Sequence[Any], depth: int = 0) -> list[Item]:
+        parts = grouped(values)
+        if self._is_joined:
+            parts = [
+                Run(x, False, self._site, True, True) if _is_tensor(x) and x.dim() else x
+                for x in parts
+            ]
+        if any(type(x) is Run and x.is_joined != self._is_joined for x in parts):
+            sites.try_among(self._site, session.current().sites.joined)
+        items = [self.item_of(each, depth) for each in parts]
+        shapes = {tuple(x.size_identities()) for x in items if x.kind in (Kind.TENSOR, Kind.RUN)}
+        self._is_even &= len(shapes) <= 1 and not any(0 in shape for shape in shapes)
+        self._is_even &= all(x.is_even for x in parts if type(x) is Run)
+        return items
+
     def _number(self, item: Item, samples: Sequence[Any]) -> Any:
         kind = type(item.number_type())
         example = kind(next(map(numbers.example_of, filter(_is_number, samples)), 0))
         with paused():
-            scalar = torch.tensor(example, dtype=_DTYPES[kind], device="cpu")
+            scalar = torch.tensor(example, dtype=numbers.DTYPES[kind], device="cpu")
         item.bind(scalar)
         return numbers.number(scalar, example)
 
@@ -136,16 +151,21 @@ class Translator:
         def rows(each: Any) -> Tensor:
             if type(each) is Run:
                 return each.tensor
-            dtype = _DTYPES[type(numbers.example_of(each))] if _is_number(each) else None
-            return torch.as_tensor(numbers.example_of(each), dtype=dtype)[None]
+            dtype = numbers.DTYPES[type(numbers.example_of(each))] if _is_number(each) else None
+            element = torch.as_tensor(numbers.example_of(each), dtype=dtype)
+            return element if self._is_joined else element[None]
 
         first = next(each for each in samples if each)
         with bridges.unseen(), torch.enable_grad():
-            value = torch.cat(list(map(rows, grouped(first))))
+            parts = list(map(rows, grouped(first)))
+            if len({each.shape[1:] for each in parts}) > 1:
+                sites.try_among(self._site, session.current().sites.joined)
+            value = torch.cat(parts)
             if first is not samples[0] or not self.is_real:
                 count = 0 if self.is_real or not samples[0] else self.steps
                 value = value.detach().repeat(count, *[1] * (value.dim() - 1))
-        run = Run(bridges.bound_copy(item, value, list(self.sources.values())), item.of_numbers)
+        tensor = bridges.bound_copy(item, value, list(self.sources.values()))
+        run = Run(tensor, item.of_numbers, self._site, self._is_even, self._is_joined)
         session.current().note_absent(is_run=True)
         return [Piece(self._site, run)] * max(value.shape[0], 1)
 

@@ -40,13 +40,10 @@ def _truth(value: Any) -> Any:
 
 
 def _both(a: Any, b: Any) -> Any:
-    return (
-        a & b
-        if is_number(a) and is_number(b)
-        else (b if a else False)
-        if not is_number(a)
-        else (a if b else False)
-    )
+    """As `and`, but it decides nothing."""
+    if a is False or b is False:
+        return False
+    return b if a is True else a if b is True else a & b
 
 
 @dataclasses.dataclass
@@ -56,6 +53,10 @@ class _Loop:
     step: Callable[[Any], Signal]
     assigned: Sequence[str]
     live: Sequence[str]
+
+    @property
+    def is_endless(self) -> bool:
+        return self.steps.count is None
 
     def _construct(self, assigned: Sequence[str], live: Sequence[str]) -> Construct:
         return Construct(self.site, [self.step, self.steps.test], assigned, live)
@@ -163,7 +164,8 @@ def loop(site: Site, items: Any, step: Callable[[Any], Signal], assigned: Any, l
         made = _Loop(site, steps, step, assigned, live)
         way = sites.WAYS[session.current().sites.ways.get(site, 0) if is_staging else 0]
         return made.run(0, signal, made.passes_test(signal), way)
-    for item in iter(lambda: bool(steps.test()), False) if steps and steps.test else items:
+    test = steps and steps.test
+    for item in iter(lambda: bool(test()), False) if test else items:
         signal = step(item)
         if is_number(signal[0]):
             sites.fail(site)
@@ -193,7 +195,8 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
         regions.region(site, lambda: found.extend(piece(item)))
         return GO_ON, UNSET
 
-    _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, sites.WAYS[0])
+    way = sites.WAYS[session.current().sites.ways.get(site, 0)]
+    _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, way)
     return found
 
 

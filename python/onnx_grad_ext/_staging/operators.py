@@ -75,7 +75,6 @@ def install(patches: Patches) -> None:
             lambda *a, **k: (replacement if threading.get_ident() == thread else original)(*a, **k)
         )
 
-    for function, replacement in zip(
-        _compat.CONTROL_FLOW, (_cond, _while_loop, _scan), strict=True
-    ):
+    replacements: list[Function] = [_cond, _while_loop, _scan]
+    for function, replacement in zip(_compat.CONTROL_FLOW, replacements, strict=True):
         patches.divert(function, on_this_thread(replacement))

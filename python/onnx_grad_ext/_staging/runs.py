@@ -14,7 +14,8 @@ from .. import _C
 from .._record import session
 from .._record.numbers import item
 from .._record.patches import Function
-from .absent import Lost, Piece, Run, grouped, is_absent
+from . import sites
+from .absent import Lost, Piece, Run, grouped, is_absent, load
 
 
 def has_run(value: Any) -> bool:
@@ -23,12 +24,17 @@ def has_run(value: Any) -> bool:
     return any(type(each) in (Piece, Lost) for each in value)
 
 
-def _parts(items: Any) -> list[Any]:
-    return [each.trip() if type(each) is Lost else each for each in grouped(items)]
+def _parts(items: Any, *, must_be_even: bool = True) -> list[Any]:
+    """For a use that eager PyTorch allows only for items of one shape, they need not be even."""
+    parts = [each.trip() if type(each) is Lost else each for each in grouped(items)]
+    for each in parts:
+        if type(each) is Run and (each.is_joined or (must_be_even and not each.is_even)):
+            sites.fail(each.site, for_good=each.is_joined)
+    return parts
 
 
-def stacked(items: Any) -> Tensor:
-    parts = _parts(items)
+def stacked(items: Any, *, must_be_even: bool = True) -> Tensor:
+    parts = _parts(items, must_be_even=must_be_even)
     like = next(each.tensor for each in parts if type(each) is Run)
     rows = [
         each.tensor
@@ -77,15 +83,19 @@ class Rows:
 
 
 def _stack(tensors: Any, dim: int = 0) -> Tensor:
-    return stacked(tensors).movedim(0, dim).contiguous()
+    return stacked(tensors, must_be_even=False).movedim(0, dim).contiguous()
 
 
 def _cat(tensors: Any, dim: int = 0) -> Tensor:
-    def joined(rows: Tensor) -> Tensor:
-        axis = dim % (rows.dim() - 1)
-        return rows.movedim(0, axis).flatten(axis, axis + 1)
+    def joined(run: Run) -> Tensor:
+        if run.is_joined and run.is_even and dim % run.tensor.dim() == 0:
+            return run.tensor
+        if run.is_joined or not run.is_even:
+            sites.try_among(run.site, session.current().sites.joined)
+        axis = dim % (run.tensor.dim() - 1)
+        return run.tensor.movedim(0, axis).flatten(axis, axis + 1)
 
-    return torch.cat([joined(x.tensor) if type(x) is Run else x for x in _parts(tensors)], dim)
+    return torch.cat([joined(x) if type(x) is Run else load(x) for x in grouped(tensors)], dim)
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:

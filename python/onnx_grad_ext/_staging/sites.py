@@ -51,6 +51,8 @@ class Sites:
     ways: dict[Site, int] = dataclasses.field(default_factory=dict)
     #: Those in which hooks are set that a gradient from outside may pass.
     hooked: set[Site] = dataclasses.field(default_factory=set)
+    #: Those whose lists are joined as they grow, since their items may differ in length.
+    joined: set[Site] = dataclasses.field(default_factory=set)
     #: Those that only the next recording will have converted.
     pending: set[Site] = dataclasses.field(default_factory=set)
 
@@ -69,19 +71,19 @@ def fail(site: Site, *, for_good: bool = True) -> NoReturn:
     if not present.is_void:
         log(f"the {site[3]} at {site[0]}:{site[1]} cannot be staged in this way")
         sites.ways[site] = sites.ways.get(site, 0) + 1
-        if for_good or site[3] != "loop" or sites.ways[site] == len(WAYS):
+        if for_good or site[3] not in ("loop", "each") or sites.ways[site] == len(WAYS):
             sites.rejected.add(site)
             sites.staged.discard(site)
     present.must_repeat = True
     raise session.RecordAgain
 
 
-def fail_for_hooks(site: Site) -> NoReturn:
-    present = session.current()
-    if site in present.sites.hooked:
+def try_among(site: Site, kind: set[Site]) -> NoReturn:
+    """Ends the recording. The next one has the site among these, unless that has been tried."""
+    if site in kind:
         fail(site)
-    present.sites.hooked.add(site)
-    present.must_repeat = True
+    kind.add(site)
+    session.current().must_repeat = True
     raise session.RecordAgain
 
 

@@ -35,9 +35,10 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def declared(function: Any, kind: type) -> set[str]:
+def declared(function: Any, kind: Any) -> set[str]:
     body = [] if isinstance(function, ast.Lambda) else function.body
-    return {name for node in own_nodes(body) if type(node) is kind for name in node.names}
+    found: list[Any] = [node for node in own_nodes(body) if type(node) is kind]
+    return {name for node in found for name in node.names}
 
 
 def reads(nodes: Iterable[ast.AST]) -> set[str]:
