@@ -72,8 +72,12 @@ struct Journal::State {
   }
 
   static std::unique_ptr<at::ObserverContext> beforeCall(const at::RecordFunction& call) {
-    const auto schema = call.operator_schema();
-    if (innermost == nullptr || !schema || call.inputs().size() < schema->arguments().size()) {
+    // Not operator_schema(), which makes a copy.
+    const auto name = call.operator_name();
+    const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+    const c10::FunctionSchema* schema = op ? &op->schema() : nullptr;
+    if (innermost == nullptr || schema == nullptr ||
+        call.inputs().size() < schema->arguments().size()) {
       return nullptr;
     }
     auto context = std::make_unique<Inputs>();
@@ -112,6 +116,7 @@ thread_local Journal::State* Journal::State::innermost = nullptr;
 
 Journal::Journal() : state_(std::make_unique<State>()) {
   state_->outer = std::exchange(State::innermost, state_.get());
+  if (state_->outer != nullptr) return;  // That one's callback serves the innermost.
   state_->callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(State::beforeCall, State::afterCall)
                                      .needsInputs(true)
@@ -120,7 +125,7 @@ Journal::Journal() : state_(std::make_unique<State>()) {
 }
 
 Journal::~Journal() {
-  at::removeCallback(state_->callback);
+  if (state_->outer == nullptr) at::removeCallback(state_->callback);
   State::innermost = state_->outer;
 }
 

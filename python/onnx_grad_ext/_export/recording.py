@@ -187,6 +187,7 @@ def record_once(
         for name, module in root.named_modules(prefix=prefix)
     }
     lessons.sites.pending.clear()
+    _C.return_freed_memory()
     with contextlib.ExitStack() as stack:
         snapshot = stack.enter_context(Snapshot(*job.roots()))
         present = Session(
@@ -223,6 +224,9 @@ def record_once(
             _C.roll_back()
         guards = [Guard(text, line, fixes) for text, line, _, fixes in _C.assumptions()]
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
+        # Their histories may hold all of the run's activations.
+        del leaves, outputs, now
+        result = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         handled = list(present.handled_lines)
         yield Recording(
             _C.optimise(recorded),

@@ -82,6 +82,7 @@ class Witness:
     def _compare(self, job: Job, run: Run, where: str, at_example: bool = False) -> None:
         _C.roll_back()  # The run may have moved the memory of a weight.
         expected = self._expected(run)
+        _C.return_freed_memory()
         if expected is None:
             raise Contradiction(
                 job, where, "the graph's outputs differ from eager PyTorch's in number or dtype"

@@ -97,6 +97,7 @@ def _kept(leaf: Any) -> Any:
 
 def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) -> Run:
     """With `like`, the run is ended if it takes several times as much as that one."""
+    _C.return_freed_memory()
     with undone(*job.roots()) as snapshot, environment.exporting(), Patches() as patches:
         operators.install(patches)
         if job.plan is not None:

@@ -42,6 +42,9 @@ class Probe:
         return x.requires_grad_(value.requires_grad)
 
 
+#: From this size of a dynamic axis on, or of all inputs, a run is costly and the probe is smaller.
+_LONG_AXIS, _MANY_ELEMENTS = 64, 2**16
+_FRUGAL = Probe(lambda n: n // 2 if n >= _LONG_AXIS else n - 1 if n > 1 else 2, is_bold=True)
 #: The first that is a valid input is used. Sizes such as 2 * n allow only the third.
 PROBES = (
     Probe(lambda n: n + 1, is_bold=True),
@@ -54,6 +57,9 @@ PROBES = (
 
 def probes_for(job: Job) -> tuple[Probe, ...]:
     if any(each.dynamic for each in job.inputs):
-        return PROBES
+        given = [(each, x) for each, x in zip(job.inputs, job.values, strict=True) if each.dynamic]
+        is_long = any(x.size(axis) >= _LONG_AXIS for each, x in given for axis in each.dynamic)
+        is_costly = is_long or sum(x.numel() for _, x in given) >= _MANY_ELEMENTS
+        return (_FRUGAL, *PROBES) if is_costly else PROBES
     moves = any(not isinstance(x, torch.Tensor) or x.is_floating_point() for x in job.values)
     return PROBES[-2:] if moves else ()
