@@ -44,6 +44,12 @@ def shrinks(x):
     return x * steps
 
 
+def walrus(x):
+    while (size := x.norm()) > 1:
+        x = x / size.sqrt() * 0.9
+    return x.sin() * size
+
+
 def breaks(x):
     for i in range(20):
         if x.sum() < 0.5:
@@ -145,7 +151,18 @@ LOOPS = {
     **{
         each.__name__: each
         for each in (
-            *(counted, shrinks, breaks, returns, zipped, collected, written, nested, best_row),
+            *(
+                counted,
+                walrus,
+                shrinks,
+                breaks,
+                returns,
+                zipped,
+                collected,
+                written,
+                nested,
+                best_row,
+            ),
             *(helper_object, descends, with_a_function),
         )
     },

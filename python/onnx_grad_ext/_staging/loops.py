@@ -32,11 +32,9 @@ def _truth(value: Any) -> Any:
     """As bool(), but it decides nothing for a tensor or a number."""
     if isinstance(value, torch.Tensor):
         value = value.item()
-    return (
-        value != 0
-        if is_number(value)
-        else bool(runs.length(value) if runs.has_run(value) else value)
-    )
+    if runs.has_run(value):
+        value = runs.length(value)
+    return value != 0 if is_number(value) else bool(value)
 
 
 def _both(a: Any, b: Any) -> Any:
@@ -94,9 +92,7 @@ class _Loop:
             if not _C.listening():
                 if not example_of(starts):
                     break
-            elif starts is not True or (self.steps.count or 0) > (
-                2**63 if unroll is None else unroll
-            ):
+            elif starts is not True or (unroll is not None and (self.steps.count or 0) > unroll):
                 if unroll is None:
                     sites.fail(self.site)
                 if needed == 0 and not peels:

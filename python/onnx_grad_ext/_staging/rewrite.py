@@ -220,19 +220,22 @@ class _Function:
 
     def _loop(self, node: Any, outer: Any) -> list[Any]:
         site, is_for = self._site(node, "loop"), isinstance(node, ast.For)
-        names = syntax.assigned([*node.body, *([node.target] if is_for else [])])
+        names = syntax.assigned([*node.body, node.target if is_for else node.test])
         live = self._live[id(node)] | self._in_steps[id(node)] | syntax.reads(node.orelse)
         exits = syntax.jumps(node.body)
         _note_loop(node.body, node)
         start = [_at(ast.Assign([node.target], _load("<item>")), node)] if is_for else []
         piece = self._piece(node, names, start + self._block(node.body, node, live), "<item>")
-        items = (
-            _lazily(node.iter)
-            if is_for
-            else helper("as_long_as", node, ast.Lambda(_parameters(), node.test))
-        )
+        result = [piece]
+        if is_for:
+            items = _lazily(node.iter)
+        else:
+            returns = _at(ast.Return(node.test), node.test)
+            result.append(self._piece(node, syntax.assigned([node.test]), [returns]))
+            result[-1].name = "<test>"
+            items = helper("as_long_as", node, _load("<test>"))
         call = helper("loop", node, site, items, _load(_NAME), *self._variables(names, live))
-        result = [piece, _at(_store("<signal>", call), node)]
+        result.append(_at(_store("<signal>", call), node))
         if ast.Return in exits:
             value = ast.Subscript(_load("<signal>"), ast.Constant(1), ast.Load())
             leave = _at(_signal(RETURN, value) if outer else ast.Return(value), node)

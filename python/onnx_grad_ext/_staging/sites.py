@@ -102,10 +102,7 @@ def _is_in_header(node: Any, inner: Any) -> bool:
 def _can_loop(node: Any) -> bool:
     if isinstance(node, ast.ListComp | ast.GeneratorExp):
         return not syntax.has_walrus(node) and not any(each.is_async for each in node.generators)
-    is_plain = isinstance(node, ast.For) or (
-        isinstance(node, ast.While) and not syntax.has_walrus(node.test)
-    )
-    return is_plain and syntax.can_move([node])
+    return isinstance(node, syntax.LOOPS) and syntax.can_move([node])
 
 
 def _in_function(name: str, path: Sequence[Any], sites: Sites) -> Iterator[tuple[Site, ...]]:
