@@ -27,8 +27,8 @@ Expr scalarOf(const at::Tensor& x) { return reshape(stopGradient(recorder().valu
 
 /// Python's own objects, keys among them, are known here only by a number that Python gives them.
 Item containerOf(Items items, const std::optional<Ints>& keys) {
-  const Item made = memory().create(keys ? Container::Kind::Dict : Container::Kind::List,
-                                    c10::AnyType::get(), std::move(items));
+  Item made = memory().create(keys ? Container::Kind::Dict : Container::Kind::List,
+                              c10::AnyType::get(), std::move(items));
   if (keys) made.container->contents.keys.assign(keys->begin(), keys->end());
   return made;
 }

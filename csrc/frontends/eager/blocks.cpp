@@ -28,7 +28,8 @@ std::function<void()> historyRestorer(const at::Tensor& tensor) {
 
 /// The gradient of one result of a Function, from the block that its backward was recorded in.
 /// The rule's inputs are the Function's, and then the block's captures.
-GradientRule ruleFrom(const Block* block, size_t output, Expr edge, std::vector<bool> given) {
+GradientRule ruleFrom(const Block* block, size_t output, Expr edge,
+                      const std::vector<bool>& given) {
   return [=](const Exprs& in, Expr result, Expr g) {
     Rewriter rewriter;
     for (size_t i = 0; i < block->captures.size(); ++i) {

@@ -68,7 +68,8 @@ void settleTies(const c10::FunctionSchema& schema, const Arguments& inputs,
 }  // namespace
 
 struct Observer::OpenCall : at::ObserverContext {
-  OpenCall(Observer* watching, c10::OperatorHandle called) : observer(watching), op(called) {}
+  OpenCall(Observer* watching, const c10::OperatorHandle& called)
+      : observer(watching), op(called) {}
 
   Observer* observer;
   c10::OperatorHandle op;
