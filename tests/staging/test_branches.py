@@ -282,6 +282,31 @@ def test_an_optimizer_passes_over_the_weights_of_the_other_side():
         check(Fn(step, a=a, b=b, optimizer=optimizer), INPUTS, ROWS)
 
 
+def test_a_side_that_reads_memory_is_not_staged():
+    check_guarded(
+        lambda x: x * x.untyped_storage().nbytes() if len(x) == 5 else x, INPUTS[:2], ROWS
+    )
+
+
+def test_a_gradient_behind_a_branch_that_cannot_be_staged_is_not_left_to_pytorch():
+    def model(x):
+        while x.norm() > 1e3:
+            x = x / x.untyped_storage().nbytes()
+        if len(x) == 5:
+            return x
+        return torch.autograd.grad((x := x.detach().requires_grad_()).sin().sum(), x)[0]
+
+    with pytest.warns(UserWarning, match="onnx_grad_ext.*run time"):
+        export(Fn(model), INPUTS[0], ROWS)
+
+
+def test_a_recursion_is_guarded():
+    def halved(x):
+        return x if x.abs().max() < 1 else halved(x / 2)
+
+    check_guarded(halved, INPUTS[::2], ROWS)
+
+
 def test_a_random_branch_takes_both_sides():
     def function(x):
         if torch.rand(()) < 0.5:

@@ -1,9 +1,11 @@
 """Python's loops become Loop, for any number of steps."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,14 @@ def walrus(x):
     while (size := x.norm()) > 1:
         x = x / size.sqrt() * 0.9
     return x.sin() * size
+
+
+def endless(x):
+    for i in itertools.count(1):  # noqa: B007
+        x = x.sin() * 0.7
+        if x.norm() < 0.5:
+            break
+    return x * x * i
 
 
 def breaks(x):
@@ -163,7 +173,7 @@ LOOPS = {
                 nested,
                 best_row,
             ),
-            *(helper_object, descends, with_a_function),
+            *(helper_object, descends, with_a_function, endless),
         )
     },
     "comprehension": lambda x: torch.stack([a.sin() if a.sum() > 1 else a * a for a in x]),
@@ -266,8 +276,22 @@ def dynamics(x, steps=1000):
     return torch.stack(path)
 
 
-def test_a_long_fixed_loop_stays_small():
-    assert len(operator_types(check(dynamics, INPUTS, ROWS, tolerance=1e-9))) < 60
+def counts_itself(x):
+    step = 0
+    while step < 300:
+        x, step = dynamics(x, 1)[0], step + 1
+    return x
+
+
+def over_an_array(x):
+    for rate in np.linspace(0, 1, 300):
+        x = dynamics(x * rate, 1)[0]
+    return x
+
+
+@pytest.mark.parametrize("function", [dynamics, counts_itself, over_an_array])
+def test_a_long_fixed_loop_stays_small(function):
+    assert len(operator_types(check(function, INPUTS, ROWS, tolerance=1e-9))) < 60
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import functools
 import inspect
 import itertools
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -150,7 +151,11 @@ def is_comprehension(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _loop_lines(name: str) -> frozenset[int]:
-    return frozenset(i for i, line in enumerate(linecache.getlines(name), 1) if "for " in line)
+    return frozenset(
+        i
+        for i, line in enumerate(linecache.getlines(name), 1)
+        if re.search(r"\b(for|while)\b", line)
+    )
 
 
 def has_loop(code: CodeType) -> bool:

@@ -111,9 +111,11 @@ def _recorded(job: Job, lessons: Lessons, names: Sequence[str] | None) -> Iterat
         yield recording
 
 
-def _check(recording: Recording, job: Job, examples: Sequence[Job]) -> None:
+def _check(recording: Recording, job: Job, examples: Sequence[Job], sites: Sites) -> None:
     witness = Witness(recording.program, recording.output_names, recording.result, recording.dtypes)
-    witness.check(job, examples)
+    witness.check(
+        job, examples, has_branches=any(x[3] not in ("loop", "each") for x in sites.staged)
+    )
     recording.checked = witness.passed
 
 
@@ -139,7 +141,7 @@ def _attempts(
                 recording = own.enter_context(_recorded(job, lessons, names))
                 is_recorded = True
                 if examples is not None or lessons.told:
-                    _check(recording, job, examples or ())
+                    _check(recording, job, examples or (), lessons.sites)
             except Exception as error:
                 if is_recorded and not isinstance(error, Contradiction | _C.ExportError):
                     raise

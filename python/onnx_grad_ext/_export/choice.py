@@ -17,7 +17,7 @@ import torch
 from .. import _C, _compat
 from .._control import source
 from .._options import settings
-from .._record import environment, origin, script
+from .._record import autograd, environment, origin, script
 from .._record.heap import is_uninitialised
 from .._record.patches import Patches
 from .._record.snapshot import Snapshot
@@ -57,14 +57,15 @@ def _names_a_gradient(snapshot: Snapshot) -> bool:
     return not names.isdisjoint(_GRADIENTS)
 
 
-def _has_gradient_elsewhere(request: Request) -> bool:
-    """Only a recording sees the sides of a branch that the example does not take."""
-    with contextlib.suppress(Exception):
-        own = dataclasses.replace(request)
+def _record_other_sides(request: Request, attempt: Attempt) -> None:
+    """Only a recording reaches the sides of a branch that the example does not take."""
+    own = dataclasses.replace(request)
+    with contextlib.suppress(Exception), Patches() as patches, own.mode(), armed(attempt):
+        autograd.trip(patches)
         inputs = own.describe_inputs()
-        with own.mode(), capture(own.model, own.args, own.kwargs, inputs, check=False) as recording:
-            return recording.takes_gradient
-    return False
+        with capture(own.model, own.args, own.kwargs, inputs, check=False) as recording:
+            # A side that a guard shuts out has not been seen, and may hold the gradient.
+            attempt.tripped |= any(not guard.fixes_a_size for guard in recording.guards)
 
 
 def _run_plainly(request: Request, attempt: Attempt) -> bool:
@@ -125,13 +126,13 @@ def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
         raise Reroute
     check_nesting((request.args, request.kwargs))
     modules = _modules(request)
-    plain, second = (Attempt(None, request.legacy, set(map(id, modules))) for _ in range(2))
+    plain, sides, second = (Attempt(None, request.legacy, set(map(id, modules))) for _ in range(3))
     # A first call gives a lazy module its weights, which cannot be undone. So it comes last.
     is_lazy = any(map(is_uninitialised, modules))
     has_run = not is_lazy and _run_plainly(request, plain)
-    if plain.tripped:
-        raise Reroute
-    if has_run and plain.names_a_gradient and _has_gradient_elsewhere(request):
+    if has_run and plain.names_a_gradient and not plain.tripped:
+        _record_other_sides(request, sides)
+    if plain.tripped or sides.tripped:
         raise Reroute
     if has_run and not plain.doubtful:
         return stock()

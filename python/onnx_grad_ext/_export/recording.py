@@ -54,7 +54,6 @@ class Recording:
     #: The lines where the model would catch an operator's error.
     handled_lines: list[str]
     plan: Plan
-    takes_gradient: bool
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
 
@@ -170,6 +169,7 @@ def _run(job: Job, lessons: Lessons, snapshot: Snapshot, state: State) -> tuple[
                 result = regions.region(sites.ROOT, call)
                 outputs = _output_tensors(result, job)
                 sites.check_frozen()
+                sites.stop_if_unverifiable()
                 state.changed()  # A buffer may be one that only some paths have.
             _C.stop()
         concurrency.refuse_other_threads()
@@ -229,13 +229,5 @@ def record_once(
         result = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         handled = list(present.handled_lines)
         yield Recording(
-            _C.optimise(recorded),
-            names,
-            result,
-            dtypes,
-            dropped,
-            guards,
-            handled,
-            plan,
-            present.takes_gradient,
+            _C.optimise(recorded), names, result, dtypes, dropped, guards, handled, plan
         )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._record import session
 from .._record.numbers import Number, example_of, is_number
 from .._record.patches import Function, Patches, paused
 from .._record.tripwires import attempt, reroute
@@ -50,7 +51,9 @@ def _unwrapped(tree: Any) -> Any:
 def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(array, TracedArray):
         return array.read().detach()
-    return original(array, *args, **kwargs)
+    tensor = original(array, *args, **kwargs)
+    session.current().shared_memory.append(tensor)
+    return tensor
 
 
 def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:

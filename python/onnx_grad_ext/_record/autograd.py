@@ -70,7 +70,6 @@ def _run_engine(
             "Pass the tensors themselves.",
         )
     present = session.current()
-    present.takes_gradient = True
     refuse_overwritten(outputs)
     accumulates = kwargs["accumulate_grad"]
     if accumulates:

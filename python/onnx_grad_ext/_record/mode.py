@@ -120,7 +120,7 @@ def _count_call() -> None:
     present = session.current()
     present.calls += 1
     if present.sites.is_on and present.sites.unroll is not None and not present.maps:
-        sites.look_for_long_loops()
+        sites.look_for_long_loops(present.sites.unroll)
     if present.calls % 1024 == 0 and not present.is_void:
         _C.raise_failure()
         if present.calls > _MOST_CALLS:

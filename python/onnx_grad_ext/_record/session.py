@@ -56,7 +56,10 @@ class Session:
     is_looking_up: bool = False
     #: The dicts and sets that have been given a dynamic number for a key, by their ids.
     dynamic_tables: dict[int, Any] = dataclasses.field(default_factory=dict)
-    takes_gradient: bool = False
+    #: The tensors that share their memory with plain NumPy arrays.
+    shared_memory: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    #: Python has had a varying tensor's memory. Only the witness can tell what has come of that.
+    has_shown_memory: bool = False
     #: How many calls of vmap are open.
     maps: int = 0
 
@@ -70,6 +73,9 @@ class Session:
     checks: int = 0
     has_runs: bool = False
     converts_all: bool = False
+    #: For each frame by its id, where it has been seen last; for each place, the returns to it.
+    positions: dict[int, int] = dataclasses.field(default_factory=dict)
+    laps: dict[tuple[int, int], int] = dataclasses.field(default_factory=dict)
     #: The places in the code that have been searched for long loops.
     searched: dict[tuple[int, int], CodeType] = dataclasses.field(default_factory=dict)
     #: By their ids, the tensors whose `.grad` the paths of a site do not agree on.

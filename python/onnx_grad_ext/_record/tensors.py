@@ -134,6 +134,12 @@ def _refuse_raw_access(func: Function, tensor: Tensor, *args: Any, **kwargs: Any
     return func(tensor, *args, **kwargs)
 
 
+def _show_memory(func: Function, tensor: Tensor) -> Any:
+    if not escapes.is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
+        session.current().has_shown_memory = True
+    return func(tensor)
+
+
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
 
@@ -145,6 +151,9 @@ HANDLERS: dict[Any, Function] = {
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,
     Tensor.new: _new,
+    Tensor.data_ptr: _show_memory,
+    Tensor.storage_offset: _show_memory,
+    Tensor.untyped_storage: _show_memory,
     Tensor.__deepcopy__: _deep_copy,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), from_data),
     **dict.fromkeys(

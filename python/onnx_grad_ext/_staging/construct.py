@@ -25,6 +25,9 @@ from .absent import Lost, is_absent
 from .items import UNSET, Translator
 from .sites import Site
 
+#: A recursion would go on without end along the side that recurs.
+_DEEPEST = 8
+
 
 class StartAgain(BaseException):
     """A trial has shown something new about what the construct changes."""
@@ -34,6 +37,8 @@ class Construct:
     def __init__(self, site: Site, roots: Sequence[Any], assigned: Any, live: Any) -> None:
         """The first root is the function whose variables are named."""
         self.site = site
+        if session.current().depth > _DEEPEST:
+            sites.fail(site)
         with paused(), _compat.no_torch_function():
             self._heap = Heap(*roots)
         piece = roots[0]
@@ -76,6 +81,7 @@ class Construct:
                 _C.watch(tensor)
             yield savepoint
             sites.check_frozen(frozen)
+            sites.note_shared_writes()
         finally:
             present.depth -= 1
             present.draws.free = generators

@@ -81,19 +81,24 @@ class _Loop:
         count = self.steps.count
         return passes if count is None else _both(passes, count > index)
 
+    def _is_long(self) -> bool:
+        known = session.current().sites
+        if self.steps.count is None:
+            return self.site in known.long
+        return known.unroll is not None and bool(self.steps.count > known.unroll)
+
     def _advance(self, index: Any) -> tuple[Signal, Any]:
         signal = self.step(self.steps.item(index))
         return signal, self.passes_test(signal)
 
     def run(self, index: int, signal: Signal, passes: Any, way: tuple[int, bool]) -> Signal:
         needed, peels = way
-        unroll = session.current().sites.unroll if session.is_open() else None
         while (starts := self._has_step(index, passes)) is not False:
             if not _C.listening():
                 if not example_of(starts):
                     break
-            elif starts is not True or (unroll is not None and (self.steps.count or 0) > unroll):
-                if unroll is None:
+            elif starts is not True or self._is_long():
+                if session.current().sites.unroll is None:
                     sites.fail(self.site)
                 if needed == 0 and not peels:
                     return self._stage(index, signal, passes)

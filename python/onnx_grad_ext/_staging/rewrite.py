@@ -32,7 +32,7 @@ HELPERS = "\0onnx_grad_ext"
 MARK = "<piece>"
 _NAME = "<function>"
 GO_ON, BREAK, RETURN = range(3)
-_LAZY = ("range", "enumerate", "zip", "reversed")
+_LAZY = ("range", "enumerate", "zip", "reversed", "count", "itertools.count")
 
 
 def _at(node: Any, like: Any) -> Any:
@@ -71,7 +71,7 @@ def _signal(code: int, value: ast.expr | None = None) -> ast.Return:
 
 def _lazily(node: Any) -> Any:
     """So that `range(n)` in a loop's header does not ask for the plain number."""
-    if isinstance(node, ast.Call) and getattr(node.func, "id", None) in _LAZY:
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in _LAZY:
         node.args = list(map(_lazily, node.args))
         node.func = helper("lazy", node.func, node.func)
     return node

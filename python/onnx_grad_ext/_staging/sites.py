@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .. import _C
 from .._control import source
 from .._record import origin, session
 from . import syntax
@@ -53,6 +54,8 @@ class Sites:
     hooked: set[Site] = dataclasses.field(default_factory=set)
     #: Those whose lists are joined as they grow, since their items may differ in length.
     joined: set[Site] = dataclasses.field(default_factory=set)
+    #: The `while` loops that have been seen to take more steps than are unrolled.
+    long: set[Site] = dataclasses.field(default_factory=set)
     #: Those that only the next recording will have converted.
     pending: set[Site] = dataclasses.field(default_factory=set)
 
@@ -91,6 +94,22 @@ def check_frozen(first: int = 0) -> None:
     for has_changed, site in session.current().frozen[first:]:
         if has_changed():
             fail(site)
+
+
+def note_shared_writes() -> None:
+    """NumPy can read what PyTorch has written to an array's memory."""
+    present = session.current()
+    present.has_shown_memory |= any(map(_C.last_write, present.shared_memory))
+
+
+def stop_if_unverifiable() -> None:
+    """The witness may never take a staged side, so nothing that needs it may be staged."""
+    note_shared_writes()
+    present = session.current()
+    if present.has_shown_memory and present.sites.staged:
+        present.sites.is_on = False
+        present.sites.staged.clear()
+        present.must_repeat = True
 
 
 def _is_in_header(node: Any, inner: Any) -> bool:
@@ -191,29 +210,42 @@ def _known_count(node: Any, names: Mapping[str, Any]) -> Any:
     return value if type(value) is int else None
 
 
-def look_for_long_loops() -> None:
-    """Ends the recording if it is in a loop of many fixed steps that is yet to be staged."""
-    present = session.current()
-    sites = present.sites
+def _stage_if_long(frame: FrameType, has_lapped: bool) -> None:
+    sites, code = session.current().sites, frame.f_code
+    place = source.place_of(frame) if source.has_loop(code) else None
+    loops = [
+        x
+        for x in (place.path if place else ())
+        if isinstance(x, (*syntax.LOOPS, *syntax.COMPREHENSIONS))
+    ]
+    for node in loops:
+        given: Any = node.generators[0] if isinstance(node, syntax.COMPREHENSIONS) else node
+        site = site_of(code.co_filename, node, "loop" if given is node else "each")
+        count = _known_count(getattr(given, "iter", None), place.names if place else {})
+        is_long = has_lapped and node is loops[-1] if count is None else count > (sites.unroll or 0)
+        if is_long and site not in sites.rejected | sites.staged and _can_loop(node):
+            sites.long.add(site)
+            _stage(sites, [site], code)
+            raise session.RecordAgain
+
+
+def look_for_long_loops(unroll: int) -> None:
+    """Ends the recording if it is in a loop of many fixed steps that is yet to be staged.
+
+    Where the source does not show the count, a frame that keeps going back does. So does one that
+    stands at the same call while its callee goes back.
+    """
+    present, went_back = session.current(), False
     for frame in origin.frames():
-        code = frame.f_code
-        if (id(code), frame.f_lasti) in present.searched or origin.is_framework(code.co_filename):
+        code, position = frame.f_code, frame.f_lasti
+        if origin.is_framework(code.co_filename):
             continue
-        present.searched[id(code), frame.f_lasti] = code
-        place = source.place_of(frame) if source.has_loop(code) else None
-        for node in place.path if place else ():
-            is_loop = isinstance(node, ast.For)
-            if place is None or not (is_loop or isinstance(node, syntax.COMPREHENSIONS)):
-                continue
-            site = site_of(code.co_filename, node, "loop" if is_loop else "each")
-            given: Any = node
-            count = _known_count((given if is_loop else given.generators[0]).iter, place.names)
-            is_new = site not in sites.rejected and site not in sites.staged
-            if (
-                is_new
-                and sites.unroll is not None
-                and (count or 0) > sites.unroll
-                and _can_loop(node)
-            ):
-                _stage(sites, [site], code)
-                raise session.RecordAgain
+        key, has_lapped = (id(code), position), False
+        last = present.positions.get(id(frame), 0)
+        if went_back := position < last or (went_back and position == last):
+            present.laps[key] = present.laps.get(key, 0) + 1
+            has_lapped = present.laps[key] == max(unroll, 1)
+        present.positions[id(frame)] = position
+        if has_lapped or key not in present.searched:
+            present.searched[key] = code
+            _stage_if_long(frame, has_lapped)

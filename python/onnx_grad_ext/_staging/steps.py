@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _C
+from .._control.tables import Table
 from .._record.elements import Elements
 from .._record.numbers import example_of, is_number, plain
 from .._record.patches import Function
@@ -19,13 +22,13 @@ from . import runs
 
 @dataclasses.dataclass
 class Steps:
-    #: None for a `while` loop.
+    #: None if only a test or a `break` ends the loop.
     count: Any
     item: Callable[[Any], Any]
     test: Callable[[], Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.item, range(self.count))
+        return map(self.item, itertools.count() if self.count is None else range(self.count))
 
 
 def as_long_as(test: Callable[[], Any]) -> Steps:
@@ -51,6 +54,10 @@ def steps_of(items: Any) -> Steps | None:
         return items
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
+    if type(items) is np.ndarray and items.ndim == 1 and items.dtype.kind in "if":
+        items = items.tolist()
+    if type(items) in (list, tuple) and {type(x) for x in items} in ({int}, {float}):
+        return Steps(len(items), Table(items).__getitem__)
     if runs.has_run(items):
         rows = runs.stacked(items)
         return Steps(rows.shape[0], lambda i: runs.element(rows[i], items))
@@ -67,7 +74,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 def _zip(*iterables: Any, **options: Any) -> Any:
     parts = [each for each in map(steps_of, iterables) if each is not None]
-    if len(parts) < len(iterables) or not parts:
+    if len(parts) < len(iterables) or not parts or any(each.count is None for each in parts):
         return zip(*iterables, **options)  # noqa: B905
     count = functools.reduce(min, (each.count for each in parts))
     if options.get("strict") and any(example_of(x.count) != example_of(count) for x in parts):
@@ -86,6 +93,7 @@ _LAZY: dict[int, Function] = {
     id(range): _range,
     id(enumerate): _enumerate,
     id(zip): _zip,
+    id(itertools.count): lambda start=0, step=1: Steps(None, lambda i: start + i * step),
     id(reversed): _reversed,
 }
 

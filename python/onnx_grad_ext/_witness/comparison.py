@@ -12,7 +12,7 @@ from .. import _C
 from .._compat import pytree
 from .._record import environment
 from .plain import Job, Run, TooLong, run_plainly
-from .probes import probes_for
+from .probes import FOR_BRANCHES, Probe, probes_for
 
 
 @dataclasses.dataclass
@@ -128,8 +128,10 @@ class Witness:
             return False
         return True
 
-    def _probes(self, job: Job, example: Run, is_finite: bool) -> None:
-        for probe in probes_for(job):
+    def _first_valid(
+        self, probes: Sequence[Probe], job: Job, example: Run, is_finite: bool
+    ) -> None:
+        for probe in probes:
             try:
                 if self._probe(probe.of(job, 0), example, is_finite):
                     return
@@ -139,13 +141,15 @@ class Witness:
                     raise
                 return
 
-    def check(self, job: Job, examples: Sequence[Job]) -> None:
+    def check(self, job: Job, examples: Sequence[Job], *, has_branches: bool) -> None:
         """Raises a Contradiction, or the model's own error."""
         run = run_plainly(job)
         self._compare(job, run, "on the example", at_example=True)
         is_finite = _is_finite(run)
         run.result = run.state = []
-        self._probes(job, run, is_finite)
+        self._first_valid(probes_for(job), job, run, is_finite)
+        for probe in FOR_BRANCHES if has_branches else ():
+            self._first_valid([probe], job, run, is_finite)
         for number, each in enumerate(examples):
             where = f"on examples[{number}]"
             with environment.quiet():

@@ -16,6 +16,7 @@ class Probe:
     size: Callable[[int], int]
     #: A bold probe moves floats by about their own size. A gentle one keeps signs and zeros.
     is_bold: bool
+    factor: float = 1
 
     def of(self, job: Job, seed: int) -> Job:
         noise = torch.Generator().manual_seed(seed)
@@ -38,7 +39,7 @@ class Probe:
             reach = (
                 torch.where(typical > 0, typical, 1) if self.is_bold else x.nan_to_num(0, 0, 0) / 32
             )
-            x = x + reach * steps
+            x = (x + reach * steps) * self.factor
         return x.requires_grad_(value.requires_grad)
 
 
@@ -63,3 +64,11 @@ def probes_for(job: Job) -> tuple[Probe, ...]:
         return (_FRUGAL, *PROBES) if is_costly else PROBES
     moves = any(not isinstance(x, torch.Tensor) or x.is_floating_point() for x in job.values)
     return PROBES[-2:] if moves else ()
+
+
+#: For a graph with staged branches, so that more of their sides are taken.
+FOR_BRANCHES = (
+    Probe(lambda n: 2 * n + 1, is_bold=True, factor=4),
+    Probe(lambda n: 1, is_bold=False, factor=-1),
+    Probe(lambda n: n, is_bold=False, factor=1 / 16),
+)
