@@ -226,3 +226,32 @@ def in_new_process(function):
 
 
 ExportError = onnx_grad_ext.ExportError
+
+
+def state_of(proto):
+    return [y.name.removesuffix(".next") for y in proto.graph.output if y.name.endswith(".next")]
+
+
+def in_turn(proto, calls):
+    """The model's own outputs for each call, with the state fed back."""
+    runtime, names, state = session(proto), state_of(proto), {}
+    for args in calls:
+        given = {f"in{i}": x.detach().numpy() for i, x in enumerate(tensors(args))}
+        feeds = {each.name: given[each.name] for each in runtime.get_inputs()}
+        results = runtime.run(None, feeds | state)
+        own = len(results) - len(names)
+        state = dict(zip(names, results[own:], strict=True))
+        yield results[:own]
+
+
+def check_calls(model, calls, dynamic=None, route="legacy", tolerance=1e-7, **options):
+    """Exports before the first call, and compares successive calls. It changes the model."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "onnx_grad_ext: later calls depend")
+        warnings.filterwarnings("ignore", "Exporting a model while it is in training mode")
+        training = {"training": torch.onnx.TrainingMode.PRESERVE}
+        proto = export(model, calls[0], dynamic, route, **training, **options)
+    for k, (args, got) in enumerate(zip(calls, in_turn(proto, calls), strict=True)):
+        for j, (g, w) in enumerate(zip(got, tensors(model(*copies(args))), strict=True)):
+            assert_close(g, w, tolerance, f"call {k}, output {j}")
+    return proto

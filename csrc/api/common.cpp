@@ -1,9 +1,11 @@
 #include "api/common.h"
 
+#include <algorithm>
 #include <set>
 
 #include "backends/aten/script_module.h"
 #include "backends/onnx/lower.h"
+#include "pipeline/self_check.h"
 
 namespace oge {
 
@@ -48,7 +50,6 @@ at::Tensor privateCopy(const at::Tensor& example, bool requiresGrad) {
 std::vector<std::string> outputNames(const Inputs& inputs, const onnx_grad_ext::Options& options,
                                      size_t outputs) {
   std::vector<std::string> names = options.outputNames;
-  if (outputs == 0) throw ExportError("the model returns no tensor.");
   if (names.size() > outputs) {
     throw ExportError(std::to_string(names.size()) + " outputs are named, but the model returns " +
                       std::to_string(outputs) + ".");
@@ -63,9 +64,38 @@ std::vector<std::string> outputNames(const Inputs& inputs, const onnx_grad_ext::
   return names;
 }
 
-onnx_grad_ext::Model toModel(const Program& optimised, const onnx_grad_ext::Options& options) {
+onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options) {
+  const Program& program = optimised.program;
+  std::vector<std::string> state;
+  for (size_t i = program.inputs.size() - optimised.initial.size(); i < program.inputs.size();
+       ++i) {
+    state.push_back(program.inputs[i].node().text("name"));
+  }
   return onnx_grad_ext::Model(
-      std::make_shared<OnnxModel>(lowerToOnnx(optimised, {options.opset, options.portable})));
+      std::make_shared<OnnxModel>(lowerToOnnx(program, {options.opset, options.portable})), state);
+}
+
+void nameOutputs(Stateful& recorded, const Inputs& inputs, const onnx_grad_ext::Options& options) {
+  std::vector<std::string>& names = recorded.program.outputNames;
+  if (names.empty()) throw ExportError("the model returns no tensor.");
+  std::ranges::copy(outputNames(inputs, options, names.size() - recorded.initial.size()),
+                    names.begin());
+  std::set<std::string> taken(names.begin(), names.end());
+  for (const Expr x : recorded.program.inputs) taken.insert(x.node().text("name"));
+  if (taken.size() != names.size() + recorded.program.inputs.size()) {
+    throw ExportError("an input or an output has the name of some of the model's state.");
+  }
+}
+
+void checkSecondCall(const Stateful& optimised, const Inputs& inputs,
+                     const onnx_grad_ext::Tensors& expected) {
+  const Program own = optimised.withoutNext();
+  const auto mismatch = findMismatch(own, optimised.secondInputs(examplesOf(inputs)), expected);
+  if (!mismatch) return;
+  throw Refusal({},
+                "on a second call, the graph's output '" + own.outputNames.at(mismatch->output) +
+                    "' differs from the model's " + mismatch->extent,
+                "Keep all that changes in tensors, or export one call with the state dropped.");
 }
 
 at::Device deviceOf(const Inputs& inputs) {

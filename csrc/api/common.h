@@ -6,6 +6,7 @@
 
 #include "ir/leaves.h"
 #include "onnx_grad_ext/onnx_grad_ext.h"
+#include "pipeline/state.h"
 
 namespace oge {
 
@@ -20,7 +21,13 @@ at::Tensor privateCopy(const at::Tensor& example, bool requiresGrad);
 std::vector<std::string> outputNames(const onnx_grad_ext::Inputs& inputs,
                                      const onnx_grad_ext::Options& options, size_t outputs);
 
-onnx_grad_ext::Model toModel(const Program& optimised, const onnx_grad_ext::Options& options);
+/// Gives a program's own outputs those names.
+void nameOutputs(Stateful& recorded, const onnx_grad_ext::Inputs& inputs,
+                 const onnx_grad_ext::Options& options);
+/// `expected` is what the model gives when it is called on the example for the second time.
+void checkSecondCall(const Stateful& optimised, const onnx_grad_ext::Inputs& inputs,
+                     const onnx_grad_ext::Tensors& expected);
+onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options);
 /// Where the weights of a rewritten graph go: to the first device that is not the CPU.
 at::Device deviceOf(const onnx_grad_ext::Inputs& inputs);
 torch::jit::Module toFlatModule(const Program& optimised, const onnx_grad_ext::Inputs& inputs,

@@ -91,7 +91,7 @@ std::string causeOf(const std::exception& error) {
 
 /// A module, where there is one, is the function's first argument.
 Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* module,
-                    const Tensors& inputs) {
+                    const Tensors& inputs, int calls) {
   std::vector<GivenInput> given;
   for (const at::Tensor& x : inputs) given.push_back({toDType(x.scalar_type()), x.dim()});
   const c10::ArrayRef<c10::Argument> formals = function.getSchema().arguments();
@@ -100,14 +100,15 @@ Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* mo
   torch::jit::Inline(*graph);
   moveToCpu(*graph->block());
   torch::jit::GraphFunction onCpu(function.qualname(), graph, nullptr);
-  const auto attempt = [&](const std::function<bool(size_t)>& needsGrad) {
+  using NeedsGrad = std::function<bool(size_t)>;
+  const auto call = [&](const c10::IValue& self, const NeedsGrad& needsGrad) {
     Tensors copies;
     for (const at::Tensor& x : inputs) {
       const bool needed = x.is_floating_point() && needsGrad(copies.size());
       copies.push_back(privateCopy(x.cpu(), needed || x.requires_grad()));
     }
     std::vector<c10::IValue> stack;
-    if (module != nullptr) stack.emplace_back(moduleCopy(*module)._ivalue());
+    if (module != nullptr) stack.push_back(self);
     for (const Dealt& argument : arguments) stack.push_back(toValue(argument, copies));
     const torch::jit::GraphOptimizerEnabledGuard asWritten(false);
     try {
@@ -119,6 +120,11 @@ Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* mo
     Tensors results;
     for (const c10::IValue& value : stack) flattenResult(value, results);
     return results;
+  };
+  const auto attempt = [&](const NeedsGrad& needsGrad) {
+    const c10::IValue self = module != nullptr ? moduleCopy(*module)._ivalue() : c10::IValue();
+    for (int i = 1; i < calls; ++i) call(self, needsGrad);
+    return call(self, needsGrad);
   };
   // An input counts as requiring a gradient if one is asked of it. For the others that does no
   // harm, unless the script writes to them: so try all, then all but one, then only one, then none.
@@ -142,13 +148,13 @@ Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* mo
 }  // namespace
 
 Tensors runEagerly(const torch::jit::Module& module, const std::string& method,
-                   const Tensors& inputs) {
-  return runFunction(module.get_method(method).function(), &module, inputs);
+                   const Tensors& inputs, int calls) {
+  return runFunction(module.get_method(method).function(), &module, inputs, calls);
 }
 
 Tensors runEagerly(const std::shared_ptr<torch::jit::Graph>& graph, const Tensors& inputs) {
   torch::jit::GraphFunction function("graph", graph, nullptr);
-  return runFunction(function, nullptr, inputs);
+  return runFunction(function, nullptr, inputs, 1);
 }
 
 }  // namespace oge

@@ -4,9 +4,12 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <optional>
 
+#include "api/carried.h"
 #include "api/common.h"
 #include "api/engine_hook.h"
+#include "frontends/eager/journal.h"
 #include "frontends/eager/recorder.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/self_check.h"
@@ -18,29 +21,64 @@ namespace api = onnx_grad_ext;
 
 /// One run of a function. The recorder's builder is the current one while this lives.
 struct Run {
-  Run(const api::Function& function, const api::Inputs& inputs, const api::Options& options) {
+  Run(const api::Function& function, const api::Inputs& inputs, std::vector<Carried> state)
+      : carried(std::move(state)) {
+    const auto restore = c10::make_scope_exit([&] { recorder.rollBack(); });
     api::Tensors arguments;
     for (const api::Input& input : inputs) {
       arguments.push_back(privateCopy(input.example, input.example.requires_grad()));
       recorder.addInput(arguments.back(), input.name, axesOf(input), InputList::OnClash::Refuse);
     }
+    for (const Carried& each : carried) {
+      made.initial.push_back(each.declare(recorder));
+      made.isWeight.push_back(each.isWeight);
+    }
     for (const auto& [name, tensor] : function.weights()) recorder.addWeight(tensor, name);
 
-    const auto restore = c10::make_scope_exit([&] { recorder.rollBack(); });
     const EngineHook hook(log);
     recorder.start();
     api::Tensors results = function(arguments);
     recorder.stop();
     std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
-    program = recorder.finish(results, outputNames(inputs, options, results.size()));
     for (const at::Tensor& result : results) outputs.push_back(result.detach().clone());
+    std::vector<std::string> names(results.size());
+    for (const Carried& each : carried) {
+      results.push_back(each.value());
+      names.push_back(each.name + ".next");
+    }
+    made.program = recorder.finish(results, names);
+    changed = changedTensors(recorder, function, arguments);
   }
 
   CallLog log;
   Recorder recorder;
-  Program program;
+  std::vector<Carried> carried, changed;
+  Stateful made;
   api::Tensors outputs;
 };
+
+/// What the function gives at its second call, or nothing if it cannot be called twice.
+std::optional<api::Tensors> secondResults(const api::Function& function, const api::Inputs& inputs,
+                                          const std::vector<Carried>& carried) {
+  Journal journal;
+  const auto restore = c10::make_scope_exit([&] { journal.rollBack(); });
+  for (const Carried& each : carried) journal.watch(each.tensor);
+  api::Tensors results;
+  for (int call = 0; call < 2; ++call) {
+    api::Tensors arguments;
+    for (const api::Input& input : inputs) {
+      arguments.push_back(privateCopy(input.example, input.example.requires_grad()));
+    }
+    try {
+      results = function(arguments);
+    } catch (const c10::Error&) {
+      return std::nullopt;
+    }
+  }
+  std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+  for (at::Tensor& result : results) result = result.detach().clone();
+  return results;
+}
 
 /// The example, repeated a different number of times for each name. Unlike new values at new sizes,
 /// that keeps indices in range and sizes divisible.
@@ -91,13 +129,13 @@ api::Inputs secondInputs(const api::Inputs& inputs, const api::Options& options)
 /// In C++ a size is a plain integer, which cannot be followed. So the function runs again at other
 /// sizes, where it must make the very same calls, and give what the first run's program gives.
 void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
-                       const api::Options& options, const Run& first, const Program& optimised) {
+                       const api::Options& options, const Run& first) {
   const api::Inputs second = secondInputs(inputs, options);
   const std::vector<std::string> calls = first.log.calls();
   std::vector<std::string> otherCalls;
   api::Tensors expected;
   try {
-    const Run run(function, second, options);
+    const Run run(function, second, first.carried);
     otherCalls = run.log.calls();
     expected = run.outputs;
   } catch (const c10::Error& error) {
@@ -114,7 +152,8 @@ void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
   }
   // A size can also arrive in the elements of a tensor, which no call shows.
   try {
-    checkAgainstEager(optimised, examplesOf(second), expected);
+    checkAgainstEager(first.made.withoutNext(), first.made.firstInputs(examplesOf(second)),
+                      expected);
   } catch (const std::exception&) {
     refuseBakedSize("at other sizes, the graph does not give what the function gives");
   }
@@ -122,17 +161,29 @@ void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
 
 template <class Emit>
 auto record(const api::Function& function, const api::Inputs& inputs, const api::Options& options,
-            const Emit& emit) {
+            api::State state, const Emit& emit) {
   checkInputs(inputs);
   const c10::InferenceMode withAutograd(false);
-  const Run run(function, inputs, options);
-  const Program optimised = optimise(run.program);
-  if (options.check) checkAgainstEager(optimised, run.recorder.exampleInputs(), run.outputs);
+  Run first(function, inputs, {});
+  std::optional<Run> withState;
+  if (state != api::State::Drop && !first.changed.empty()) {
+    withState.emplace(function, inputs, first.changed).made.prune(state == api::State::Io);
+    if (withState->made.initial.empty()) withState.reset();
+  }
+  Run& run = withState ? *withState : first;
+  Stateful& made = run.made;
+  nameOutputs(made, inputs, options);
+  made.program = optimise(made.program);
+  if (options.check) {
+    checkAgainstEager(made.withoutNext(), made.firstInputs(examplesOf(inputs)), first.outputs);
+    const auto second = withState ? secondResults(function, inputs, run.carried) : std::nullopt;
+    if (second) checkSecondCall(made, inputs, *second);
+  }
   const auto isDynamic = [](const api::Input& input) { return !input.dynamicAxes.empty(); };
   if (std::any_of(inputs.begin(), inputs.end(), isDynamic)) {
-    checkAtOtherSizes(function, inputs, options, run, optimised);
+    checkAtOtherSizes(function, inputs, options, run);
   }
-  return emit(optimised);
+  return emit(made);
 }
 
 }  // namespace
@@ -141,14 +192,14 @@ auto record(const api::Function& function, const api::Inputs& inputs, const api:
 namespace onnx_grad_ext {
 
 torch::jit::Module trace(const Function& function, const Inputs& inputs, const Options& options) {
-  return oge::record(function, inputs, options, [&](const oge::Program& program) {
-    return oge::toFlatModule(program, inputs, options);
+  return oge::record(function, inputs, options, State::Drop, [&](const oge::Stateful& made) {
+    return oge::toFlatModule(made.program, inputs, options);
   });
 }
 
 Model lower(const Function& function, const Inputs& inputs, const Options& options) {
-  return oge::record(function, inputs, options,
-                     [&](const oge::Program& program) { return oge::toModel(program, options); });
+  return oge::record(function, inputs, options, options.state,
+                     [&](const oge::Stateful& made) { return oge::toModel(made, options); });
 }
 
 at::Tensor sizeOf(const at::Tensor& tensor, int64_t axis) {

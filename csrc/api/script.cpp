@@ -20,8 +20,8 @@ namespace api = onnx_grad_ext;
 
 /// The same script, as the importer and as libtorch run it.
 struct Script {
-  std::function<Program(const Exprs&)> import;
-  std::function<api::Tensors(const api::Tensors&)> run;
+  std::function<Stateful(const Exprs&)> import;
+  std::function<api::Tensors(const api::Tensors&, int calls)> run;
 };
 
 torch::jit::Method methodOf(const torch::jit::Module& module, const std::string& name) {
@@ -33,15 +33,33 @@ torch::jit::Method methodOf(const torch::jit::Module& module, const std::string&
   throw api::ExportError("the module has no method '" + name + "'" + others + ".");
 }
 
-Script scriptOf(const torch::jit::Module& module, const std::string& method) {
+Script scriptOf(const torch::jit::Module& module, const std::string& method, api::State state) {
   methodOf(module, method);
-  return {[&](const Exprs& inputs) { return importMethod(module, method, inputs); },
-          [&](const api::Tensors& inputs) { return runEagerly(module, method, inputs); }};
+  return {[&, state](const Exprs& inputs) {
+            if (state != api::State::Drop) {
+              Stateful made = importMethod(module, method, inputs, true);
+              made.prune(state == api::State::Io);
+              if (!made.initial.empty()) return made;
+            }
+            return importMethod(module, method, inputs, false);
+          },
+          [&](const api::Tensors& inputs, int calls) {
+            return runEagerly(module, method, inputs, calls);
+          }};
 }
 
 Script scriptOf(const std::shared_ptr<torch::jit::Graph>& graph) {
-  return {[&](const Exprs& inputs) { return importGraph(graph, inputs); },
-          [&](const api::Tensors& inputs) { return runEagerly(graph, inputs); }};
+  return {[&](const Exprs& inputs) { return Stateful{importGraph(graph, inputs)}; },
+          [&](const api::Tensors& inputs, int /*calls*/) { return runEagerly(graph, inputs); }};
+}
+
+/// Nothing for a script that cannot be called twice.
+std::optional<api::Tensors> secondResults(const Script& script, const api::Inputs& inputs) {
+  try {
+    return script.run(examplesOf(inputs), 2);
+  } catch (const api::ExampleError&) {
+    return std::nullopt;
+  }
 }
 
 Exprs declareInputs(const api::Inputs& inputs) {
@@ -62,15 +80,18 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
   const Builder::Use use(builder);
   const Exprs declared = declareInputs(inputs);
   // libtorch goes first: of inputs that do not fit, it has the clearest account.
-  const api::Tensors expected = options.check ? script.run(examplesOf(inputs)) : api::Tensors();
-  Program program = script.import(declared);
-  program.outputNames = outputNames(inputs, options, program.outputs.size());
-  const Program optimised = optimise(program);
+  const api::Tensors expected = options.check ? script.run(examplesOf(inputs), 1) : api::Tensors();
+  Stateful made = script.import(declared);
+  nameOutputs(made, inputs, options);
+  made.program = optimise(made.program);
   if (options.check) {
-    expect(expected.size() == program.outputs.size(), "the graph has the outputs of the script");
-    checkAgainstEager(optimised, examplesOf(inputs), expected);
+    const Program own = made.withoutNext();
+    expect(expected.size() == own.outputs.size(), "the graph has the outputs of the script");
+    checkAgainstEager(own, made.firstInputs(examplesOf(inputs)), expected);
+    const auto second = made.initial.empty() ? std::nullopt : secondResults(script, inputs);
+    if (second) checkSecondCall(made, inputs, *second);
   }
-  return emit(optimised);
+  return emit(made);
 }
 
 bool isUnchanged(Expr output, Expr input) {
@@ -83,7 +104,8 @@ bool isUnchanged(Expr output, Expr input) {
 std::shared_ptr<torch::jit::Graph> rewriteIfPure(const std::shared_ptr<torch::jit::Graph>& graph,
                                                  const api::Inputs& inputs, size_t results) {
   if (!needsRewriting(*graph)) return nullptr;
-  return convert(scriptOf(graph), inputs, {}, [&](Program program) {
+  return convert(scriptOf(graph), inputs, {}, [&](const Stateful& made) {
+    Program program = made.program;
     const auto rest = program.outputs.begin() + static_cast<ptrdiff_t>(results);
     const bool pure = std::equal(rest, program.outputs.end(), program.inputs.begin(),
                                  program.inputs.end(), isUnchanged);
@@ -103,8 +125,8 @@ bool needsRewriting(const torch::jit::Graph& graph) { return oge::needsRewriting
 std::shared_ptr<torch::jit::Graph> rewrite(const std::shared_ptr<torch::jit::Graph>& graph,
                                            const Inputs& inputs, const Options& options) {
   if (!needsRewriting(*graph)) return graph;
-  return oge::convert(oge::scriptOf(graph), inputs, options, [&](const oge::Program& program) {
-    return oge::toGraph(program, oge::deviceOf(inputs));
+  return oge::convert(oge::scriptOf(graph), inputs, options, [&](const oge::Stateful& made) {
+    return oge::toGraph(made.program, oge::deviceOf(inputs));
   });
 }
 
@@ -112,13 +134,13 @@ torch::jit::Module rewrite(const torch::jit::Module& module, const Inputs& input
                            const Options& options) {
   if (!needsRewriting(*oge::methodOf(module, options.method).graph())) return module;
   return oge::convert(
-      oge::scriptOf(module, options.method), inputs, options,
-      [&](const oge::Program& program) { return oge::toFlatModule(program, inputs, options); });
+      oge::scriptOf(module, options.method, State::Drop), inputs, options,
+      [&](const oge::Stateful& made) { return oge::toFlatModule(made.program, inputs, options); });
 }
 
 Model lower(const torch::jit::Module& module, const Inputs& inputs, const Options& options) {
-  return oge::convert(oge::scriptOf(module, options.method), inputs, options,
-                      [&](const oge::Program& program) { return oge::toModel(program, options); });
+  return oge::convert(oge::scriptOf(module, options.method, options.state), inputs, options,
+                      [&](const oge::Stateful& made) { return oge::toModel(made, options); });
 }
 
 }  // namespace onnx_grad_ext

@@ -15,6 +15,8 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
   --opset N                 The default is 17.
   --method NAME             The default is forward.
   --training                Keep the mode that the module was saved in, instead of eval().
+  --state io|drop           With io, what a call changes is an input NAME and an output NAME.next.
+                            That is the default if later calls depend on it.
   --portable                Keep to operators that TensorRT, OpenVINO and ONNX Runtime Web have.
   --external-data           Put the weights in OUT.onnx.data, as is always done past 2 GB.
   --no-check                Do not run the module on made-up inputs to compare the results.
@@ -124,6 +126,11 @@ Arguments parseArguments(const std::vector<std::string>& words) {
       arguments.outputs.push_back(value());
     } else if (option == "--opset") {
       arguments.opset = parseCount(value(), option);
+    } else if (option == "--state") {
+      arguments.state = value();
+      if (arguments.state != "io" && arguments.state != "drop") {
+        throw UsageError("--state is io or drop, not '" + arguments.state + "'");
+      }
     } else if (option == "--method") {
       arguments.method = value();
     } else {

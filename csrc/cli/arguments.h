@@ -31,6 +31,8 @@ struct Arguments {
   std::vector<InputArgument> inputs;
   std::vector<std::string> outputs;
   std::optional<int64_t> opset;
+  /// "io", "drop" or empty.
+  std::string state;
   std::string method = "forward";
   bool training = false;
   bool portable = false;

@@ -81,6 +81,9 @@ api::Model lowerModule(const torch::jit::Module& module, const Arguments& argume
   options.method = arguments.method;
   options.check = arguments.check;
   options.portable = arguments.portable;
+  if (!arguments.state.empty()) {
+    options.state = arguments.state == "io" ? api::State::Io : api::State::Drop;
+  }
   try {
     return api::lower(module, makeUpInputs(arguments.inputs, 1), options);
   } catch (const api::ExampleError& error) {
@@ -111,8 +114,13 @@ void run(const Arguments& arguments) {
   }
   // Freezing removes the attribute, having fixed the mode.
   if (!arguments.training && module.hasattr("training")) module.eval();
-  api::save(lowerModule(module, arguments), arguments.destination,
+  const api::Model model = lowerModule(module, arguments);
+  api::save(model, arguments.destination,
             arguments.externalData ? api::ExternalData::Always : api::ExternalData::Past2GB);
+  if (arguments.state.empty() && !model.state().empty()) {
+    std::cerr << "onnx-grad-export: later calls depend on state, such as '" << model.state().front()
+              << "'. Feed each output NAME.next back as NAME, or pass --state drop.\n";
+  }
 }
 
 }  // namespace

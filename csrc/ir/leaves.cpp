@@ -118,6 +118,10 @@ Expr input(const std::string& name, DType dtype, const std::vector<Axis>& axes,
     sizes.push_back(axis.name.empty() ? axis.size : -1);
   }
   attributes["sizes"] = sizes;
+  if (initial) {
+    std::ranges::transform(axes, sizes.begin(), &Axis::size);
+    attributes["first_sizes"] = sizes;
+  }
   const Expr x = emit(prim::input, {}, std::move(attributes), std::move(initial));
 
   Shape& shape = x.value()->type.shape;

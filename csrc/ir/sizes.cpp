@@ -141,6 +141,13 @@ std::optional<int64_t> deriveExample(const Node& node) {
     if (!example) return std::nullopt;
     known.emplace_back(*example);
   }
+  if (node.op == &prim::size_broadcast) {
+    // Inside a block, examples may come from different steps or sides, and need not fit.
+    std::erase_if(known, [](Expr x) { return x.integer() == 1; });
+    if (known.empty()) return 1;
+    const auto differs = [&](Expr x) { return x.integer() != known[0].integer(); };
+    return std::ranges::any_of(known, differs) ? std::nullopt : known[0].integer();
+  }
   return emitLike(node, known).front().integer();
 }
 

@@ -30,9 +30,10 @@ void raiseLivePoison(const Program& program) {
 
 }  // namespace
 
+Program neededPart(const Program& recorded) { return pruneControl(stripAutograd(recorded)); }
+
 Program optimise(const Program& recorded) {
-  Program program = logged("strip", stripAutograd(logged("record", recorded)));
-  program = logged("prune", pruneControl(program));
+  Program program = logged("prune", neededPart(logged("record", recorded)));
   raiseLivePoison(program);
   // Batching builds with functions that attach gradient rules.
   program = logged("batch", stripAutograd(batchMaps(program)));

@@ -12,6 +12,7 @@
 #include "frontends/eager/samples.h"
 #include "frontends/torchscript/script_call.h"
 #include "pipeline/pipeline.h"
+#include "pipeline/state.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
 #include "python/bindings.h"
@@ -22,6 +23,14 @@ namespace {
 namespace py = pybind11;
 using Tensors = std::vector<at::Tensor>;
 using OptionalTensors = std::vector<std::optional<at::Tensor>>;
+using Names = std::map<int64_t, std::string>;
+
+std::vector<Axis> axesOf(const at::Tensor& x, const Names& dynamic) {
+  std::vector<Axis> axes;
+  for (const int64_t size : x.sizes()) axes.push_back({size, "", {}});
+  for (const auto& [axis, name] : dynamic) axes.at(axis).name = name;
+  return axes;
+}
 
 Tensors toTensors(const OptionalTensors& optional) {
   Tensors tensors;
@@ -41,11 +50,11 @@ py::object sizeObject(Expr size, int64_t example) {
 void bindProgram(py::module_& module) {
   py::class_<Program>(module, "Program")
       .def("__str__", [](const Program& program) { return toString(program); })
-      .def("drop_unused_input",
-           [](Program& program, const std::string& name) {
+      .def("drop_unused_inputs",
+           [](Program& program, const std::set<std::string>& names) {
              const auto used = schedule(program.outputs, Builder::current().root());
              std::erase_if(program.inputs, [&](Expr x) {
-               return x.node().text("name") == name &&
+               return names.contains(x.node().text("name")) &&
                       std::find(used.begin(), used.end(), &x.node()) == used.end();
              });
            })
@@ -60,6 +69,7 @@ void bindProgram(py::module_& module) {
     return recorder().finish(outputs, names);
   });
   module.def("optimise", &optimise);
+  module.def("live_state", &liveState);
 }
 
 void bindSession(py::module_& module) {
@@ -98,16 +108,14 @@ void bindSession(py::module_& module) {
     if (Savepoint* savepoint = recorder().bindings().savepoint) savepoint->watch(x);
   });
   module.def("raise_failure", [] { recorder().raiseFailure(); });
-  module.def("add_input", [](const at::Tensor& x, const std::string& name,
-                             const std::map<int64_t, std::string>& dynamic) {
-    std::vector<Axis> axes;
-    for (const int64_t size : x.sizes()) axes.push_back({size, "", {}});
-    for (const auto& [axis, axisName] : dynamic) axes.at(axis).name = axisName;
-    recorder().addInput(x, name, std::move(axes), InputList::OnClash::Rename);
+  module.def("add_input", [](const at::Tensor& x, const std::string& name, const Names& dynamic) {
+    recorder().addInput(x, name, axesOf(x, dynamic), InputList::OnClash::Rename);
   });
-  module.def("add_weight", [](const at::Tensor& x, const std::string& name, bool asInput) {
-    recorder().addWeight(x, name, asInput);
+  module.def("add_state", [](const at::Tensor& x, const std::string& name, const Names& dynamic) {
+    recorder().addState(x, name, axesOf(x, dynamic));
   });
+  module.def("add_weight",
+             [](const at::Tensor& x, const std::string& name) { recorder().addWeight(x, name); });
 }
 
 void bindValues(py::module_& module) {

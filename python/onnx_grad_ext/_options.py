@@ -13,7 +13,7 @@ from typing import Any, Literal
 class Settings:
     enabled: bool = True
     check: bool = True
-    state: str = "drop"
+    state: str = "auto"
     portable: bool = False
     strict: bool = False
     always: bool = False
@@ -46,7 +46,7 @@ def disabled() -> contextlib.AbstractContextManager[None]:
 def options(
     *,
     check: bool | None = None,
-    state: Literal["drop", "io"] | None = None,
+    state: Literal["auto", "drop", "io"] | None = None,
     portable: bool | None = None,
     strict: bool | None = None,
     always: bool | None = None,
@@ -57,16 +57,17 @@ def options(
 
     Args:
         check: Compare the graph with eager PyTorch on the example and on a probe. On by default.
-        state: With "io", each parameter, buffer and optimizer tensor that `forward` writes becomes
-            an input NAME with an output NAME.next. With "drop", the default, a warning names them.
+        state: With "io", what a call passes on to the next becomes an input NAME with an output
+            NAME.next. With "drop" the file computes one call. The default, "auto", is "io" where a
+            later call's outputs depend on such state.
         portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
         strict: Refuse a model whose file would need a run-time check to keep the example's way.
         always: Take over a model that takes no gradient too, for its branches and loops.
         unroll: The most steps of a fixed loop that are unrolled. By default 128.
         examples: Further tuples of positional arguments to compare on.
     """
-    if state not in (None, "drop", "io"):
-        raise ValueError(f"state must be 'drop' or 'io', not {state!r}")
+    if state not in (None, "auto", "drop", "io"):
+        raise ValueError(f"state must be 'auto', 'drop' or 'io', not {state!r}")
     if unroll is not None and (type(unroll) is not int or unroll < 0):
         raise ValueError(f"unroll must be a number of steps, not {unroll!r}")
     flags = {"check": check, "portable": portable, "strict": strict, "always": always}

@@ -313,10 +313,8 @@ class Emitter final : public OnnxEmitter {
     inputNames_.insert(info.name);
     bind(x, info.name);
     if (!node.payload) return;
-    Ints sizes;
-    for (const Expr size : x.shape()) sizes.push_back(exampleOf(size).value_or(0));
-    root().initializers.push_back(
-        {info.name, x.dtype(), sizes, std::static_pointer_cast<const Bytes>(node.payload)});
+    root().initializers.push_back({info.name, x.dtype(), node.integers("first_sizes"),
+                                   std::static_pointer_cast<const Bytes>(node.payload)});
   }
 
   void declareOutputs(const Program& program) {

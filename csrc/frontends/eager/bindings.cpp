@@ -109,6 +109,7 @@ void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
 
 void Bindings::bindExisting(const at::Tensor& tensor, Variable* variable) {
   journal_.watch(tensor);
+  older_.emplace_back(tensor.getIntrusivePtr());
   if (const auto found = memories_.find(storageOf(tensor)); found != memories_.end()) {
     const auto [first, end] =
         span(tensor.storage_offset(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
@@ -119,6 +120,14 @@ void Bindings::bindExisting(const at::Tensor& tensor, Variable* variable) {
     }
   }
   bind(tensor, variable);
+}
+
+std::vector<at::Tensor> Bindings::olderTensors() const {
+  std::vector<at::Tensor> tensors;
+  for (const WeakTensor& weak : older_) {
+    if (auto alive = weak.lock()) tensors.emplace_back(std::move(alive));
+  }
+  return tensors;
 }
 
 void Bindings::checkWritable(const at::Tensor& tensor) const {

@@ -57,6 +57,9 @@ class Bindings {
   void noteUnseen(uint64_t first, uint64_t end);
   bool isUnseen(const torch::autograd::Node& node) const;
 
+  /// The tensors from outside the recording that it has used, and that still live.
+  std::vector<at::Tensor> olderTensors() const;
+
   /// The innermost, which undoes what is bound from now on.
   Savepoint* savepoint = nullptr;
 
@@ -102,6 +105,7 @@ class Bindings {
   std::map<std::pair<uint64_t, uint32_t>, Edge> edges_;
   /// The first number of each range, by its end.
   std::map<uint64_t, uint64_t> unseen_;
+  std::vector<WeakTensor> older_;
 };
 
 }  // namespace oge

@@ -51,6 +51,7 @@ void restoreLeaf(const at::Tensor& tensor, const at::Tensor& data, const at::Ten
 struct Journal::State {
   struct Inputs : at::ObserverContext {
     State* journal = nullptr;
+    size_t results = 0;
     std::vector<const c10::StorageImpl*> storages;
   };
 
@@ -82,6 +83,7 @@ struct Journal::State {
     }
     auto context = std::make_unique<Inputs>();
     context->journal = innermost;
+    context->results = schema->returns().size();
     const size_t first = call.inputs().size() - schema->arguments().size();
     for (size_t i = 0; i < schema->arguments().size(); ++i) {
       const c10::Argument& argument = schema->arguments()[i];
@@ -100,8 +102,11 @@ struct Journal::State {
   static void afterCall(const at::RecordFunction& call, at::ObserverContext* context) {
     if (context == nullptr) return;
     const auto& inputs = static_cast<const Inputs&>(*context);
-    for (const c10::IValue& output : call.outputs()) {
-      forEachTensor(output, [&](const at::Tensor& tensor) {
+    // From a script, the outputs come with all else that is on the interpreter's stack.
+    const auto& outputs = call.outputs();
+    for (size_t i = outputs.size() - std::min(outputs.size(), inputs.results); i < outputs.size();
+         ++i) {
+      forEachTensor(outputs[i], [&](const at::Tensor& tensor) {
         const c10::StorageImpl* storage = storageOf(tensor);
         if (std::find(inputs.storages.begin(), inputs.storages.end(), storage) ==
             inputs.storages.end()) {

@@ -71,23 +71,27 @@ void Recorder::addInput(const at::Tensor& tensor, const std::string& name, std::
   state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
 }
 
-void Recorder::addWeight(const at::Tensor& tensor, const std::string& name, bool asInput) {
+void Recorder::addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes) {
+  const Pause pause(*this);
+  // A copy: state that was made for this recording is written to, and not rolled back.
+  const at::Tensor& initial = state_->examples.emplace_back(tensor.detach().clone());
+  const Expr x = state_->inputs.add(name, toDType(tensor.scalar_type()), std::move(axes),
+                                    InputList::OnClash::Rename, toBytes(initial, false));
+  // State that does not exist yet takes its example from the first call that has it.
+  for (const Expr size : x.shape()) {
+    if (!size.integer() && exampleOf(size) == 0) size.value()->example.reset();
+  }
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+}
+
+void Recorder::addWeight(const at::Tensor& tensor, const std::string& name) {
   const Pause pause(*this);
   // Tied weights keep their first name. One that cannot be stored is refused where it is used.
   const auto dtype = fromScalarTypeCode(static_cast<int64_t>(tensor.scalar_type()));
   if (state_->bindings.find(tensor) != nullptr || !dtype || storageOf(tensor) == nullptr) return;
-  Expr x;
-  if (asInput) {
-    std::vector<Axis> axes;
-    for (const int64_t size : tensor.sizes()) axes.push_back({size, "", {}});
-    // A copy: state that was made for this recording is written to, and not rolled back.
-    x = state_->inputs.add(name, *dtype, axes, InputList::OnClash::Refuse, toBytes(tensor, true));
-    state_->examples.push_back(tensor.detach().clone());
-  } else {
-    // The bytes are shared. If the model writes to them, rollBack() restores them before any use.
-    state_->shared.push_back(toBytes(tensor, false));
-    x = weight(name, *dtype, tensor.sizes().vec(), state_->shared.back());
-  }
+  // The bytes are shared. If the model writes to them, rollBack() restores them before any use.
+  state_->shared.push_back(toBytes(tensor, false));
+  const Expr x = weight(name, *dtype, tensor.sizes().vec(), state_->shared.back());
   state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
 }
 

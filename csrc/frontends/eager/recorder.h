@@ -41,8 +41,10 @@ class Recorder {
   /// Declares an input. Axes with one name are equal. Undeclared tensors become constants.
   void addInput(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
                 InputList::OnClash onClash);
-  /// Names a parameter or a buffer. With `asInput` it is an input that has this value by default.
-  void addWeight(const at::Tensor& tensor, const std::string& name, bool asInput = false);
+  /// Declares an input that has the tensor's present value unless it is fed.
+  void addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes);
+  /// Names a parameter or a buffer.
+  void addWeight(const at::Tensor& tensor, const std::string& name);
 
   /// Listens to the calls of this thread, from start() to stop(). These may alternate.
   void start();

@@ -10,6 +10,7 @@
 #include "backends/aten/tensors.h"
 #include "frontends/eager/user_operators.h"
 #include "frontends/torchscript/arguments.h"
+#include "frontends/torchscript/attributes.h"
 #include "frontends/torchscript/interpreter.h"
 #include "primitives/all.h"
 
@@ -67,8 +68,9 @@ class Import {
                           },
                       .missesGradient = [this](Variable* tensor) { require(tensor); }}) {}
 
-  Program run(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
-              const jit::Module* module) {
+  /// Without `attributes`, what the module changes is dropped. Gives nothing if those have learnt.
+  std::optional<Stateful> run(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
+                              const jit::Module* module, script::Attributes* attributes) {
     Items arguments;
     if (module != nullptr) {
       const auto nameAll = [&](const auto& weights) {
@@ -77,6 +79,7 @@ class Import {
       nameAll(module->named_parameters());
       nameAll(module->named_buffers());
       arguments.push_back(interpreter_.lift(module->_ivalue()));
+      if (attributes != nullptr) attributes->enter(interpreter_.memory(), arguments[0], reals_);
     }
     std::vector<GivenInput> given;
     for (const Expr x : inputs_) given.push_back({x.dtype(), x.rank()});
@@ -84,16 +87,18 @@ class Import {
       arguments.push_back(toItem(dealt));
     }
 
-    Program program{inputs_, {}, {}};
+    Stateful made{{inputs_, {}, {}}};
+    Program& program = made.program;
     for (const Item& result : interpreter_.run(graph, arguments)) collect(result, program.outputs);
+    program.outputNames.resize(program.outputs.size());
+    if (attributes != nullptr && !attributes->leave(interpreter_.memory(), made)) return {};
     for (Expr& output : program.outputs) {
-      program.outputNames.push_back(c10::str("output_", program.outputNames.size()));
       for (const auto& [holds, message, origin] : assumptions_) {
         const OriginScope scope(origin);
         output = checked(output, holds, message);
       }
     }
-    return program;
+    return made;
   }
 
  private:
@@ -112,6 +117,7 @@ class Import {
                                           : weight(name->second, toDType(tensor.scalar_type()),
                                                    tensor.sizes().vec(), toBytes(tensor, false)));
     functionaliser_.setRequiresGrad(variable, tensor.requires_grad());
+    reals_[variable] = tensor;
     return variable;
   }
 
@@ -164,19 +170,21 @@ class Import {
   script::Interpreter interpreter_;
   std::unordered_map<const c10::TensorImpl*, std::string> names_;
   std::unordered_map<const c10::TensorImpl*, Variable*> weights_;
+  std::map<Variable*, at::Tensor> reals_;
   std::unordered_map<Variable*, Expr> inputOf_;
   std::vector<Assumption> assumptions_;
 };
 
-Program importFunction(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
-                       const jit::Module* module, const Exprs& inputs) {
+Stateful importFunction(const jit::Graph& graph, const std::vector<c10::Argument>& formals,
+                        const jit::Module* module, const Exprs& inputs,
+                        script::Attributes* attributes) {
   prepareOperators();
   std::unordered_set<Expr> requiring;
   while (true) {
     const size_t before = requiring.size();
     try {
-      Program program = Import(inputs, requiring).run(graph, formals, module);
-      if (requiring.size() == before) return program;
+      auto made = Import(inputs, requiring).run(graph, formals, module, attributes);
+      if (made && requiring.size() == before) return std::move(*made);
     } catch (const Refusal&) {
       if (requiring.size() == before) throw;
     }
@@ -190,7 +198,8 @@ bool needsRewriting(const jit::Graph& graph) {
   return needsRewriting(*graph.block(), seen);
 }
 
-Program importMethod(const jit::Module& module, const std::string& method, const Exprs& inputs) {
+Stateful importMethod(const jit::Module& module, const std::string& method, const Exprs& inputs,
+                      bool withState) {
   const OriginScope scope(Origin{.op = "the method " + method});
   const std::optional<jit::Method> found = module.find_method(method);
   if (!found) {
@@ -198,8 +207,9 @@ Program importMethod(const jit::Module& module, const std::string& method, const
     for (const jit::Method& other : module.get_methods()) names.push_back(other.name());
     refuse("the module has no such method", "Its methods are: " + c10::Join(", ", names) + ".");
   }
-  return importFunction(*found->graph(), found->function().getSchema().arguments(), &module,
-                        inputs);
+  script::Attributes attributes;
+  return importFunction(*found->graph(), found->function().getSchema().arguments(), &module, inputs,
+                        withState ? &attributes : nullptr);
 }
 
 Program importGraph(const std::shared_ptr<jit::Graph>& graph, const Exprs& inputs) {
@@ -207,7 +217,7 @@ Program importGraph(const std::shared_ptr<jit::Graph>& graph, const Exprs& input
   std::vector<c10::Argument> formals;
   for (const jit::Value* input : graph->inputs())
     formals.emplace_back(input->debugName(), input->type());
-  return importFunction(*graph, formals, nullptr, inputs);
+  return importFunction(*graph, formals, nullptr, inputs, nullptr).program;
 }
 
 }  // namespace oge

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "pipeline/state.h"
 
 namespace oge {
 
@@ -21,9 +21,10 @@ bool needsRewriting(const torch::jit::Graph& graph);
 ///
 /// An input whose .grad is read, or that a gradient is asked for, counts as requiring one. Nothing
 /// is run, and the module is not changed. The program is not yet optimised, and its outputs, which
-/// are the tensors and numbers in the result, are named "output_0", "output_1" and so on.
-Program importMethod(const torch::jit::Module& module, const std::string& method,
-                     const Exprs& inputs);
+/// are the tensors and numbers in the result, have empty names. `withState` adds all that the
+/// method changes, not yet pruned.
+Stateful importMethod(const torch::jit::Module& module, const std::string& method,
+                      const Exprs& inputs, bool withState);
 
 /// The same for a graph that takes no module. Tensors that it holds become constants.
 Program importGraph(const std::shared_ptr<torch::jit::Graph>& graph, const Exprs& inputs);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <utility>
+#include <vector>
 
 namespace oge {
 struct OnnxModel;
@@ -13,12 +15,16 @@ namespace onnx_grad_ext {
 /// weights, so save it before they change.
 class Model {
  public:
-  explicit Model(std::shared_ptr<const oge::OnnxModel> data) : data_(std::move(data)) {}
+  explicit Model(std::shared_ptr<const oge::OnnxModel> data, std::vector<std::string> state = {})
+      : data_(std::move(data)), state_(std::move(state)) {}
+  /// The inputs that have an output NAME.next.
+  const std::vector<std::string>& state() const { return state_; }
   /// For the writer. The type is not part of the API.
   const oge::OnnxModel& data() const { return *data_; }
 
  private:
   std::shared_ptr<const oge::OnnxModel> data_;
+  std::vector<std::string> state_;
 };
 
 }  // namespace onnx_grad_ext

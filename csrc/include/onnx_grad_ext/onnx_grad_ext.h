@@ -4,6 +4,7 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/ir.h>
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -31,6 +32,14 @@ struct Input {
 };
 using Inputs = std::vector<Input>;
 
+/// What lower() does with what a call changes. State is an input NAME that has its first value in
+/// the file, and an output NAME.next to feed back.
+enum class State : uint8_t {
+  Auto,  ///< As Io if a later call's outputs depend on it, and otherwise as Drop.
+  Io,    ///< Each written weight is state, and so is all else that a later call reads.
+  Drop,  ///< The file computes one call.
+};
+
 struct Options {
   /// The newest that the checker of onnx 1.12, which Debian ships, knows.
   int64_t opset = 17;
@@ -45,6 +54,7 @@ struct Options {
   /// For a Function with dynamic axes: inputs that differ from the example in each of those sizes.
   /// They expose a size that the code read as a number. By default, the example is repeated.
   Tensors secondExample = {};
+  State state = State::Auto;
 };
 
 /// Whether a graph, or anything that it calls, takes a gradient or packs a sequence.

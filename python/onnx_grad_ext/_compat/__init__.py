@@ -95,6 +95,20 @@ PACKING: list[Target] = [
     (rnn, "_packed_sequence_init_args"),
 ]
 check = torch._check
+#: The attributes in which a module keeps its members.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+#: An optimizer's note that it has stepped, which only decides whether a scheduler warns.
+HAS_STEPPED = "_opt_called"
+
+
+def first_values_of(scaler: Any) -> dict[str, torch.Tensor]:
+    """What a GradScaler gives its attributes at its first use."""
+    if not scaler.is_enabled():
+        return {}
+    return {
+        "_scale": torch.tensor(scaler._init_scale, dtype=torch.float32),
+        "_growth_tracker": torch.tensor(scaler._init_growth_tracker, dtype=torch.int32),
+    }
 
 
 def any_overrides(kinds: set[Any]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .. import _C
 from .._record import session
 from .._record.numbers import Whole, compute, example_of, is_number
 from .._record.patches import Function
@@ -18,6 +19,7 @@ KINDS = (dict, set, frozenset)
 METHODS = ("get", "setdefault", "pop", "add", "discard", "remove")
 #: In a table with more keys that might match, a look-up keeps the example's key.
 _MOST_COMPARISONS = 64
+_MOST_ITEMS = 8
 
 
 def holds_number(key: Any) -> bool:
@@ -59,6 +61,17 @@ def look_up(table: Any, method: Function, *args: Any) -> Any:
             present.dynamic_tables[id(table)] = table
 
 
+def _position(index: Any, count: int) -> Any:
+    """In a short list, a branch for each item. A loop is better unrolled than branched so."""
+    in_loop = any(each.site[3] in ("loop", "each") for each in session.current().active)
+    if in_loop or count > _MOST_ITEMS or not -count <= index.example < count:
+        return index
+    if is_number(is_valid := (index >= -count) & (index < count)):
+        _C.assume(is_valid.tensor, True, "the list has that index", False)
+    *others, last = sorted(range(count), key=lambda i: i != index.example % count)
+    return next((i for i in others if index % count == i), last)
+
+
 class Table:
     """Stands for a container in one subscript, or in one `in`."""
 
@@ -69,6 +82,8 @@ class Table:
         method = functools.partial(function, self._container)
         if isinstance(self._container, KINDS):
             return look_up(self._container, method, *args)
+        if type(args[0]) is Whole and function is not operator.contains:
+            return method(_position(args[0], len(self._container)), *args[1:])
         return method(*args)
 
     def __getitem__(self, key: Any) -> Any:

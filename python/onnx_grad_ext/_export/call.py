@@ -54,27 +54,23 @@ def _lower(
 ) -> Any:
     """None if the graph has a guard that is rejected."""
     given = request.given
-    recorded = functools.partial(
-        capture,
+    with capture(
         request.model,
         request.args,
         request.kwargs,
         inputs,
         output_names=given["output_names"],
-    )
-    plan = None
-    if settings().state == "io":
-        with recorded(check=False) as first:
-            plan = first.plan
-    with recorded(plan=plan, check=given.get("verify") or None) as recording:
+        state=settings().state,
+        check=given.get("verify") or None,
+    ) as recording:
         if any(map(rejects, recording.guards)):
             return None
         if given.get("verify"):
             whole = _C.lower(recording.program, opset, settings().portable)
             run_beside_graph(onnx_model.to_onnx_program(whole), recording)
-        for each in inputs:
-            if each.is_number:
-                recording.program.drop_unused_input(each.name)
+        recording.program.drop_unused_inputs(
+            {*recording.unused, *(each.name for each in inputs if each.is_number)}
+        )
         lowered = _C.lower(recording.program, opset, settings().portable)
         declared = [name for name, _, _ in lowered["graph"]["inputs"]]
         request.check_axis_keys([*declared, *recording.output_names])

@@ -18,12 +18,13 @@ from .._options import settings
 from .._record import environment, origin
 from .._record.heap import is_uninitialised
 from .._record.session import RecordAgain
-from .._record.state import Plan
 from .._staging.sites import Sites, log
+from .._state.places import ADVICE, Role
+from .._state.plan import Plan
 from .._witness.comparison import Contradiction, Witness
 from .._witness.plain import Job, run_plainly
 from .blame import explain
-from .recording import Lessons, Recording, record_once
+from .recording import Guard, Lessons, Recording, record_once
 from .signature import Input, check_nesting
 
 #: Hooks are seen by all threads, so exports take turns.
@@ -111,12 +112,25 @@ def _recorded(job: Job, lessons: Lessons, names: Sequence[str] | None) -> Iterat
         yield recording
 
 
-def _check(recording: Recording, job: Job, examples: Sequence[Job], sites: Sites) -> None:
+def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> None:
+    """Without `examples`, only what rests on a guess is checked."""
     witness = Witness(recording.program, recording.output_names, recording.result, recording.dtypes)
-    witness.check(
-        job, examples, has_branches=any(x[3] not in ("loop", "each") for x in sites.staged)
-    )
+    has_branches = any(x[3] not in ("loop", "each") for x in lessons.sites.staged)
+    if examples is not None or lessons.told:
+        witness.check(job, examples or (), has_branches=has_branches)
+    elif job.plan is not None and job.plan.with_role(Role.CACHE):
+        witness.check_calls(job, has_branches=has_branches, with_first=False)
     recording.checked = witness.passed
+
+
+def _not_carried(found: Contradiction, plan: Plan, guards: Sequence[Guard]) -> _C.ExportError:
+    strays = f" It changes {', '.join(sorted(plan.strays))}, which no tensor holds."
+    kinds = sorted({type(x.owner).__name__ for x in plan.places.values() if x.owner})
+    line = guards[0].location if guards and not found.line else found.line
+    return _C.ExportError(
+        f"cannot carry the state of {' and '.join(kinds) or 'this model'} from call to call: "
+        f"{found}.{strays if plan.strays else ''}\n" + (f"  {line}\n" if line else "") + ADVICE
+    )
 
 
 def _be_plainer(lessons: Lessons) -> bool:
@@ -125,8 +139,9 @@ def _be_plainer(lessons: Lessons) -> bool:
         lessons.untold |= lessons.told
         lessons.told.clear()
         return True
-    was_staged = bool(lessons.sites.staged)
-    lessons.sites = Sites(is_on=False)
+    was_staged = lessons.sites.is_on and bool(lessons.sites.staged) and lessons.sites.phases == 1
+    if was_staged:
+        lessons.sites = Sites(is_on=False)
     return was_staged
 
 
@@ -140,8 +155,9 @@ def _attempts(
             try:
                 recording = own.enter_context(_recorded(job, lessons, names))
                 is_recorded = True
-                if examples is not None or lessons.told:
-                    _check(recording, job, examples or (), lessons.sites)
+                _check(recording, job, examples, lessons)
+            except RecordAgain:
+                continue
             except Exception as error:
                 if is_recorded and not isinstance(error, Contradiction | _C.ExportError):
                     raise
@@ -156,9 +172,15 @@ def _attempts(
         if is_unexplained:
             run_plainly(job)  # Raises the model's own error, if that is what it is.
         is_final = isinstance(failure, _C.ExportError | MemoryError)
-        if (not is_final and _convert_type_tests(lessons, failure)) or _be_plainer(lessons):
+        if (
+            (not is_final and job.plan is not None and job.plan.be_thorough())
+            or (not is_final and _convert_type_tests(lessons, failure))
+            or _be_plainer(lessons)
+        ):
             log(f"the model is recorded again, after {type(failure).__name__}: {failure}")
             continue
+        if isinstance(failure, Contradiction) and failure.is_later and job.plan is not None:
+            raise _not_carried(failure, job.plan, recording.guards)
         if isinstance(failure, Contradiction):
             raise explain(failure, job, lessons)
         if is_unexplained:
@@ -185,7 +207,7 @@ def capture(
     *,
     output_names: Sequence[str] | None = None,
     modules: Mapping[str, torch.nn.Module] | None = None,
-    plan: Plan | None = None,
+    state: str = "drop",
     check: bool | None = None,
     loops: bool = True,
 ) -> Iterator[Recording]:
@@ -194,7 +216,7 @@ def capture(
     Args:
         inputs: From `signature.describe_inputs`. All other arguments are constants.
         modules: Whose parameters and buffers are named, by prefix. By default the model's.
-        plan: The state to make inputs and outputs, from an earlier recording.
+        state: As the option of that name.
         check: Whether to call the witness. By default the option says.
         loops: Whether the graph may hold a loop.
     """
@@ -205,6 +227,7 @@ def capture(
                 f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
                 "Call the model once before the export."
             )
+    plan = None if state == "drop" else Plan(always=state == "io")
     job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
     check = settings().check if check is None else check
     examples = _examples(job, kwargs) if check else None

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Sequence
 
+from .._options import settings
 from .recording import Recording
 
 _MOST_LISTED = 5
@@ -41,6 +42,12 @@ def about_guards(recording: Recording) -> list[str]:
 
 def about_state(recording: Recording) -> list[str]:
     messages = []
+    if recording.state and settings().state == "auto":
+        messages.append(
+            f"later calls depend on state that forward changes ({_listed(recording.state)}). Feed "
+            "each output NAME.next back as the input NAME, or export a single call under "
+            "onnx_grad_ext.options(state='drop')."
+        )
     if recording.dropped:
         messages.append(
             f"forward changes {', '.join(recording.dropped)}, and the file drops that update. To "

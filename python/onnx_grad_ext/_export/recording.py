@@ -16,14 +16,14 @@ from .._compat import pytree
 from .._control import questions
 from .._control.conversion import Conversions
 from .._numpy import draws
-from .._options import settings
 from .._record import concurrency, environment, generators, mode, numbers, origin, session
 from .._record.patches import Patches
 from .._record.session import RecordAgain, Session
 from .._record.snapshot import Snapshot
-from .._record.state import Plan, State
 from .._staging import regions, sites
 from .._staging.sites import Sites
+from .._state.carrier import Carrier
+from .._state.weights import Weights
 from .._witness.plain import Job, Log
 from . import hooks
 from .signature import check_nesting, complete_names, reject_hidden_tensors
@@ -53,7 +53,9 @@ class Recording:
     guards: list[Guard]
     #: The lines where the model would catch an operator's error.
     handled_lines: list[str]
-    plan: Plan
+    #: The inputs that have an output NAME.next, and those that have turned out to be needless.
+    state: list[str]
+    unused: list[str]
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
 
@@ -99,7 +101,7 @@ def _output_tensors(result: Any, job: Job) -> list[torch.Tensor | None]:
             "Call requires_grad_() on the example, or on the input inside forward."
         )
     is_output = [isinstance(x, torch.Tensor | int | float | list) for x in leaves]
-    if not any(is_output) and settings().state != "io":
+    if not any(is_output) and not (job.plan and job.plan.always):
         raise _C.ExportError(
             "cannot export this model: it returns no tensor.\nReturn what the file should compute, "
             "or export a training step under onnx_grad_ext.options(state='io')."
@@ -153,27 +155,33 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
         lessons.conversions.ask(present.wanted)
 
 
-def _run(job: Job, lessons: Lessons, snapshot: Snapshot, state: State) -> tuple[Any, list[Any]]:
+def _run(
+    job: Job, lessons: Lessons, snapshot: Snapshot, weights: Weights, carrier: Carrier | None
+) -> tuple[Any, list[Any], list[torch.Tensor]]:
+    """The result, a tensor or None for each of its leaves, and the state's next values."""
     args, kwargs = pytree.tree_unflatten(job.leaves, job.structure)
     with _learning(lessons, snapshot), environment.exporting(), Patches() as patches:
-        state.declare(job.plan.names if job.plan else (), patches)
         lessons.conversions.apply(patches, lessons.sites.staged)
         hooks.install(patches)
         if lessons.told:
             questions.answer_yes(patches, set(lessons.told))
         patches.callback(_C.stop)
         with _outside_draws(snapshot, lessons, patches):
+            model = functools.partial(origin.call_model, job.model, args, kwargs)
+            if carrier is not None:
+                carrier.install(patches)
             _C.start()
             with mode.following():
-                call = functools.partial(origin.call_model, job.model, args, kwargs)
-                result = regions.region(sites.ROOT, call)
+                result, nexts = regions.region(
+                    sites.ROOT, lambda: carrier.call(model) if carrier else (model(), [])
+                )
                 outputs = _output_tensors(result, job)
                 sites.check_frozen()
                 sites.stop_if_unverifiable()
-                state.changed()  # A buffer may be one that only some paths have.
+                weights.changed()  # A buffer may be one that only some paths have.
             _C.stop()
         concurrency.refuse_other_threads()
-    return result, outputs
+    return result, outputs, nexts
 
 
 @contextlib.contextmanager
@@ -206,28 +214,33 @@ def record_once(
             for tensor in snapshot.heap.tensors:
                 _C.watch(tensor)
             job = _declare_inputs(job)
-            if job.plan is not None:
-                job.plan.create_optimizer_state()
-            state = State(job.modules, snapshot.heap.optimizers)
-            result, leaves = _run(job, lessons, snapshot, state)
+            weights, plan, carrier = Weights(job.modules, snapshot.heap.optimizers), job.plan, None
+            if plan is not None:
+                taken = [*(x.name for x in job.inputs), *(output_names or ())]
+                plan.prepare(snapshot.heap, job.modules, weights, lessons.sites, taken)
+                carrier = Carrier(plan, snapshot.heap, weights)
+            declared = [x.name for x in plan.variables.values()] if plan else []
+            weights.declare(set(declared))
+            result, leaves, nexts = _run(job, lessons, snapshot, weights, carrier)
 
             outputs = [leaf for leaf in leaves if leaf is not None]
             defaults = [f"output_{i}" for i in range(len(outputs))]
             names = complete_names(output_names, defaults, "output")
-            carried, now = job.plan.names if job.plan else [], state.tensors()
-            outputs += [now[name] for name in carried]
-            names += [f"{name}.next" for name in carried]
-            recorded = _C.finish(outputs, names)
-            dropped, plan = _not_returned(state.changed(), outputs), state.plan()
+            recorded = (
+                carrier.finish(outputs, names, nexts) if carrier else _C.finish(outputs, names)
+            )
+            state = [declared[i] for i in plan.live] if plan else []
+            names += [f"{name}.next" for name in state]
+            dropped = [] if state else _not_returned(weights.changed(), outputs)
         finally:
             observer.close()
             _C.roll_back()
         guards = [Guard(text, line, fixes) for text, line, _, fixes in _C.assumptions()]
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
         # Their histories may hold all of the run's activations.
-        del leaves, outputs, now
+        del leaves, outputs, nexts
         result = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         handled = list(present.handled_lines)
-        yield Recording(
-            _C.optimise(recorded), names, result, dtypes, dropped, guards, handled, plan
-        )
+        unused = sorted(set(declared) - set(state))
+        program = _C.optimise(recorded)
+        yield Recording(program, names, result, dtypes, dropped, guards, handled, state, unused)

@@ -16,8 +16,8 @@ import torch
 from .. import _C
 from .._compat import pytree
 from .._record.snapshot import undone
-from .._record.state import State
 from .._record.tensors import fresh_copy
+from .._state.weights import Weights
 from .capture import lock, modules_of
 from .recording import Recording
 
@@ -61,15 +61,18 @@ def verify(
     path: str | os.PathLike[str] | io.BytesIO,
     *inputs: tuple[Any, ...],
     tolerance: float | None = None,
+    successive: bool = False,
 ) -> Report:
     """Compares the file at `path`, run in ONNX Runtime, with `model` on each tuple of arguments.
 
-    Each call starts from the model's present state and mode, and leaves it unchanged.
+    Each call starts from the model's present state and mode. The model is left as it was.
 
     Args:
         tolerance: The error allowed, as a share of an output's largest magnitude. By default
             1e-4 for float32, 1e-9 for float64 and 2e-2 for float16.
             Integers, sizes, dtypes, NaNs and infinities must match exactly.
+        successive: Make the calls one after another, on one model, and feed each output NAME.next
+            of the file back as NAME.
 
     Returns:
         A report with `rows`, which prints as a table of the error of each output.
@@ -84,8 +87,12 @@ def verify(
             raise TypeError(f"each of inputs is a tuple, as in (x,), not a {type(args).__name__}")
     session = _session(path)
     rows: list[Row] = []
-    for k, args in enumerate(inputs):
-        rows += _compare_once(model, session, k, args, tolerance)
+    numbered = list(enumerate(inputs))
+    for calls in [numbered] if successive else [[each] for each in numbered]:
+        state: dict[str, Array] = {}
+        expected = _eager(model, [args for _, args in calls], _carried(session))
+        for (k, args), due in zip(calls, expected, strict=True):
+            rows += _compare_once(session, k, args, state, due, tolerance)
     report = Report(tuple(rows))
     if any(row.problem for row in rows):
         hint = ""
@@ -134,26 +141,40 @@ def _session(path: str | os.PathLike[str] | io.BytesIO) -> Any:
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def _carried(session: Any) -> list[str]:
+    fed = {each.name for each in session.get_overridable_initializers()}
+    names = [
+        y.name.removesuffix(".next") for y in session.get_outputs() if y.name.endswith(".next")
+    ]
+    return [name for name in names if name in fed]
+
+
 def _compare_once(
-    model: Any, session: Any, k: int, args: tuple[Any, ...], tolerance: float | None
+    session: Any,
+    k: int,
+    args: tuple[Any, ...],
+    state: dict[str, Array],
+    due: tuple[list[Any], dict[str, Any]],
+    tolerance: float | None,
 ) -> list[Row]:
-    names = [output.name for output in session.get_outputs()]
-    with_defaults = {each.name for each in session.get_overridable_initializers()}
-    carried = [n for n in names if n.endswith(".next") and n.removesuffix(".next") in with_defaults]
-    expected = _eager(model, args, [name.removesuffix(".next") for name in carried])
-    if len(expected) != len(names):
-        problem = f"{len(names)} outputs, where the model gives {len(expected)}"
+    """It brings `state` up to date."""
+    names, carried = [output.name for output in session.get_outputs()], _carried(session)
+    own = names[: len(names) - len(carried)]
+    if len(due[0]) != len(own):
+        problem = f"{len(own)} outputs, where the model gives {len(due[0])}"
         return [Row(k, "all", math.inf, math.nan, problem)]
     feeds = _feeds(session.get_inputs(), args)
     try:
-        results = session.run(None, feeds)
+        results = dict(zip(names, session.run(None, feeds | state), strict=True))
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         return [Row(k, "all", math.inf, math.nan, " ".join(str(error).split()))]
-    floating = [y for y in expected if isinstance(y, torch.Tensor) and y.is_floating_point()]
+    state.update({name: results[f"{name}.next"] for name in carried})
+    expected = dict(zip(own, due[0], strict=True)) | {f"{n}.next": x for n, x in due[1].items()}
+    floating = [y for y in expected.values() if torch.is_tensor(y) and y.is_floating_point()]
     floor = _SMALLEST_SHARE * min(max(map(_scale, floating), default=1) or 1, 1)
     return [
-        Row(k, name, *_difference(got, want, tolerance, floor))
-        for name, got, want in zip(names, results, expected, strict=True)
+        Row(k, name, *_difference(results[name], want, tolerance, floor))
+        for name, want in expected.items()
     ]
 
 
@@ -161,18 +182,19 @@ def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | int | float)
 
 
-def _eager(model: Any, args: tuple[Any, ...], carried: Sequence[str]) -> list[Any]:
-    """The tensors and numbers that the model returns, then the state that the file carries."""
-    args = pytree.tree_map_only(torch.Tensor, fresh_copy, args)
-    with lock, undone(model, args) as snapshot:
-        values = list(filter(_is_value, pytree.tree_leaves(model(*args))))
-        if carried:
-            state = State(modules_of(model), snapshot.heap.optimizers).tensors()
-            values += [state[name] for name in carried if name in state]
-        copies: list[Any] = pytree.tree_map_only(
-            torch.Tensor, lambda y: y.detach().to("cpu", copy=True), values
-        )
-        return copies
+def _eager(model: Any, calls: Sequence[tuple[Any, ...]], carried: Sequence[str]) -> list[Any]:
+    """For each call, the tensors and numbers that it returns, and the weights among the state."""
+    calls = pytree.tree_map_only(torch.Tensor, fresh_copy, list(calls))
+    results = []
+    with lock, undone(model, calls) as snapshot:
+        for args in calls:
+            values = list(filter(_is_value, pytree.tree_leaves(model(*args))))
+            weights = Weights(modules_of(model), snapshot.heap.optimizers).before
+            found = values, {name: weights[name] for name in carried if name in weights}
+            results.append(
+                pytree.tree_map_only(torch.Tensor, lambda y: y.detach().to("cpu", copy=True), found)
+            )
+    return results
 
 
 def _feeds(declared: Sequence[Any], args: tuple[Any, ...]) -> dict[str, Array]:

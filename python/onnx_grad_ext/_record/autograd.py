@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from .. import _C, _compat
-from .._staging import sites
+from .._staging import grads, sites
 from . import session
 from .heap import Heap
 from .patches import Function, Patches, paused, refuse, unrecorded
@@ -74,6 +74,10 @@ def _run_engine(
     accumulates = kwargs["accumulate_grad"]
     if accumulates:
         _refuse_lost_grads(outputs)
+    if accumulates and present.optional_grads:
+        behind = (getattr(node, "variable", None) for node in nodes_behind(outputs))
+        leaves = [x for x in (*behind, *outputs) if x is not None and x.is_leaf]
+        grads.will_accumulate(x for x in leaves if not inputs or any(x is y for y in inputs))
     # A trial, and the run of vmap on one sample, are followed by another that goes the same way.
     retain_graph = retain_graph or present.depth > 0 or present.maps > 0
 

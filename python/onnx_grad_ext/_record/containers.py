@@ -59,6 +59,9 @@ class Containers:
             elif function.__name__ == "extend":
                 self._appending.add(id(container))
 
+    def is_foreign(self, identity: int) -> bool:
+        return identity in self._foreign
+
     def save(self, container: Any) -> Undo:
         self._saved.add(id(container))
         if isinstance(container, dict):

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .. import _C, _compat
+from .._control import source
 from . import generators
 from .containers import CACHED, Containers, same, save_cache
 from .origin import is_framework, is_library, is_ours
@@ -30,6 +31,7 @@ _TORCH_STATE = (
     *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
     types.SimpleNamespace,
 )
+_CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
 _ITERATORS: Any = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
@@ -44,6 +46,8 @@ class Slot:
     is_list: bool = False
     #: For a list that has only grown: the list, and its length before.
     appends: tuple[list[Any], int] | None = None
+    #: The attribute's name, or the entry's key.
+    label: Any = ""
 
 
 def _attribute_slot(owner: Any, name: str) -> Slot:
@@ -59,14 +63,19 @@ def _attribute_slot(owner: Any, name: str) -> Slot:
                 owner, name, value
             )
 
-    return Slot((id(owner), name), get, put)
+    return Slot((id(owner), name), get, put, label=name)
 
 
-def cell_slot(cell: types.CellType) -> Slot:
-    return _attribute_slot(cell, "cell_contents")
+def _plain_slot(owner: Any, name: str) -> Slot:
+    get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+    return Slot((id(owner), name), get, put, label=name)
 
 
-def _entry_slot(table: dict[Any, Any], key: Any) -> Slot:
+def cell_slot(cell: types.CellType, name: str = "") -> Slot:
+    return dataclasses.replace(_attribute_slot(cell, "cell_contents"), label=name)
+
+
+def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
     def put(value: Any) -> None:
         if value is MISSING:
             table.pop(key, None)
@@ -74,7 +83,7 @@ def _entry_slot(table: dict[Any, Any], key: Any) -> Slot:
             table[key] = value
 
     name = key if type(key) in ATOMS else (id(key),)
-    return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put)
+    return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put, label=key)
 
 
 def _items_slot(container: Any, before: list[Any]) -> Slot:
@@ -133,6 +142,7 @@ def _drop_hooks(tensor: torch.Tensor) -> None:
 
 class Heap:
     def __init__(self, *roots: Any, containers: Containers | None = None) -> None:
+        self.roots = roots
         self.tensors: list[torch.Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.scripts: list[torch.jit.ScriptModule] = []
@@ -143,12 +153,14 @@ class Heap:
         self._undo: list[Callable[[], object]] = []
         #: Each with its value, or its items.
         self._slots: list[tuple[Slot, Any]] = []
-        self._contents: list[tuple[Any, Any]] = []
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        #: For each object by its id, what it refers to, and its range in `_slots`.
+        self._parts: dict[int, tuple[list[Any], slice]] = {}
         self._memories: list[tuple[torch.Tensor, int]] = []
-        #: Each says whether something has changed that is no slot.
-        self._others: list[Callable[[], bool]] = []
+        #: The objects whose state is no slot, each with a test for whether that has changed.
+        self._others: list[tuple[Any, Callable[[], bool]]] = []
         self._later(torch.set_grad_enabled, torch.is_grad_enabled())
-        self._watch(torch.is_grad_enabled)
+        self._watch(None, torch.is_grad_enabled)
         self._later(torch.set_default_dtype, torch.get_default_dtype())
         self._later(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         waiting = [*roots, *generators.shared()]
@@ -156,41 +168,64 @@ class Heap:
             value = waiting.pop()
             if type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                waiting += self._save(value)
+                first = len(self._slots)
+                waiting += (parts := self._save(value))
+                self._parts[id(value)] = parts, slice(first, len(self._slots))
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def instances_of(self, kind: type) -> list[Any]:
+        return [each for each in self._seen.values() if issubclass(type(each), kind)]
+
+    def parts_of(self, value: Any) -> tuple[list[Any], list[tuple[Slot, Any]]]:
+        """What an object referred to, and the slots that it has, each with its value then."""
+        parts, slots = self._parts.get(id(value), ([], slice(0)))
+        return parts, [each for each in self._slots[slots] if each[0].tensor is None]
+
+    def entries_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        """Those that a dict had."""
+        entries: dict[Any, Any] = self._contents.get(id(table), (None, {}))[1]
+        return entries
+
+    def is_shared(self, slot: Slot) -> bool:
+        """Whether another thread uses the container."""
+        return self._containers.is_foreign(slot.key[0])
 
     def restore(self) -> None:
         with contextlib.ExitStack() as stack:  # One that fails does not stop the others.
             for step in self._undo:
                 stack.callback(step)
 
-    def _changed_slots(self) -> Iterator[Slot]:
-        yield from (slot for slot, before in self._slots if slot.get() is not before)
+    def changed_slots(self) -> Iterator[tuple[Slot, Any]]:
+        """Each with its value from before. A tensor's `.data` has none."""
+        yield from ((slot, before) for slot, before in self._slots if slot.get() is not before)
         for tensor, memory in self._memories:
             if _compat.version_and_memory(tensor)[1] != memory:
-                yield Slot(
-                    (id(tensor), "data"), tensor.detach, functools.partial(_C.set_data, tensor)
-                )
-        for container, before in self._contents:
+                put = functools.partial(_C.set_data, tensor)
+                yield Slot((id(tensor), "data"), tensor.detach, put), MISSING
+        for container, before in self._contents.values():
             if isinstance(container, dict):
                 keys = [k for k, v in dict.items(container) if before.get(k, MISSING) is not v]
                 keys += [key for key in before if key not in container]
-                yield from (_entry_slot(container, key) for key in keys)
+                yield from ((entry_slot(container, k), before.get(k, MISSING)) for k in keys)
             elif not same(list(container), before):
-                yield _items_slot(container, before)
+                yield _items_slot(container, before), before
+
+    def strays(self) -> list[Any]:
+        """What has changed and is no slot, such as a set or a NumPy array."""
+        return [value for value, has_changed in self._others if has_changed()]
 
     def changes(self) -> list[Slot] | None:
-        """None if something has changed that is no slot, such as a set or a NumPy array."""
-        return None if any(each() for each in self._others) else list(self._changed_slots())
+        """None if there are strays."""
+        return None if self.strays() else [slot for slot, _ in self.changed_slots()]
 
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         self._undo.append(functools.partial(function, *args))
 
-    def _watch(self, state: Callable[[], Any]) -> None:
+    def _watch(self, value: Any, state: Callable[[], Any]) -> None:
         before = state()
-        self._others.append(lambda: bool(state() != before))
+        self._others.append((value, lambda: bool(state() != before)))
 
     def _save_slot(self, slot: Slot) -> Any:
         value = slot.get()
@@ -203,7 +238,7 @@ class Heap:
         hooks = _compat.backward_hooks(tensor)
         if hooks is None and tensor.requires_grad:
             self._later(_drop_hooks, tensor)
-            self._watch(lambda: len(_compat.backward_hooks(tensor) or ()))
+            self._watch(tensor, lambda: len(_compat.backward_hooks(tensor) or ()))
         if tensor.is_leaf:
             self._slots.append((_grad_slot(tensor), tensor.grad))
             self._memories.append((tensor, _compat.version_and_memory(tensor)[1]))
@@ -212,12 +247,12 @@ class Heap:
     def _save_container(self, container: Any) -> list[Any]:
         self._undo.append(self._containers.save(container))
         if isinstance(container, dict):
-            self._contents.append((container, dict(dict.items(container))))
+            self._contents[id(container)] = container, dict(dict.items(container))
             return list(dict.values(container))
         if isinstance(container, set):
-            self._watch(lambda: len(container))
+            self._watch(container, lambda: len(container))
         else:
-            self._contents.append((container, list(container)))
+            self._contents[id(container)] = container, list(container)
         return list(container)
 
     def _save(self, value: Any) -> list[Any]:
@@ -237,18 +272,18 @@ class Heap:
             self.generators.append(value)
             self._later(generators.set_state, value, generators.state_of(value))
             if isinstance(value, generators.OUTSIDE):
-                self._watch(lambda: generators.fingerprint(value))
+                self._watch(value, lambda: generators.fingerprint(value))
         elif type(value) is np.ndarray:
             if value.flags.writeable and not isinstance(value.base, np.memmap):
                 before = value.copy()
                 self._later(_restore_array, value, before)
-                self._others.append(lambda: value.tobytes() != before.tobytes())
+                self._others.append((value, lambda: value.tobytes() != before.tobytes()))
         elif isinstance(value, _ITERATORS):
-            self._watch(lambda: value.__reduce__()[2:])
+            self._watch(value, lambda: value.__reduce__()[2:])
             for position in value.__reduce__()[2:]:
                 self._later(value.__setstate__, position or 0)
         elif isinstance(value, types.GeneratorType):
-            self._watch(lambda: _progress_of(value))  # It cannot be put back.
+            self._watch(value, lambda: _progress_of(value))  # It cannot be put back.
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):
@@ -267,14 +302,15 @@ class Heap:
         return []
 
     def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
-        return [self._save_slot(_entry_slot(namespace, name)) for name in sorted(names)]
+        return [self._save_slot(entry_slot(namespace, name)) for name in sorted(names)]
 
     def _save_function(self, function: types.FunctionType) -> list[Any]:
         code = function.__code__
-        if is_framework(code.co_filename) and not is_ours(code):
+        if is_framework(code.co_filename) and not is_ours(code) and code not in source.pieces:
             return [getattr(function, "__wrapped__", None)]
         found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
-        found += [self._save_slot(cell_slot(cell)) for cell in function.__closure__ or ()]
+        cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
+        found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
         self.codes += [] if is_ours(code) else [code]
         if is_library(code.co_filename):
             return found
@@ -290,9 +326,13 @@ class Heap:
             return []
         before = dict(vars(kind))
         self._later(_restore_class, kind, before)
-        self._others.append(
-            lambda: not same(list(vars(kind).values())[: len(before)], list(before.values()))
-        )
+        self._slots += [
+            (_plain_slot(kind, name), value)
+            for name, value in before.items()
+            if type(value) in _CLASS_STATE and not name.startswith("__")
+        ]
+        fixed = [name for name, value in before.items() if type(value) not in _CLASS_STATE]
+        self._watch(kind, lambda: [id(vars(kind).get(name)) for name in fixed])
         return [*kind.__bases__, *before.values()]
 
     def _save_object(self, value: Any) -> list[Any]:
@@ -303,6 +343,8 @@ class Heap:
             self.optimizers.append(value)
         if isinstance(value, torch.jit.ScriptModule):
             self.scripts.append(value)
+            own = value.named_buffers(recurse=False)
+            self._slots += [(_plain_slot(value, name), tensor) for name, tensor in own]
             return [
                 *value.parameters(recurse=False),
                 *value.buffers(recurse=False),

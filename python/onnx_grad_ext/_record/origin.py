@@ -35,6 +35,12 @@ def is_framework(filename: str) -> bool:
     return filename.startswith(_PYTHON) and not _is_installed(filename)
 
 
+def can_be_staged(filename: str) -> bool:
+    """Of the frameworks' code, only schedulers and optimizers of one step are staged in pieces."""
+    is_optimizer = filename.startswith(f"{_TORCH}optim{os.sep}")
+    return not is_framework(filename) or (is_optimizer and not filename.endswith("lbfgs.py"))
+
+
 def is_library(filename: str) -> bool:
     """Whether the file is one that the user cannot be asked to change."""
     return is_framework(filename) or _is_installed(filename)

@@ -7,7 +7,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -63,11 +63,18 @@ class Session:
     #: How many calls of vmap are open.
     maps: int = 0
 
+    #: The ids of the tensors whose `.grad` Python has read, and of those whose it had replaced.
+    read_grads: set[int] = dataclasses.field(default_factory=set)
+    replaced_grads: set[int] = dataclasses.field(default_factory=set)
+    #: For each `.grad` that only some runs have, by its id: a Maybe.
+    optional_grads: dict[int, Any] = dataclasses.field(default_factory=dict)
+
     # The rest is for _staging.
 
     #: The open paths and loops, how many trials are open, and what their decisions have been.
     active: list[Any] = dataclasses.field(default_factory=list)
     depth: int = 0
+    depth_of_call: int = 0
     facts: dict[int, bool] = dataclasses.field(default_factory=dict)
     #: How many checks have been left out.
     checks: int = 0
@@ -89,6 +96,10 @@ class Session:
     def is_void(self) -> bool:
         """Whether another recording will take this one's place."""
         return self.must_repeat or bool(self.wanted)
+
+    def record_again(self) -> NoReturn:
+        self.must_repeat = True
+        raise RecordAgain
 
     def note_absent(self, *, is_run: bool = False) -> None:
         """Any code may meet a stand-in from now on, and only converted code treats it rightly."""

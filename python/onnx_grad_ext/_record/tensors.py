@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._control import escapes
-from .._staging import sites
+from .._staging import grads, sites
 from . import bindings, session
 from .numbers import as_tensor, example_of, is_number
 from .patches import Function, paused, refuse
@@ -35,12 +35,13 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
     grad = func(tensor)
     if grad is None and not tensor.requires_grad:
         session.current().needless_grad_reads.append(tensor)
-    return grad
+    return grads.read(tensor, grad)
 
 
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
     _C.watch(tensor)
     session.current().lost_grads.pop(id(tensor), None)
+    grads.note_replaced(tensor)
     func(tensor, *grad)
 
 

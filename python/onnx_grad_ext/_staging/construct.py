@@ -20,8 +20,8 @@ from .._record import session
 from .._record.autograd import refuse_overwritten
 from .._record.heap import MISSING, Heap, Slot, cell_slot
 from .._record.patches import paused
-from . import bridges, sites
-from .absent import Lost, is_absent
+from . import bridges, grads, sites
+from .absent import Lost, Maybe, is_absent
 from .items import UNSET, Translator
 from .sites import Site
 
@@ -55,7 +55,7 @@ class Construct:
         self._written: dict[int, Tensor] = {}
         #: The older tensors that a trial was the first to use.
         self._late: dict[int, Tensor] = {}
-        self._writes_data = False
+        self._writes_data = self._has_history = False
         self._weight_sets: set[frozenset[int]] = set()
         self.translator = Translator(site, self._heap)
         # The recorder learns of requires_grad_() only at a tensor's next use.
@@ -134,6 +134,8 @@ class Construct:
         """Those of the slots, the result, and then what has been appended to each list."""
         with _compat.no_torch_function():
             values = [slot.get() for slot in self._slots.values()]
+        slots = zip(self._slots.values(), values, strict=True)
+        values = [x if slot.tensor is None else grads.as_maybe(x) for slot, x in slots]
         pairs = zip(self._slots, values, strict=True)
         values = [UNSET if x is MISSING and key in self._variables else x for key, x in pairs]
         added = [items[start:] for items, start in self._lists.values()]
@@ -157,6 +159,7 @@ class Construct:
             sites.try_among(self.site, session.current().sites.hooked)
         with _compat.no_torch_function():
             self._writes_data |= refuse_overwritten(tensors)
+            self._has_history |= any(not x.is_leaf for x in tensors)
         for mirror, added in zip(self._mirrors, values[count:], strict=True):
             if added:
                 mirror.extend(self.translator.items_of_list(added))
@@ -175,6 +178,7 @@ class Construct:
 
     def note_path(self, savepoint: _C.Savepoint, *, is_examples: bool) -> None:
         used, written, _ = savepoint.older_tensors()
+        self._has_history |= any(not x.is_leaf for x in written)
         if is_examples or len(self._samples) == 1:
             with paused():
                 self._elements = [(x, x.detach().clone()) for x in written]
@@ -187,10 +191,15 @@ class Construct:
         is_variable = slot.key in self._variables
         if slot.tensor is not None and item.kind != _C.Kind.NONE:
             # A `.grad` can hold nothing but a tensor.
-            if item.kind != _C.Kind.TENSOR or item.condition() is not None:
+            is_variable = item.kind == _C.Kind.TENSOR and item.condition() is not None
+            is_loop = self.site[3] in ("loop", "each")
+            if item.kind != _C.Kind.TENSOR or (is_variable and (is_loop or item.autograd()[0])):
                 session.current().lost_grads[id(slot.tensor)] = slot.tensor, self.site
                 return
-        value = self.translator.value_of(item, samples, is_variable=is_variable)
+        is_grad = slot.tensor is not None
+        value = self.translator.value_of(item, samples, is_variable=is_variable, is_shared=is_grad)
+        if is_grad and type(value) is Maybe:
+            value = grads.made_optional(value.present, value.value)
         if slot.is_list and type(value) is not list:
             value = [Lost(self.site)]
         with paused(), _compat.no_torch_function():
@@ -247,6 +256,6 @@ class Construct:
         for tensor in self._written.values() if self._writes_data else ():
             _C.note_write(tensor)
             present.data_aliases.append(tensor)
-        if len(self._weight_sets) > 1:
+        if len(self._weight_sets) > 1 and self._has_history:
             present.uneven.append(self.site)
         return result

@@ -71,6 +71,7 @@ class Translator:
         self._handles: dict[Any, int] = {}
         #: The tensors that have been given, by their variables.
         self._tensors: dict[int, Tensor] = {}
+        self._conditions: dict[Any, tuple[Any, Any]] = {}
         #: The older tensors that require a gradient, and that a trial has used.
         self.sources: dict[int, Tensor] = {}
         #: The first sample is from the real run, and has its history.
@@ -91,7 +92,11 @@ class Translator:
         if value is None or value is UNSET:
             return Item.of_nothing(value is UNSET)
         if type(value) is Maybe:
-            return self.item_of(value.value).only_if(self.item_of(value.present))
+            present = self.item_of(value.present)
+            known = session.current().facts.get(present.identity())
+            if known is not None:
+                return self.item_of(value.value if known else None)
+            return self.item_of(value.value).only_if(present)
         if type(value) is Run:
             return Item.of_run(value.tensor, value.of_numbers)
         if numbers.is_number(value):
@@ -204,8 +209,15 @@ class Translator:
                 session.current().frozen.append((_change_test(each), self._site))
         return made
 
-    def value_of(self, item: Item, samples: Sequence[Any], *, is_variable: bool = False) -> Any:
-        """For a variable, the result may be a Maybe."""
+    def value_of(
+        self,
+        item: Item,
+        samples: Sequence[Any],
+        *,
+        is_variable: bool = False,
+        is_shared: bool = False,
+    ) -> Any:
+        """For a variable, the result may be a Maybe. With `is_shared`, each path has a sample."""
         condition = item.condition()
         if item.kind == Kind.UNKNOWN or (condition is not None and not is_variable):
             if not is_variable:
@@ -219,7 +231,13 @@ class Translator:
         makers = {Kind.NUMBER: self._number, Kind.TENSOR: self._tensor}
         with _compat.no_torch_function():
             value = makers.get(item.kind, self._container)(item, samples)
-            return value if condition is None else Maybe(self._number(condition, there), value)
+            if condition is None:
+                return value
+            # Values that exist on the same paths share one condition, and so one decision.
+            key = tuple(map(id, there))
+            if not is_shared or key not in self._conditions:
+                self._conditions[key] = self._number(condition, there), there
+            return Maybe(self._conditions[key][0], value)
 
 
 def _change_test(value: Any) -> Callable[[], bool]:

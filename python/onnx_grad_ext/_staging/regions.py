@@ -68,9 +68,9 @@ class _Branch:
     def _explore(self, answers: tuple[bool, ...]) -> Any:
         construct, present = self._construct, session.current()
         self._paths += 1
-        if len(answers) > _MOST_ANSWERS or self._paths > (
-            _MOST_PATHS if construct.site != sites.ROOT else _MOST_PATHS // 8
-        ):
+        is_whole = construct.site == sites.ROOT
+        most = _MOST_PATHS // 8 * present.sites.phases if is_whole else _MOST_PATHS
+        if len(answers) > _MOST_ANSWERS or self._paths > most:
             sites.fail(construct.site)
         path, checks = Path(construct.site, answers, self._forks_checks), present.checks
         with construct.trial() as savepoint:

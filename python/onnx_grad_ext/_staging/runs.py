@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import functools
 import itertools
+from types import BuiltinMethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, _compat
 from .._record import session
 from .._record.numbers import item
 from .._record.patches import Function
@@ -61,6 +63,24 @@ def length(items: Any) -> Any:
     return sum(each.tensor.shape[0] if type(each) is Run else 1 for each in _parts(items))
 
 
+def _like(items: Any, rows: Tensor) -> list[Any]:
+    """A list of other rows."""
+    run = dataclasses.replace(next(x.run for x in items if type(x) is Piece), tensor=rows)
+    with _compat.no_torch_function():
+        return [Piece(run.site, run)] * max(rows.shape[0], 1)
+
+
+def _method(method: Any, *args: Any, **kwargs: Any) -> Any:
+    items = method.__self__
+    if method.__name__ != "pop" or args not in ((), (0,), (-1,)):
+        next(filter(is_absent, items)).trip()
+    if args != (0,) and not is_absent(items[-1]):
+        return method()
+    rows = stacked(items)
+    items[:] = _like(items, rows[1:] if args == (0,) else rows[:-1])
+    return element(rows[0 if args == (0,) else -1], items)
+
+
 class Rows:
     """Stands for the list in one subscript."""
 
@@ -72,6 +92,8 @@ class Rows:
         known = list(itertools.takewhile(lambda x: not is_absent(x), reversed(self._items)))
         if type(index) is int and -len(known) <= index < 0:
             return self._items[index]
+        if type(index) is slice and index.step is None:
+            return _like(self._items, stacked(self._items)[index])
         if not isinstance(index, int):
             self._refuse()
         return element(stacked(self._items)[index], self._items)
@@ -130,6 +152,9 @@ _BUILTINS: dict[str, Function] = {
 
 
 def replacement(function: Any) -> Function | None:
+    if type(function) is BuiltinMethodType and has_run(function.__self__):
+        is_blind = function.__name__ in ("append", "extend", "clear", "copy")
+        return None if is_blind else functools.partial(_method, function)
     on_runs = _ON_RUNS.get(id(function))
     for name, each in _BUILTINS.items():
         on_runs = each if function is vars(builtins)[name] else on_runs

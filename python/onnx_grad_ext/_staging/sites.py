@@ -29,7 +29,7 @@ from .._control import source
 from .._record import origin, session
 from . import syntax
 
-#: File, line, column and kind: statement, tail, value, loop or each (a comprehension).
+#: File, line, column and kind: statement, tail, value, loop, each (a comprehension) or state.
 Site = tuple[str, int, int, str]
 ROOT: Site = ("", 0, 0, "value")
 #: For each way to stage a loop: the steps that it must make, and whether one more is peeled.
@@ -58,6 +58,10 @@ class Sites:
     long: set[Site] = dataclasses.field(default_factory=set)
     #: Those that only the next recording will have converted.
     pending: set[Site] = dataclasses.field(default_factory=set)
+    #: For a place of the model's state, a line that has used its stand-in.
+    read_at: dict[Site, str] = dataclasses.field(default_factory=dict)
+    #: How many ways there are through the call for its state alone.
+    phases: int = 1
 
 
 def log(message: str) -> None:
@@ -73,12 +77,13 @@ def fail(site: Site, *, for_good: bool = True) -> NoReturn:
     sites = present.sites
     if not present.is_void:
         log(f"the {site[3]} at {site[0]}:{site[1]} cannot be staged in this way")
+        if site[3] == "state":
+            sites.read_at[site] = origin.location()
         sites.ways[site] = sites.ways.get(site, 0) + 1
         if for_good or site[3] not in ("loop", "each") or sites.ways[site] == len(WAYS):
             sites.rejected.add(site)
             sites.staged.discard(site)
-    present.must_repeat = True
-    raise session.RecordAgain
+    present.record_again()
 
 
 def try_among(site: Site, kind: set[Site]) -> NoReturn:
@@ -86,8 +91,7 @@ def try_among(site: Site, kind: set[Site]) -> NoReturn:
     if site in kind:
         fail(site)
     kind.add(site)
-    session.current().must_repeat = True
-    raise session.RecordAgain
+    session.current().record_again()
 
 
 def check_frozen(first: int = 0) -> None:
@@ -149,7 +153,7 @@ def _in_function(name: str, path: Sequence[Any], sites: Sites) -> Iterator[tuple
 
 def _places() -> Iterator[tuple[FrameType, Sequence[Any]]]:
     for frame in origin.frames():
-        if not origin.is_framework(frame.f_code.co_filename):
+        if origin.can_be_staged(frame.f_code.co_filename):
             place = source.place_of(frame)
             yield frame, place.path if place else ()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from .. import _C
 from .._compat import pytree
 from .._record import environment
-from .plain import Job, Run, TooLong, run_plainly
+from .._record.session import RecordAgain
+from .._state.places import Role
+from .plain import Job, Run, TooLong, run_in_turn, run_plainly
 from .probes import FOR_BRANCHES, Probe, probes_for
 
 
@@ -23,6 +26,8 @@ class Contradiction(Exception):  # noqa: N818 (the export makes its error from t
     problem: str
     #: Of the node that gives the output, if one is to blame.
     line: str = ""
+    #: It has shown only after an earlier call.
+    is_later: bool = False
 
     def __str__(self) -> str:
         return f"{self.where}, {self.problem}"
@@ -42,12 +47,10 @@ def _sizes(job: Job) -> str:
 
 
 def _is_finite(run: Run) -> bool:
-    leaves = [
-        x
-        for x in pytree.tree_leaves((run.result, run.state))
-        if isinstance(x, torch.Tensor | float)
-    ]
-    return all(torch.as_tensor(x).isfinite().all() for x in leaves)
+    leaves = [x for x in pytree.tree_leaves(run.result) if isinstance(x, torch.Tensor | float)]
+    # State may well be infinite, as a best loss is at first.
+    has_nan = any(x.isnan().any() for x in run.state or ())
+    return not has_nan and all(torch.as_tensor(x).isfinite().all() for x in leaves)
 
 
 class Witness:
@@ -62,7 +65,7 @@ class Witness:
         #: The graph's inputs, for each call that it has passed.
         self.passed: list[list[torch.Tensor]] = []
 
-    def _expected(self, run: Run) -> list[torch.Tensor] | None:
+    def _expected(self, job: Job, run: Run) -> list[torch.Tensor] | None:
         try:
             leaves = self._structure.flatten_up_to(run.result)
             pairs = [
@@ -77,11 +80,15 @@ class Witness:
         except (ValueError, TypeError, RuntimeError):
             return None
         same = all(x.dtype == dtype for x, (_, dtype) in zip(found, pairs, strict=True))
-        return found + run.state if same else None
+        if not same or run.state is None:
+            return None
+        return found + [run.state[i] for i in (job.plan.live if job.plan else ())]
 
-    def _compare(self, job: Job, run: Run, where: str, at_example: bool = False) -> None:
+    def _compare(
+        self, job: Job, run: Run, where: str, at_example: bool = False, earlier: Run | None = None
+    ) -> None:
         _C.roll_back()  # The run may have moved the memory of a weight.
-        expected = self._expected(run)
+        expected = self._expected(job, run)
         _C.return_freed_memory()
         if expected is None:
             raise Contradiction(
@@ -90,6 +97,8 @@ class Witness:
         inputs = _C.example_inputs()
         for i, value in enumerate(job.values):
             inputs[i] = torch.as_tensor(value, dtype=inputs[i].dtype).detach()
+        if earlier is not None and earlier.state:
+            inputs[len(job.values) :] = earlier.state
         try:
             found = _C.find_mismatch(self._program, inputs, expected, run.draws, at_example)
         except _C.ExportError as error:
@@ -141,10 +150,46 @@ class Witness:
                     raise
                 return
 
+    def _compare_later(self, jobs: Sequence[Job], runs: Sequence[Run], is_finite: bool) -> None:
+        """Each call starts from the state that the model had, so that rounding does not add up."""
+        for number, (job, (earlier, run)) in enumerate(zip(jobs, itertools.pairwise(runs)), 2):  # noqa: B905
+            if is_finite and not _is_finite(run):
+                return
+            where = f"on call {number} of the model"
+            try:
+                self._compare(job, run, where, earlier=earlier)
+            except _Unfit:
+                if job is jobs[0]:
+                    problem = "a run-time check of the graph fails"
+                    raise Contradiction(job, where, problem, is_later=True) from None
+            except Contradiction as found:
+                found.is_later = True
+                raise
+
+    def check_calls(self, job: Job, *, has_branches: bool, with_first: bool = True) -> Run:
+        """On the example, and on the calls after it if those may differ. Returns the first run."""
+        plan, later = job.plan, []
+        if plan is not None and not plan.is_idle:
+            later = [job]
+            if (
+                has_branches
+                or plan.strays
+                or any(x.role is not Role.CARRIED for x in plan.places.values())
+            ):
+                later += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
+        runs = run_in_turn(job, later)
+        if plan is not None and len(runs) > 1:
+            pairs = zip(plan.with_role(Role.CACHE), runs[0].caches, runs[1].caches, strict=True)
+            if plan.distrust([place for place, a, b in pairs if a != b]):
+                raise RecordAgain
+        if with_first:
+            self._compare(job, runs[0], "on the example", at_example=True)
+        self._compare_later(later, runs, _is_finite(runs[0]))
+        return runs[0]
+
     def check(self, job: Job, examples: Sequence[Job], *, has_branches: bool) -> None:
         """Raises a Contradiction, or the model's own error."""
-        run = run_plainly(job)
-        self._compare(job, run, "on the example", at_example=True)
+        run = self.check_calls(job, has_branches=has_branches)
         is_finite = _is_finite(run)
         run.result = run.state = []
         self._first_valid(probes_for(job), job, run, is_finite)

@@ -17,9 +17,10 @@ from .._compat import pytree
 from .._export.signature import Input
 from .._record import environment, generators, origin
 from .._record.patches import Patches
-from .._record.snapshot import undone
-from .._record.state import Plan, State
+from .._record.snapshot import Snapshot, undone
 from .._staging import operators
+from .._state import readout
+from .._state.plan import Plan
 
 Log = Callable[[torch.Tensor], None]
 
@@ -60,8 +61,9 @@ class Job:
 class Run:
     #: What the model returned, with copies of its tensors.
     result: Any
-    #: The state that the plan carries.
-    state: list[torch.Tensor]
+    #: The plan's variables afterwards, or None if it has no layout for what the call has left.
+    state: list[torch.Tensor] | None
+    caches: list[list[Any]]
     draws: _C.Draws
     calls: int
     seconds: float
@@ -95,26 +97,43 @@ def _kept(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) -> Run:
-    """With `like`, the run is ended if it takes several times as much as that one."""
+def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Run:
+    given = job.with_inputs([job.copy_of(value) for value in job.values])
+    args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
+    generators.scramble(snapshot.heap.generators, turn=1)
+    start = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        observer = stack.enter_context(contextlib.closing(_C.Observer(True, snapshot.meet, log)))
+        if like is not None:
+            observer.limit_calls(8 * like.calls + 1000 + 64 * len(snapshot.heap.tensors))
+            stack.enter_context(_deadline(16 * like.seconds + 2))
+        result = origin.call_model(job.model, args, kwargs)
+        draws, calls = observer.draws(), observer.call_count()
+    seconds, plan = time.monotonic() - start, job.plan
+    state = readout.after_plain_call(plan) if plan and plan.live else []
+    caches = readout.cache_contents(plan) if plan else []
+    return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds)
+
+
+@contextlib.contextmanager
+def _untouched(job: Job) -> Iterator[Snapshot]:
     _C.return_freed_memory()
     with undone(*job.roots()) as snapshot, environment.exporting(), Patches() as patches:
         operators.install(patches)
-        if job.plan is not None:
-            job.plan.create_optimizer_state()
-        given = job.with_inputs([job.copy_of(value) for value in job.values])
-        args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
-        generators.scramble(snapshot.heap.generators, turn=1)
-        start = time.monotonic()
-        with contextlib.ExitStack() as stack:
-            observer = stack.enter_context(
-                contextlib.closing(_C.Observer(True, snapshot.meet, log))
-            )
-            if like is not None:
-                observer.limit_calls(8 * like.calls + 1000)
-                stack.enter_context(_deadline(16 * like.seconds + 2))
-            result = origin.call_model(job.model, args, kwargs)
-            draws, calls = observer.draws(), observer.call_count()
-        state = State(job.modules, snapshot.heap.optimizers).tensors() if job.plan else {}
-        carried = [_kept(state[name]) for name in (job.plan.names if job.plan else ())]
-        return Run(pytree.tree_map(_kept, result), carried, draws, calls, time.monotonic() - start)
+        yield snapshot
+
+
+def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) -> Run:
+    """With `like`, the run is ended if it takes several times as much as that one."""
+    with _untouched(job) as snapshot:
+        return _call(job, snapshot, like, log)
+
+
+def run_in_turn(first: Job, later: Sequence[Job]) -> list[Run]:
+    """Successive calls of one model, as far as it gets."""
+    with _untouched(first) as snapshot:
+        runs = [_call(first, snapshot, None, None)]
+        with contextlib.suppress(Exception, TooLong), environment.quiet():
+            for job in later:
+                runs.append(_call(job, snapshot, runs[0], None))
+        return runs

@@ -1,0 +1,70 @@
+#include "pipeline/state.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "backends/aten/evaluate.h"
+#include "ir/walk.h"
+#include "pipeline/pipeline.h"
+
+namespace oge {
+namespace {
+
+/// `keep` has an entry for each of the last items.
+template <class T>
+std::vector<T> kept(const std::vector<T>& items, const std::vector<bool>& keep) {
+  const size_t first = items.size() - keep.size();
+  std::vector<T> result;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i < first || keep[i - first]) result.push_back(items[i]);
+  }
+  return result;
+}
+
+Program withOutputs(const Program& program, const std::vector<bool>& keep) {
+  return {program.inputs, kept(program.outputs, keep), kept(program.outputNames, keep)};
+}
+
+}  // namespace
+
+std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted) {
+  const size_t first = recorded.inputs.size() - wanted.size();
+  for (std::vector<bool> known; known != wanted;) {
+    known = wanted;
+    const Program needed = neededPart(withOutputs(recorded, known));
+    const std::vector<const Node*> nodes = reachableNodes(needed.outputs);
+    const std::unordered_set<const Node*> used(nodes.begin(), nodes.end());
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (used.contains(&needed.inputs[first + i].node())) wanted[i] = true;
+    }
+  }
+  return wanted;
+}
+
+void Stateful::prune(bool always) {
+  std::vector<bool> keep(initial.size());
+  if (always || liveState(program, keep) != keep) keep = liveState(program, isWeight);
+  program = withOutputs(program, keep);
+  program.inputs = kept(program.inputs, keep);
+  initial = kept(initial, keep);
+  isWeight = kept(isWeight, keep);
+}
+
+Program Stateful::withoutNext() const {
+  return withOutputs(program, std::vector<bool>(initial.size()));
+}
+
+std::vector<at::Tensor> Stateful::firstInputs(std::vector<at::Tensor> arguments) const {
+  arguments.insert(arguments.end(), initial.begin(), initial.end());
+  return arguments;
+}
+
+std::vector<at::Tensor> Stateful::secondInputs(std::vector<at::Tensor> arguments) const {
+  std::vector<at::Tensor> inputs = firstInputs(std::move(arguments));
+  for (at::Tensor& x : inputs) x = x.detach().cpu();
+  const std::vector<at::Tensor> results = evaluate(program, inputs);
+  std::copy_n(results.rbegin(), initial.size(), inputs.rbegin());
+  return inputs;
+}
+
+}  // namespace oge

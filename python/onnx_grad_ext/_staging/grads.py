@@ -1,0 +1,62 @@
+"""A `.grad` that is None in some runs of the graph.
+
+The real `.grad` is then a tensor, and the session knows on what condition that exists. Reading it
+is a branch. Adding to it needs none: where it does not exist, zeros stand for it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._record import origin, session
+from .absent import Maybe, load
+
+
+def as_maybe(grad: Tensor | None) -> Any:
+    """A Maybe, if only run time knows whether it exists."""
+    return session.current().optional_grads.get(id(grad), grad) if _C.listening() else grad
+
+
+def made_optional(present: Any, value: Tensor) -> Tensor:
+    """A tensor of its own, for a `.grad`."""
+    with _compat.no_torch_function():
+        grad = value.clone()
+    session.current().optional_grads[id(grad)] = Maybe(present, grad)
+    return grad
+
+
+def or_zeros(grad: Any) -> Tensor:
+    if type(grad) is not Maybe:
+        return grad  # type: ignore[no-any-return]
+    return torch.where(grad.present.tensor.to(grad.value.device), grad.value, 0)
+
+
+def will_accumulate(leaves: Iterable[Tensor]) -> None:
+    with _compat.no_torch_function():
+        for leaf in leaves:
+            if type(grad := as_maybe(leaf.grad)) is Maybe:
+                _C.watch(leaf)
+                leaf.grad = or_zeros(grad)
+
+
+def note_replaced(tensor: Tensor) -> None:
+    if session.current().depth == session.current().depth_of_call:
+        session.current().replaced_grads.add(id(tensor))
+
+
+def read(tensor: Tensor, grad: Tensor | None) -> Any:
+    """What Python gets for a `.grad`. zero_grad does the same whether it exists or not."""
+    present, caller = session.current(), next(origin.frames(), sys._getframe())
+    if caller.f_code.co_name == "zero_grad" and origin.is_framework(caller.f_code.co_filename):
+        if caller.f_locals.get("set_to_none"):
+            note_replaced(tensor)
+        return grad
+    if id(tensor) not in present.replaced_grads:
+        present.read_grads.add(id(tensor))
+    return load(as_maybe(grad))

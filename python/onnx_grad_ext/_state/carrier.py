@@ -1,0 +1,194 @@
+"""Runs the recorded call between the state's inputs and its next values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._numpy.array import TracedArray
+from .._record import numbers, session
+from .._record.heap import MISSING, Heap
+from .._record.patches import Patches, paused
+from .._staging import decisions, sites
+from .._staging.absent import Lost
+from .._staging.grads import as_maybe, made_optional
+from . import changes, layouts, readout
+from .layouts import Leaf
+from .phases import Form, Phase, as_list
+from .places import Place, Role
+from .plan import PHASE, Grads, Plan
+from .weights import Weights
+
+
+class Carrier:
+    """For one recording."""
+
+    def __init__(self, plan: Plan, heap: Heap, weights: Weights) -> None:
+        self._plan, self._heap, self._weights = plan, heap, weights
+        self._inputs: dict[Any, Tensor] = {}
+        #: Weights that the call writes, while it may still be that no output reads them.
+        self._postponed = changes.Changes()
+        for key, each in plan.variables.items():
+            x = self._inputs[key] = each.initial if key in plan.written else each.initial.clone()
+            _C.add_state(x, each.name, {axis: f"{each.name}_dim{axis}" for axis in each.dynamic})
+
+    def install(self, patches: Patches) -> None:
+        """After all other hooks: what they have changed is not the model's doing."""
+        self._plan.optimizers.watch(self._weights, patches)
+        self._hooked = {slot.key for slot, _ in self._heap.changed_slots()}
+        phases, known = self._plan.phases.all, session.current().sites
+        if len(phases) > 1 and (not known.is_on or sites.ROOT in known.rejected):
+            pairs = zip(self._carried, phases[0].layouts, phases[1].layouts, strict=True)
+            place = next(place for place, a, b in pairs if a != b)
+            place.refuse("its form changes, and the calls for its forms cannot be joined")
+        known.staged.update([sites.ROOT] if len(phases) > 1 else [])
+
+    def _phase(self) -> Phase:
+        phases = self._plan.phases.all
+        first, end = 0, len(phases)
+        while end - first > 1:
+            middle = (first + end) // 2
+            is_early = decisions.decide(self._inputs[PHASE] < middle, first == 0, sites.ROOT)
+            first, end = (first, middle) if is_early else (middle, end)
+        return phases[first]
+
+    @property
+    def _carried(self) -> list[Place]:
+        return self._plan.with_role(Role.CARRIED)
+
+    def _value(self, place: Place, leaf: Leaf, phase: Phase) -> Any:
+        """It has the phase's elements, and stands for the input."""
+        given = self._inputs[leaf]
+        with paused():
+            x = phase.values[leaf].detach().to(given.dtype, copy=True)
+            x = x.requires_grad_(leaf.requires_grad)
+            x = torch.nn.Parameter(x, x.requires_grad) if leaf.kind == "parameter" else x
+            example = x.item() if leaf.kind == "number" else None
+        _C.bind_like(x, given)
+        if leaf.kind in ("numbers", "rows", "joined"):
+            session.current().note_absent(is_run=True)
+            return as_list(place, leaf, x)
+        if leaf.kind == "number":
+            return numbers.number(x, example)
+        return TracedArray(x) if leaf.kind == "array" else x
+
+    def _enter(self) -> None:
+        plan, present = self._plan, session.current()
+        phase = self._phase()
+        present.depth_of_call = present.depth
+        for place in plan.with_role(Role.HIDDEN):
+            present.note_absent(is_run=place.slot.is_list)
+            if place.slot.appends is not None:
+                place.slot.appends[0].append(Lost(place.site))
+            else:
+                place.slot.set([Lost(place.site)] if place.slot.is_list else Lost(place.site))
+        values: dict[Leaf, Any] = {}
+        for place, layout in zip(self._carried, phase.layouts, strict=True):
+
+            def value_of(leaf: Leaf, place: Place = place) -> Any:
+                if leaf not in values:
+                    values[leaf] = self._value(place, leaf, phase)
+                return values[leaf]
+
+            place.slot.set(layouts.built(layout, value_of))
+        for group in plan.grads:
+            flag = numbers.item(self._inputs[group]) if group.is_optional else None
+            for x in group.tensors:
+                grad = self._inputs[id(x), "grad"]
+                _C.watch(x)
+                x.grad = grad.clone() if flag is None else made_optional(flag, grad)
+
+    def _regroup_grads(self) -> bool:
+        """Whether the call has shown that some do not exist at the same calls, or not at all."""
+        groups = []
+        for group in self._plan.grads:
+            parts: dict[Any, Grads] = {}
+            for x in group.tensors:
+                if lost := session.current().lost_grads.get(id(x)):
+                    sites.fail(lost[1], for_good=False)
+                exists = readout.presence_of(as_maybe(x.grad))
+                key = id(exists), self._plan.had_grad(x)
+                made = Grads([], group.is_optional or exists is not True)
+                parts.setdefault(key, made).tensors.append(x)
+            is_same = [x.is_optional for x in parts.values()] == [group.is_optional]
+            groups += [group] if is_same else parts.values()
+        before, self._plan.grads = self._plan.grads, groups
+        return before != groups
+
+    def _note_sizes(self) -> bool:
+        has_grown = False
+        for key, x in self._plan.written.items():
+            if (each := self._plan.variables.get(key)) is not None:
+                axes = self._plan.resized.setdefault(key, set())
+                pairs = zip(Form.of(x).sizes, self._plan.first_sizes[key], strict=False)
+                axes.update(axis for axis, (a, b) in enumerate(pairs) if a != b)
+                has_grown |= len(axes) != len(each.dynamic)
+        return has_grown
+
+    def _leave(self) -> list[Tensor]:
+        plan, present = self._plan, session.current()
+        found = changes.find(
+            self._heap, self._weights, plan.known_keys() | self._hooked, plan.names
+        )
+        named = set(map(id, self._weights.before.values()))
+        if not plan.always and not plan.variables and named.issuperset(map(id, found.written)):
+            self._postponed.written, found.written = found.written, []
+        if plan.add(found):
+            plan.add(self._postponed)
+            present.record_again()
+        phase = plan.phases.read(self._carried)
+        if plan.phases.index_of(phase) is None:
+            plan.phases.learn(self._carried, phase)
+            present.record_again()
+        if plan.phases.widen(phase) | self._regroup_grads() | self._note_sizes():
+            present.record_again()
+        return readout.next_values(plan, phase) or []
+
+    @contextlib.contextmanager
+    def _leaving_no_mark(self) -> Iterator[None]:
+        """A staged call would have its slots joined, and its stand-ins must not stay."""
+        is_staged = session.current().depth > 0 or not _C.listening()
+        yield
+        hidden = {x.slot.key for x in self._plan.with_role(Role.HIDDEN)}
+        with paused(), _compat.no_torch_function():
+            for slot, before in list(self._heap.changed_slots()):
+                is_data = before is MISSING and slot.key[1] == "data" and not slot.label
+                if slot.key in self._hooked or is_data or self._heap.is_shared(slot):
+                    continue
+                if is_staged or slot.key in hidden:
+                    slot.set(before)
+
+    def call(self, model: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
+        """The model's result, and the next value of each variable."""
+        with self._leaving_no_mark():
+            if not _C.listening():  # The run that gives a staged call the example's values.
+                return model(), readout.after_plain_call(self._plan) or []
+            with _compat.no_torch_function():
+                self._enter()
+            result = model()
+            with _compat.no_torch_function():
+                return result, self._leave()
+
+    def finish(self, outputs: list[Tensor], names: list[str], nexts: list[Tensor]) -> _C.Program:
+        """The program, with the state that it needs."""
+        plan, variables = self._plan, list(self._plan.variables.values())
+
+        def program(kept: Any) -> _C.Program:
+            more = [f"{variables[i].name}.next" for i in kept]
+            return _C.finish(outputs + [nexts[i] for i in kept], names + more)
+
+        whole = program(range(len(variables)))
+        if postponed := set(map(id, self._postponed.written)):
+            before = self._weights.before
+            if any(id(before.get(name)) in postponed for name in whole.weight_names):
+                plan.add(self._postponed)
+                raise session.RecordAgain
+        is_wanted = plan.always or any(_C.live_state(whole, [False] * len(variables)))
+        live = _C.live_state(whole, [x.is_weight for x in variables]) if is_wanted else []
+        plan.live = [i for i, is_live in enumerate(live) if is_live]
+        return whole if len(plan.live) == len(variables) else program(plan.live)

@@ -1,0 +1,111 @@
+"""Finds what a recorded call has changed, beyond what is known."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _C, _compat
+from .._record import generators, numbers, session
+from .._record.heap import ATOMS, MISSING, Heap, Slot
+from .._staging.absent import is_absent
+from . import layouts
+from .names import Names
+from .optimizers import Optimizers
+from .places import Place, Role
+from .weights import Weights
+
+
+@dataclasses.dataclass
+class Changes:
+    places: list[Place] = dataclasses.field(default_factory=list)
+    #: The older tensors that it has written to, and those whose `.grad` it changes and reads.
+    written: list[Tensor] = dataclasses.field(default_factory=list)
+    grads: list[Tensor] = dataclasses.field(default_factory=list)
+    #: What cannot be carried, and so must not matter.
+    strays: list[Any] = dataclasses.field(default_factory=list)
+
+
+def _holds_data(leaf: Any) -> bool:
+    if is_absent(leaf):
+        return True
+    tensor = leaf if issubclass(type(leaf), Tensor) else getattr(leaf, "__dict__", {}).get("tensor")
+    tensor = leaf.inexact if numbers.is_number(leaf) else tensor
+    return issubclass(type(tensor), Tensor) and bool(
+        _C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM)
+    )
+
+
+def _may_be_cache(leaves: list[Any], slot: Slot) -> bool:
+    return slot.appends is None and not any(map(_holds_data, leaves))
+
+
+def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
+    """Numbers count as part of a cache only beside something that is more."""
+    found = [list(layouts.leaves_of(x.get(), lambda part: not heap.has(part))) for x in slots]
+    caches = [_may_be_cache(*pair) for pair in zip(found, slots, strict=True)]
+    has_cache = any(
+        is_cache and layouts.as_number(leaf) is None and not layouts.is_immutable(leaf)
+        for is_cache, leaves in zip(caches, found, strict=True)
+        for leaf in leaves
+    )
+    first = {
+        (id(vars(scaler)), name): value
+        for scaler in heap.instances_of(torch.amp.GradScaler)
+        for name, value in _compat.first_values_of(scaler).items()
+    }
+    for slot, is_cache in zip(slots, caches, strict=True):
+        role = Role.CACHE if is_cache and has_cache else Role.NEW
+        place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
+        place.outline = layouts.outline_of(slot.get())
+        yield place
+
+
+def _has_plain_key(slot: Slot) -> bool:
+    return type(slot.label) in ATOMS or not any(
+        map(numbers.is_number, layouts.leaves_of(slot.label, lambda _: True))
+    )
+
+
+def _is_hook(slot: Slot) -> bool:
+    """Each call that registers one uses another key."""
+    return type(slot.label) is int and not is_absent(slot.get()) and callable(slot.get())
+
+
+def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
+    """`known` has the keys of slots and the ids of tensors. `names` is called if it is needed."""
+    found, slots, moved = Changes(), [], set()
+    tables, own = Optimizers.own_slots(weights, heap)
+    for slot, _ in heap.changed_slots():
+        if slot.key in known or slot.key in own or slot.key[0] in tables or heap.is_shared(slot):
+            continue
+        if slot.tensor is not None or (slot.key[1] == "data" and not slot.label):
+            moved.add(slot.key)
+        elif _has_plain_key(slot) and not _is_hook(slot):
+            slots.append(slot)
+        else:
+            found.strays.append(slot)
+    for stray in heap.strays():
+        holder = names().only_holder(stray) if type(stray) is np.ndarray else None
+        if holder is not None and holder.key not in known:
+            slots.append(holder)
+        elif holder is None and stray is not None and not generators.is_generator(stray):
+            found.strays.append(stray)
+
+    slots = list({slot.key: slot for slot in slots}.values())
+    found.places += _places(slots, heap, names()) if slots else ()
+    found.places += [x for x in Optimizers.changed(weights, heap) if x.slot.key not in known]
+    present = session.current()
+    for x in heap.tensors:
+        if id(x) not in known and (_C.is_written(x) or (id(x), "data") in moved):
+            found.written.append(x)
+        if id(x) in present.read_grads and (key := (id(x), "grad")) not in known and x.is_leaf:
+            is_lost = id(x) in present.lost_grads
+            if key in moved or is_lost or (x.grad is not None and _C.is_written(x.grad)):
+                found.grads.append(x)
+    return found

@@ -1,0 +1,58 @@
+"""The next value of each variable, from the model as a call has left it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._record import numbers
+from .._staging.absent import Maybe
+from .._staging.grads import as_maybe, or_zeros
+from . import layouts
+from .phases import Phase
+from .places import Role
+from .plan import PHASE, Plan
+
+
+def presence_of(grad: Any) -> Any:
+    return grad.present if type(grad) is Maybe else grad is not None
+
+
+def next_values(plan: Plan, phase: Phase) -> list[Tensor] | None:
+    """None if the phase is not known."""
+    index = plan.phases.index_of(phase)
+    if index is None:
+        return None
+    values: dict[Any, Tensor] = {PHASE: torch.tensor(index, device="cpu")}
+    values |= plan.written | phase.values
+    for group in plan.grads:
+        for x in group.tensors:
+            grad = as_maybe(x.grad)
+            values[id(x), "grad"] = torch.zeros_like(x) if grad is None else or_zeros(grad)
+        values[group] = numbers.as_tensor(presence_of(grad), torch.bool)
+    return [
+        values[key].detach().to(each.initial.dtype) if key in values else each.initial
+        for key, each in plan.variables.items()
+    ]
+
+
+def after_plain_call(plan: Plan) -> list[Tensor] | None:
+    values = next_values(plan, plan.phases.read(plan.with_role(Role.CARRIED)))
+    return None if values is None else [x.clone() for x in values]
+
+
+def cache_contents(plan: Plan) -> list[list[Any]]:
+    """For each place that seems to be a cache, what can be compared of it."""
+
+    def content(leaf: Any) -> Any:
+        if (found := layouts.as_tensor(leaf)) is not None:
+            x = found[0].detach().cpu().contiguous()
+            return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
+        return repr(leaf) if layouts.is_immutable(leaf) else None
+
+    return [
+        list(map(content, layouts.leaves_of(each.value(), plan.is_new)))
+        for each in plan.with_role(Role.CACHE)
+    ]
