@@ -112,8 +112,10 @@ def session(proto, threads=1):
 
 
 def run(runtime, args):
+    """The model's own outputs, without the state's."""
     given = {f"in{i}": x.detach().cpu().numpy().copy() for i, x in enumerate(tensors(args))}
-    return runtime.run(None, {each.name: given[each.name] for each in runtime.get_inputs()})
+    own = [y.name for y in runtime.get_outputs() if not y.name.endswith(".next")]
+    return runtime.run(own, {each.name: given[each.name] for each in runtime.get_inputs()})
 
 
 def assert_close(got, want, tolerance=1e-4, label=""):

@@ -12,6 +12,7 @@ import linecache
 import multiprocessing
 import random
 import re
+import resource
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -21,7 +22,7 @@ import onnx
 import torch
 
 import onnx_grad_ext
-from helpers import Fn, assert_close, run, session
+from helpers import Fn, assert_close, in_turn, run, session
 
 HEADER = """\
 import collections, contextlib, copy, functools, logging, math, random, threading, warnings
@@ -241,9 +242,9 @@ def _inputs(seed):
     ]
 
 
-def _eager(seed, args):
+def _eager(model, args):
     try:
-        results = [y.detach() for y in _model(seed)(*args)]
+        results = [y.detach() for y in model(*args)]
     except (ArithmeticError, RuntimeError, ValueError, IndexError, AssertionError):
         return None
     # The sine of a huge number magnifies rounding, and then there is nothing to compare.
@@ -255,16 +256,19 @@ def judge(seed):
     inputs, model, file = _inputs(seed), _model(seed), io.BytesIO()
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        expected = [_eager(seed, args) for args in inputs]
+        expected = [_eager(_model(seed), args) for args in inputs]
         if expected[0] is None:
             return "invalid"
+        # A program that returns before its gradient on every input would be PyTorch's to export.
+        is_ordinary = all(each is None or torch.equal(each[0], 2 * each[1]) for each in expected)
         try:
             names = {"input_names": ["in0", "in1"], "dynamic_axes": {"in0": {0: "n"}}}
-            if seed % 2:
-                proto = torch.onnx.export(model, inputs[0], **names).model_proto
-            else:
-                torch.onnx.export(model, inputs[0], file, dynamo=False, **names)
-                proto = onnx.load_from_string(file.getvalue())
+            with onnx_grad_ext.options(always=is_ordinary):
+                if seed % 2:
+                    proto = torch.onnx.export(model, inputs[0], **names).model_proto
+                else:
+                    torch.onnx.export(model, inputs[0], file, dynamo=False, **names)
+                    proto = onnx.load_from_string(file.getvalue())
         except onnx_grad_ext.ExportError as error:
             assert f"program_{seed}.py:" in str(error), error
             return "refused"
@@ -283,11 +287,29 @@ def judge(seed):
             continue
         for g, w in zip(got, want, strict=True):
             assert_close(g, w, 1e-5, f"inputs {k}")
+    if verdict == "right" and None not in expected:
+        _compare_in_turn(model, proto, inputs, may_fail=warned)
     return verdict
+
+
+def _compare_in_turn(model, proto, inputs, may_fail):
+    results = in_turn(proto, inputs)
+    for k, args in enumerate(inputs):
+        if (want := _eager(model, args)) is None:
+            return
+        try:
+            got = next(results)
+        except Exception:
+            if may_fail:
+                return
+            raise
+        for g, w in zip(got, want, strict=True):
+            assert_close(g, w, 1e-5, f"call {k}")
 
 
 def _report(seed):
     sys.stdout = io.StringIO()
+    resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
     try:
         return seed, judge(seed), ""
     except Exception as error:

@@ -159,6 +159,14 @@ void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
   }
 }
 
+/// A C++ number that changes from call to call, as the step of torch::optim::Adam does, shows as
+/// other calls in a further run.
+void refuseOutsideState(const api::Function& function, const api::Inputs& inputs, const Run& run) {
+  if (Run(function, inputs, run.carried).log.calls() == run.log.calls()) return;
+  throw Refusal({}, "the function keeps state that is no tensor, and makes other calls each time",
+                "Keep all that changes in tensors, or export one call with State::Drop.");
+}
+
 template <class Emit>
 auto record(const api::Function& function, const api::Inputs& inputs, const api::Options& options,
             api::State state, const Emit& emit) {
@@ -170,6 +178,7 @@ auto record(const api::Function& function, const api::Inputs& inputs, const api:
     withState.emplace(function, inputs, first.changed).made.prune(state == api::State::Io);
     if (withState->made.initial.empty()) withState.reset();
   }
+  if (withState) refuseOutsideState(function, inputs, *withState);
   Run& run = withState ? *withState : first;
   Stateful& made = run.made;
   nameOutputs(made, inputs, options);

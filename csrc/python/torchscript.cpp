@@ -114,6 +114,25 @@ py::tuple toPython(const Routine& routine) {
 
 void bindTorchScript(py::module_& module) {
   module.def("call_script", &call);
+  // Its tensors and numbers, less the parameters. A tensor that stands for a number is in a tuple.
+  module.def("script_attributes", [](const jit::Module& script) {
+    py::dict found;
+    for (const auto& [name, value] : script.named_attributes(false)) {
+      if (script.type()->is_parameter(script.type()->getAttributeSlot(name))) continue;
+      if (value.isTensor() && value.toTensor().defined()) {
+        const py::object tensor = py::cast(value.toTensor());
+        found[name.c_str()] = isNumberTensor(tensor) ? py::object(py::make_tuple(tensor)) : tensor;
+      } else if (value.isScalar()) {
+        found[name.c_str()] = jit::toPyObject(value);
+      }
+    }
+    return found;
+  });
+  module.def("set_script_attribute", [](const jit::Module& script, const std::string& name,
+                                        const py::object& value) {
+    const size_t slot = script.type()->getAttributeSlot(name);
+    script._ivalue()->setSlot(slot, toArgument(value, script.type()->getAttribute(slot)));
+  });
   module.def("script_needs_rewriting",
              [](const std::shared_ptr<jit::Graph>& graph) { return needsRewriting(*graph); });
 

@@ -1,6 +1,8 @@
 // The API on C++ code.
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/sgd.h>
 
 #include <future>
 
@@ -51,6 +53,51 @@ struct ReverseGradient : torch::autograd::Function<ReverseGradient> {
 };
 
 TEST_F(CppCode, SecondDerivativeOfAPlainFunction) { expectTraced(curvature); }
+
+/// One step of an optimizer on a layer.
+Function stepOf(torch::nn::Linear& layer, torch::optim::Optimizer& optimizer) {
+  return Function([&](const Tensor& x) {
+           optimizer.zero_grad();
+           const Tensor loss = layer(x).sin().sum();
+           loss.backward();
+           optimizer.step();
+           return loss.detach();
+         })
+      .withWeightsOf(*layer);
+}
+
+TEST_F(CppCode, ATrainingStepKeepsItsUpdateUnlessItIsDropped) {
+  torch::nn::Linear layer(3, 2);
+  layer->to(at::kDouble);
+  const Tensor before = layer->weight.detach().clone();
+  torch::optim::SGD optimizer(layer->parameters(), 0.1);
+  const Function step = stepOf(layer, optimizer);
+  EXPECT_THAT(onnx_grad_ext::lower(step, rows()).state(), testing::ElementsAre("weight", "bias"));
+  EXPECT_TRUE(
+      onnx_grad_ext::lower(step, rows(), {.state = onnx_grad_ext::State::Drop}).state().empty());
+  EXPECT_TRUE(layer->weight.equal(before));
+  EXPECT_FALSE(layer->weight.grad().defined());
+}
+
+TEST_F(CppCode, AnOptimizerThatCountsInCppIsRefused) {
+  torch::nn::Linear layer(3, 2);
+  layer->to(at::kDouble);
+  torch::optim::Adam optimizer(layer->parameters(), 0.1);
+  EXPECT_THROW(onnx_grad_ext::lower(stepOf(layer, optimizer), {{"x", normal({2, 3})}}),
+               onnx_grad_ext::ExportError);
+}
+
+TEST_F(CppCode, AWriteThatNoOutputReadsIsStateOnlyOnRequest) {
+  torch::nn::Module holder;
+  const Tensor total = holder.register_buffer("total", normal({3}));
+  const Function adds = Function([&](const Tensor& x) {
+                          total.add_(x.sum(0));
+                          return x.sin();
+                        }).withWeightsOf(holder);
+  EXPECT_TRUE(onnx_grad_ext::lower(adds, rows()).state().empty());
+  EXPECT_THAT(onnx_grad_ext::lower(adds, rows(), {.state = onnx_grad_ext::State::Io}).state(),
+              testing::ElementsAre("total"));
+}
 
 TEST_F(CppCode, ModuleKeepsTheNamesOfItsWeights) {
   Potential potential;

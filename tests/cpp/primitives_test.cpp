@@ -53,11 +53,11 @@ TEST(Primitives, AllInferTheirTypes) {
   EXPECT_EQ(primitivesWhere([](const Primitive& op) { return !op.infer; }), NameSet());
 }
 
-TEST(Primitives, AllLowerToOnnx) {
+TEST(Primitives, AllLowerToOnnxUnlessMadeOfUniformDraws) {
   EXPECT_EQ(primitivesWhere([](const Primitive& op) {
               return !op.onnx && !op.expand && !op.legalise && !isMarker(op);
             }),
-            NameSet());
+            NameSet{"random_normal"});
 }
 
 TEST(Primitives, AllRunInLibtorchUnlessOnlyLegalisingMakesThem) {

@@ -140,3 +140,38 @@ def test_one_line_for_a_failure(model, tmp_path, arguments, message):
     assert message in line
     assert (tmp_path / "m.onnx").read_text() == "old"
     assert sorted(tmp_path.iterdir()) == before
+
+
+class Stream(nn.Module):
+    last: torch.Tensor | None
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.calls, self.last = nn.Parameter(torch.ones(3)), 0, None
+        self.register_buffer("keys", torch.zeros(0, 3))
+        self.register_buffer("seen", torch.zeros(()))
+        self.log = [0.0]
+
+    def forward(self, x):
+        x = x.detach()
+        (self.weight * x).sin().sum().backward()
+        self.calls += 1
+        self.seen += x.size(0)
+        self.log.append(float(x.sum()))
+        self.keys, last = torch.cat([self.keys, x]), self.last
+        self.last = x[-1]
+        y = x if last is None else x - last
+        return y * self.calls + self.keys.mean(0) + self.weight.grad
+
+
+def test_state_goes_from_call_to_call(model):
+    script(Stream()).save("s.pt")
+    arguments = "s.pt", "s.onnx", "--input", "x:float32:n=2,3"
+    calls = [(torch.randn(n, 3),) for n in (2, 5, 1, 3)]
+    assert "NAME.next" in command(*arguments).stderr
+    verify(Stream(), "s.onnx", *calls, successive=True)
+    succeeds(*arguments, "--state", "io")
+    assert [y.name for y in onnx.load("s.onnx").graph.output][1:3] == ["keys.next", "seen.next"]
+    succeeds(*arguments, "--state=drop")
+    verify(Stream(), "s.onnx", *calls)
+    assert len(onnx.load("s.onnx").graph.output) == 1

@@ -52,7 +52,10 @@ def test_all_that_the_model_reaches_is_as_before(route):
         steps=iter([1, 2, 3]),
     )
     model.slotted.count = model.net.weight.uses = 0
-    export(model, (x := torch.ones(3),), {0: {0: "n"}}, route)
+    with pytest.raises(onnx_grad_ext.ExportError, match=r"'steps'.*iterator"):
+        export(model, (x := torch.ones(3),), {0: {0: "n"}}, route)
+    with onnx_grad_ext.options(state="drop"):
+        export(model, (x,), {0: {0: "n"}}, route)
     assert (model.calls, model.array.min(), next(model.steps)) == ({"forward": 1000}, 1, 1)
     assert (model.slotted.count, Slotted.shared, model.net.weight.uses) == (0, 0, 0)
     assert not hasattr(model.slotted, "late") and not vars(x)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import onnx_grad_ext
 from helpers import ROUTES, ExportError, Fn, check_values, export_values, in_new_process, jit_trace
 
 ROWS = {0: {0: "rows"}}
@@ -47,7 +48,8 @@ def weights_whose_memory_moves():
         self.table.untyped_storage().resize_(0)
         return y
 
-    check_values(Fn(grows, table=torch.nn.Buffer(torch.randn(4))), INPUTS, ROWS)
+    with onnx_grad_ext.options(state="drop"):
+        check_values(Fn(grows, table=torch.nn.Buffer(torch.randn(4))), INPUTS, ROWS)
     with pytest.raises(ExportError, match="frees the memory"):
         export_values(Fn(frees, table=torch.nn.Buffer(torch.randn(4))), INPUTS[0])
 

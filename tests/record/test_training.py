@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import onnx_grad_ext
-from helpers import ROUTES, ExportError, Fn, assert_close, check, export, leaf, run, session
+from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, session
 
 BATCH = {0: {0: "n"}, 1: {0: "n"}}
 TRAINING = {"training": torch.onnx.TrainingMode.PRESERVE}
@@ -69,16 +69,10 @@ def test_state_as_inputs_and_outputs_trains_as_eager_does(name, route, warm):
         assert_close(state[key], value, 1e-3, key)
 
 
-def test_a_first_step_that_differs_from_later_ones_is_refused():
-    model = trainer(lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, dampening=0.5))
-    with onnx_grad_ext.options(state="io"), pytest.raises(ExportError, match="one step"):
-        export(model, batches(5)[0], **TRAINING)
-
-
 @pytest.mark.parametrize("route", ROUTES)
 def test_one_warning_names_the_dropped_state(route):
     model = trainer(OPTIMIZERS["adam"])
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, onnx_grad_ext.options(state="drop"):
         warnings.simplefilter("always")
         check(model, batches(5, 8), BATCH, route, **TRAINING)
     (message,) = [str(each.message) for each in caught if "onnx_grad_ext" in str(each.message)]
@@ -92,7 +86,7 @@ def test_the_file_holds_the_weights_from_before_the_step():
 
     model = trainer(lambda p: torch.optim.SGD(p, 0.5), stepped)
     before = copy.deepcopy(model.state_dict())
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), onnx_grad_ext.options(state="drop"):
         warnings.filterwarnings("error", "onnx_grad_ext")
         check(model, batches(5, 8), BATCH, "legacy", **TRAINING)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

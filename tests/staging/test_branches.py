@@ -20,6 +20,7 @@ from helpers import (
     Fn,
     assert_close,
     check,
+    check_calls,
     check_gradients,
     check_guarded,
     check_values,
@@ -278,8 +279,7 @@ def test_an_optimizer_passes_over_the_weights_of_the_other_side():
 
     a, b = nn.Linear(3, 1).double(), nn.Linear(3, 1).double()
     optimizer = torch.optim.SGD([*a.parameters(), *b.parameters()], lr=0.1, weight_decay=1)
-    with pytest.warns(UserWarning, match="^onnx_grad_ext: forward changes"):
-        check(Fn(step, a=a, b=b, optimizer=optimizer), INPUTS, ROWS)
+    check_calls(Fn(step, a=a, b=b, optimizer=optimizer), INPUTS, ROWS)
 
 
 def test_a_side_that_reads_memory_is_not_staged():

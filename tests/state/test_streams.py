@@ -327,16 +327,20 @@ class Scripted(nn.Module):
         super().__init__()
         self.register_buffer("total", zeros(3))
         self.register_buffer("last", zeros(3))
+        self.calls, self.weight = 0, nn.Parameter(zeros(3) + 1)
 
     def forward(self, x):
         self.total += x.sum(0)
+        self.calls += 1
+        (self.weight * x.detach()).sum().backward()
         y, self.last = x * self.total + self.last, x[-1]
-        return y
+        return y * self.calls + self.weight.grad
 
 
-def test_buffers_of_a_script():
+def test_attributes_of_a_script():
     model = stream(lambda self, x: self.held(x), held=script(Scripted()))
-    assert state_of(check_calls(model, chunks(), ROWS)) == ["held.total", "held.last"]
+    names = state_of(check_calls(model, chunks(), ROWS))
+    assert names[:4] == ["held.total", "held.last", "held.calls", "held.weight.grad"]
 
 
 def test_verify_makes_successive_calls_and_leaves_the_model():

@@ -167,6 +167,8 @@ def test_gradients_accumulate_over_calls(step, make, route):
 
 
 def test_loss_scaling_skips_an_overflow():
+    """It calls _amp_foreach_non_finite_check_and_unscale_ and _amp_update_scale_."""
+
     def step(self, loss):
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()

@@ -1,6 +1,7 @@
 #include "frontends/torchscript/script_call.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ScalarOps.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/passes/inliner.h>
@@ -50,11 +51,15 @@ void setParts(const c10::IValue& value, const Values& parts) {
   }
 }
 
+bool standsForNumber(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+}
+
 /// An argument with the example's numbers in place of the tensors that stand for them.
 c10::IValue withPlainNumbers(const c10::IValue& value, const c10::TypePtr& declared) {
   const bool optional = declared->kind() == c10::TypeKind::OptionalType;
   const c10::TypePtr type = optional ? declared->containedType(0) : declared;
-  if (value.isTensor() && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+  if (standsForNumber(value)) {
     const at::Scalar number = value.toTensor().item();
     return type->kind() == c10::TypeKind::FloatType ? c10::IValue(number.toDouble()) : number;
   }
@@ -120,6 +125,7 @@ class ScriptCall {
     for (const auto& entry : interpreter_.lifted()) before.push_back(entry.second->contents.items);
 
     const Item result = interpreter_.run(graph, items).at(0);
+    const std::vector<Values> held = makeAttributesPlain();
     const c10::IValue real = runForReal(graph, arguments);
 
     for (const auto& [tensor, variable] : entered_) {
@@ -128,7 +134,7 @@ class ScriptCall {
     }
     for (size_t i = 0; i < before.size(); ++i) {
       const auto& [value, container] = interpreter_.lifted()[i];
-      bindChanges(value, *container, before[i]);
+      bindChanges(value, *container, before[i], held[i]);
     }
     c10::IValue bound = bind(result, real);
     return {std::move(bound), std::move(numbers_)};
@@ -184,17 +190,38 @@ class ScriptCall {
             .front());
   }
 
+  /// A number that is state stands in its attribute as a tensor. Returns the parts as they were.
+  std::vector<Values> makeAttributesPlain() {
+    std::vector<Values> held;
+    for (const auto& [value, container] : interpreter_.lifted()) {
+      const Values& parts = held.emplace_back(partsOf(value));
+      for (size_t i = 0; value.isModule() && i < parts.size(); ++i) {
+        if (!standsForNumber(parts[i])) continue;
+        c10::ivalue::Object& module = value.toObjectRef();
+        module.setSlot(i, withPlainNumbers(parts[i], module.type()->getAttribute(i)));
+      }
+    }
+    return held;
+  }
+
   /// Follows what the script has stored in a list, a dict or an object that outlives the call.
   void bindChanges(const c10::IValue& value, script::Container& container,
-                   const script::Items& before) {
+                   const script::Items& before, const Values& held) {
     const script::Items& now = memory_.look(&container).items;
-    if (std::ranges::equal(now, before, script::identical)) return;
+    const bool hasState = value.isModule() && std::ranges::any_of(held, standsForNumber);
+    if (!hasState && std::ranges::equal(now, before, script::identical)) return;
     checkFixedLength(container);
     Values parts = partsOf(value);
     const size_t numbersBefore = numbers_.size();
     for (size_t i = 0; i < now.size(); ++i) {
-      if (i >= before.size() || !identical(now[i], before[i]))
+      if (hasState && standsForNumber(held[i]) && now[i].number) {
+        const at::Tensor number =
+            bindNumber(now[i], at::scalar_to_tensor(parts[i].toScalar())).toTensor();
+        number.unsafeGetTensorImpl()->set_wrapped_number(true);
+        parts[i] = number;
+      } else if (i >= before.size() || !identical(now[i], before[i])) {
         parts.at(i) = bind(now[i], parts.at(i));
+      }
     }
     if (numbers_.size() != numbersBefore) {
       refuse("it stores a number that is only known at run time in an attribute or an argument",

@@ -119,7 +119,7 @@ def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> N
     if examples is not None or lessons.told:
         witness.check(job, examples or (), has_branches=has_branches)
     elif job.plan is not None and job.plan.with_role(Role.CACHE):
-        witness.check_calls(job, has_branches=has_branches, with_first=False)
+        witness.compare_later(*witness.calls(job, has_branches=has_branches))
     recording.checked = witness.passed
 
 
@@ -141,8 +141,28 @@ def _be_plainer(lessons: Lessons) -> bool:
         return True
     was_staged = lessons.sites.is_on and bool(lessons.sites.staged) and lessons.sites.phases == 1
     if was_staged:
-        lessons.sites = Sites(is_on=False)
+        lessons.sites = Sites(is_on=False, unroll=lessons.sites.unroll)
     return was_staged
+
+
+def _has_another_way(job: Job, lessons: Lessons, failure: Exception) -> bool:
+    """Changes the next recording in the way that is most likely to help, if any is left."""
+    if isinstance(failure, _C.ExportError | MemoryError):
+        return _be_plainer(lessons)
+    plan = job.plan
+    if plan is not None and plan.distrust(plan.with_role(Role.CACHE)):
+        return True
+    if _convert_type_tests(lessons, failure) or _be_plainer(lessons):
+        return True
+    on_a_probe = isinstance(failure, Contradiction) and failure.job is not job
+    if (
+        plan is None
+        or (on_a_probe and not getattr(failure, "is_later", 0))
+        or not plan.be_thorough()
+    ):
+        return False
+    lessons.sites = Sites(unroll=lessons.sites.unroll)
+    return True
 
 
 def _attempts(
@@ -171,12 +191,7 @@ def _attempts(
             continue
         if is_unexplained:
             run_plainly(job)  # Raises the model's own error, if that is what it is.
-        is_final = isinstance(failure, _C.ExportError | MemoryError)
-        if (
-            (not is_final and job.plan is not None and job.plan.be_thorough())
-            or (not is_final and _convert_type_tests(lessons, failure))
-            or _be_plainer(lessons)
-        ):
+        if _has_another_way(job, lessons, failure):
             log(f"the model is recorded again, after {type(failure).__name__}: {failure}")
             continue
         if isinstance(failure, Contradiction) and failure.is_later and job.plan is not None:

@@ -22,6 +22,7 @@ from .._control import source
 from . import generators
 from .containers import CACHED, Containers, same, save_cache
 from .origin import is_framework, is_library, is_ours
+from .script import Attribute
 
 ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
 #: The value of a slot that is empty.
@@ -343,11 +344,13 @@ class Heap:
             self.optimizers.append(value)
         if isinstance(value, torch.jit.ScriptModule):
             self.scripts.append(value)
-            own = value.named_buffers(recurse=False)
-            self._slots += [(_plain_slot(value, name), tensor) for name, tensor in own]
+            own = {
+                x: Attribute(value, x) for x in _C.script_attributes(_compat.compiled_module(value))
+            }
+            slots = (Slot((id(value), k), x.get, x.set, label=k) for k, x in own.items())
             return [
                 *value.parameters(recurse=False),
-                *value.buffers(recurse=False),
+                *map(self._save_slot, slots),
                 *value.children(),
             ]
         if not isinstance(value, _TORCH_STATE) and is_frameworks(type(value)):

@@ -68,6 +68,7 @@ class Session:
     replaced_grads: set[int] = dataclasses.field(default_factory=set)
     #: For each `.grad` that only some runs have, by its id: a Maybe.
     optional_grads: dict[int, Any] = dataclasses.field(default_factory=dict)
+    optional_leaves: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     # The rest is for _staging.
 

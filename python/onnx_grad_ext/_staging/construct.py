@@ -198,8 +198,8 @@ class Construct:
                 return
         is_grad = slot.tensor is not None
         value = self.translator.value_of(item, samples, is_variable=is_variable, is_shared=is_grad)
-        if is_grad and type(value) is Maybe:
-            value = grads.made_optional(value.present, value.value)
+        if slot.tensor is not None and type(value) is Maybe:
+            value = grads.made_optional(slot.tensor, value.present, value.value)
         if slot.is_list and type(value) is not list:
             value = [Lost(self.site)]
         with paused(), _compat.no_torch_function():

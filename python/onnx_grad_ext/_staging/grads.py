@@ -23,11 +23,12 @@ def as_maybe(grad: Tensor | None) -> Any:
     return session.current().optional_grads.get(id(grad), grad) if _C.listening() else grad
 
 
-def made_optional(present: Any, value: Tensor) -> Tensor:
-    """A tensor of its own, for a `.grad`."""
+def made_optional(leaf: Tensor, present: Any, value: Tensor) -> Tensor:
+    """A tensor of its own, for the leaf's `.grad`."""
     with _compat.no_torch_function():
         grad = value.clone()
     session.current().optional_grads[id(grad)] = Maybe(present, grad)
+    session.current().optional_leaves[id(leaf)] = leaf
     return grad
 
 

@@ -101,7 +101,7 @@ class Carrier:
             for x in group.tensors:
                 grad = self._inputs[id(x), "grad"]
                 _C.watch(x)
-                x.grad = grad.clone() if flag is None else made_optional(flag, grad)
+                x.grad = grad.clone() if flag is None else made_optional(x, flag, grad)
 
     def _regroup_grads(self) -> bool:
         """Whether the call has shown that some do not exist at the same calls, or not at all."""

@@ -104,7 +104,8 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
     for x in heap.tensors:
         if id(x) not in known and (_C.is_written(x) or (id(x), "data") in moved):
             found.written.append(x)
-        if id(x) in present.read_grads and (key := (id(x), "grad")) not in known and x.is_leaf:
+        is_read = id(x) in present.read_grads or bool(heap.scripts)
+        if is_read and (key := (id(x), "grad")) not in known and x.is_leaf:
             is_lost = id(x) in present.lost_grads
             if key in moved or is_lost or (x.grad is not None and _C.is_written(x.grad)):
                 found.grads.append(x)

@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from .. import _compat
 from .._record.heap import Heap, Slot, entry_slot
 
@@ -55,9 +57,11 @@ class Names:
         yield from ((slot.label, before, slot) for slot, before in slots)
         in_slots = {id(before) for _, before in slots}
         is_sequence = isinstance(value, list | tuple | collections.deque)
+        members = value.named_children() if isinstance(value, torch.jit.ScriptModule) else ()
+        labels = {id(member): name for name, member in members}
         for i, part in enumerate(parts):
             if id(part) not in in_slots:
-                yield str(i) if is_sequence else "", part, None
+                yield str(i) if is_sequence else labels.get(id(part), ""), part, None
 
     def of(self, value: Any) -> str:
         return self._paths.get(id(value)) or "state"

@@ -125,8 +125,6 @@ class Plan:
 
     def be_thorough(self) -> bool:
         """After a failure, gives up the shortcuts, if any were taken."""
-        if self.distrust(self.with_role(Role.CACHE)):
-            return True
         taken = [x for x in self.places.values() if x.role is Role.HIDDEN or x.first is not MISSING]
         for place in taken:
             place.role, place.first = Role.CARRIED, MISSING

@@ -150,12 +150,12 @@ class Witness:
                     raise
                 return
 
-    def _compare_later(self, jobs: Sequence[Job], runs: Sequence[Run], is_finite: bool) -> None:
+    def compare_later(self, jobs: Sequence[Job], runs: Sequence[Run]) -> None:
         """Each call starts from the state that the model had, so that rounding does not add up."""
-        for number, (job, (earlier, run)) in enumerate(zip(jobs, itertools.pairwise(runs)), 2):  # noqa: B905
-            if is_finite and not _is_finite(run):
+        for number, (earlier, run) in enumerate(itertools.pairwise(runs), 2):
+            job, where = jobs[number - 1], f"on call {number} of the model"
+            if _is_finite(runs[0]) and not _is_finite(run):
                 return
-            where = f"on call {number} of the model"
             try:
                 self._compare(job, run, where, earlier=earlier)
             except _Unfit:
@@ -166,35 +166,34 @@ class Witness:
                 found.is_later = True
                 raise
 
-    def check_calls(self, job: Job, *, has_branches: bool, with_first: bool = True) -> Run:
-        """On the example, and on the calls after it if those may differ. Returns the first run."""
-        plan, later = job.plan, []
+    @staticmethod
+    def calls(job: Job, *, has_branches: bool) -> tuple[list[Job], list[Run]]:
+        """The example, and calls after it if those may differ. Raises if a cache is none."""
+        plan, jobs = job.plan, [job]
         if plan is not None and not plan.is_idle:
-            later = [job]
-            if (
-                has_branches
-                or plan.strays
-                or any(x.role is not Role.CARRIED for x in plan.places.values())
-            ):
-                later += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
-        runs = run_in_turn(job, later)
+            jobs.append(job)
+            is_guessed = any(x.role is not Role.CARRIED for x in plan.places.values())
+            if has_branches or plan.strays or is_guessed:
+                jobs += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
+        runs = run_in_turn(job, jobs[1:])
         if plan is not None and len(runs) > 1:
             pairs = zip(plan.with_role(Role.CACHE), runs[0].caches, runs[1].caches, strict=True)
             if plan.distrust([place for place, a, b in pairs if a != b]):
                 raise RecordAgain
-        if with_first:
-            self._compare(job, runs[0], "on the example", at_example=True)
-        self._compare_later(later, runs, _is_finite(runs[0]))
-        return runs[0]
+        return jobs, runs
 
     def check(self, job: Job, examples: Sequence[Job], *, has_branches: bool) -> None:
         """Raises a Contradiction, or the model's own error."""
-        run = self.check_calls(job, has_branches=has_branches)
+        jobs, runs = self.calls(job, has_branches=has_branches)
+        run = runs[0]
+        self._compare(job, run, "on the example", at_example=True)
         is_finite = _is_finite(run)
-        run.result = run.state = []
+        if len(runs) == 1:
+            run.result = run.state = []
         self._first_valid(probes_for(job), job, run, is_finite)
         for probe in FOR_BRANCHES if has_branches else ():
             self._first_valid([probe], job, run, is_finite)
+        self.compare_later(jobs, runs)
         for number, each in enumerate(examples):
             where = f"on examples[{number}]"
             with environment.quiet():
