@@ -288,7 +288,8 @@ def judge(seed):
         for g, w in zip(got, want, strict=True):
             assert_close(g, w, 1e-5, f"inputs {k}")
     if verdict == "right" and None not in expected:
-        _compare_in_turn(model, proto, inputs, may_fail=warned)
+        with warnings.catch_warnings(record=True):
+            _compare_in_turn(model, proto, inputs, may_fail=warned)
     return verdict
 
 

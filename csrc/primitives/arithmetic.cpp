@@ -63,6 +63,12 @@ Exprs foldDivide(const Node& n) {
       n, [](double a, double b) { return a / b; }, [](int64_t a, int64_t b) { return a / b; });
 }
 
+/// ONNX Runtime turns (1 / x) * y into y / x, also for integers.
+Names divideInOnnx(const Node& n, OnnxEmitter& out) {
+  if (isFloating(n[1].dtype()) || !isAll(n[0], 1)) return {scalingNode(out, "Div", n)};
+  return {out.node("Div", {-n[0], out.node("Neg", {n[1]})})};
+}
+
 Exprs foldRemainder(const Node& n) {
   if (divisorCanTrap(n)) return {};
   if (onSizes(n) && !mayWrap(n[0])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
@@ -205,7 +211,7 @@ const Primitive prim::divide = {
     .gradient = [](const Node& n, size_t i,
                    Expr g) { return i == 0 ? g / n[1] : -g * (n.result() / n[1]); },
     .legalise = widenIntegers,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {scalingNode(out, "Div", n)}; },
+    .onnx = divideInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           if (isFloating(n[0].dtype())) return out.call("aten::div.Tensor", {n[0], n[1]});

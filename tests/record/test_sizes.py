@@ -309,3 +309,11 @@ def test_a_size_of_one_under_squeeze_is_guarded():
     sizes = [(torch.randn(n, 3),) for n in (3, 1)]
     check_guarded(lambda x: x.sum(1, True).squeeze(), sizes, {0: {0: "n"}}, "n != 1")
     check_guarded(lambda x: x.sum(1, True).squeeze(), sizes[::-1], {0: {0: "n"}}, "n == 1")
+
+
+def test_one_divided_by_a_whole_number():
+    """ONNX Runtime's optimiser would take (1 // n) * y for y // n."""
+    rows = [(torch.randn(n, 3),) for n in (3, 1, 5)]
+    check_values(lambda x: x.roll(1, 0) + 1 // len(x) * x.numel(), rows, {0: {0: "n"}})
+    pair = torch.tensor([1, 2, -1]), torch.tensor([7, 8, 9])
+    check_values(lambda a, b: torch.div(1, a, rounding_mode="trunc") * b, [pair])

@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.autograd import grad
 
@@ -169,6 +170,24 @@ def lazy_buffer(self, x):
     return x - self.centre
 
 
+def read_late(self, x):
+    self.calls += 1
+    y = x * self.held if self.calls > 5 and self.held is not None else x
+    self.held = zeros(3) + 2
+    return y
+
+
+def only_the_first_differs(self, x):
+    y = -x if self.held is None else x
+    self.held = x
+    return y
+
+
+def numpy_scalar(self, x):
+    self.held += np.float64(0.1) * len(x)
+    return x * float(self.held)
+
+
 def zeros(*sizes):
     return torch.zeros(*sizes, dtype=torch.float64)
 
@@ -188,6 +207,9 @@ STREAMS = {
     last_numbers: list,
     window: list,
     ring: lambda: collections.deque(maxlen=3),
+    read_late: lambda: None,
+    only_the_first_differs: lambda: None,
+    numpy_scalar: lambda: np.float64(0),
     slots: lambda: [zeros(3) for _ in range(3)],
     swaps: lambda: (zeros(3), zeros(3) + 1),
     resets: lambda: None,
@@ -247,6 +269,12 @@ def caches(self, x):
     return x * self.held[: len(x)]
 
 
+def adds_up(self, x):
+    self.held["run"] += 1
+    self.calls = self.calls + x.sum()
+    return x
+
+
 def overwrites(self, x):
     self.held = x * 2
     return self.held.sin()
@@ -260,7 +288,13 @@ def leaves_grads(self, x):
 @pytest.mark.parametrize("state", ["auto", "io"])
 @pytest.mark.parametrize(
     ("function", "held"),
-    [(logs, list), (caches, type(None)), (overwrites, type(None)), (leaves_grads, list)],
+    [
+        (logs, list),
+        (caches, type(None)),
+        (overwrites, type(None)),
+        (adds_up, collections.Counter),
+        (leaves_grads, list),
+    ],
 )
 def test_what_no_later_call_depends_on_is_no_state(function, held, state):
     with onnx_grad_ext.options(state=state), warnings.catch_warnings():
@@ -287,7 +321,7 @@ def test_one_line_says_how_to_feed_the_state_back(route):
 
 def in_a_set(self, x):
     self.held.add(len(self.held))
-    return x * len(self.held)
+    return x * (len(self.held) > 5)
 
 
 def in_text(self, x):
@@ -317,7 +351,7 @@ def test_state_that_no_tensor_holds_is_refused_with_a_way_out(function, held):
     model = stream(function, held=held())
     with pytest.raises(ExportError, match=r"(?s)cannot carry.*held.*state='drop'") as error:
         export(model, chunks()[0], ROWS)
-    assert "test_streams.py" in str(error.value) or function is in_an_iterator
+    assert "test_streams.py" in str(error.value) or function in (in_an_iterator, in_a_set)
     with onnx_grad_ext.options(state="drop"):
         assert not state_of(check(model, chunks(4, 2), ROWS))
 
@@ -353,3 +387,17 @@ def test_verify_makes_successive_calls_and_leaves_the_model():
     with pytest.raises(AssertionError, match="MISMATCH"):
         onnx_grad_ext.verify(model, files["drop"], *chunks(), successive=True)
     assert model.held is None
+
+
+def test_the_key_value_cache_of_a_language_model():
+    def decode(self, tokens):
+        with torch.no_grad():
+            result = self.lm(tokens, past_key_values=self.past, use_cache=True)
+        self.past = result.past_key_values
+        return result.logits
+
+    sizes = {"vocab_size": 20, "n_embd": 8, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model = Fn(decode, lm=transformers.GPT2LMHeadModel(config).double(), past=None)
+    with onnx_grad_ext.options(state="io"):
+        check_calls(model, [(torch.randint(20, (1, n)),) for n in (4, 1, 1, 3)], {0: {1: "t"}})

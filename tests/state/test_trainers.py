@@ -209,6 +209,26 @@ def test_every_call_restarts_from_saved_state():
     check_calls(trainer(step, saved=saved), batches(4), BATCH)
 
 
+def test_weights_that_are_unfrozen_later():
+    def at_once(self, loss):
+        descend(self, loss)
+        self.net.requires_grad_()
+
+    def at_the_sixth(self, loss):
+        descend(self, loss)
+        self.calls += 1
+        if self.calls == 6:
+            self.net.requires_grad_()
+
+    first, second = trainer(at_once), trainer(at_the_sixth)
+    for model in (first, second):
+        model.net[0].requires_grad_(False)
+    with pytest.raises(ExportError, match="cannot carry"):
+        check_calls(first, batches(), BATCH)
+    with pytest.warns(UserWarning, match="run time"), pytest.raises(Exception, match="ONNXRuntime"):
+        check_calls(second, batches(), BATCH)
+
+
 def test_two_optimizers_take_turns():
     def step(self, loss):
         self.zero_grad()

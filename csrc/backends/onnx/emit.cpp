@@ -266,8 +266,11 @@ class Emitter final : public OnnxEmitter {
 
   std::string quotient(Expr a, Expr b) {
     // Division by a size that may be 0 must stay in the branch that guards it.
-    std::string truncated =
-        b.integer() ? hoisted("Div", {name(a), name(b)}) : node("Div", {name(a), name(b)});
+    // ONNX Runtime would turn (1 / b) * y into y / b.
+    const auto negated = [&](Expr x) { return hoisted("Neg", {name(x)}); };
+    std::string truncated = b.integer()        ? hoisted("Div", {name(a), name(b)})
+                            : a.integer() == 1 ? node("Div", {name(-1), negated(b)})
+                                               : node("Div", {name(a), name(b)});
     if (provablyAtLeast(a, 0) && provablyAtLeast(b, 0)) return truncated;
     const std::string rest = hoisted("Sub", {name(a), hoisted("Mul", {truncated, name(b)})});
     const std::string tooHigh =

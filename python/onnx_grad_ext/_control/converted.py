@@ -71,11 +71,13 @@ def callee(function: Any) -> Any:
     if kind is MethodType and type(function.__func__) is CACHED:
         return functools.partial(_uncached, function.__func__, function.__self__)
     owner = function.__self__ if kind is BuiltinFunctionType else None
-    if isinstance(owner, str) and function.__name__ == "join":
+    # Not isinstance, which would call a `__getattribute__` that may be what is running.
+    is_text = issubclass(type(owner), str)
+    if is_text and function.__name__ == "join":
         return functools.partial(_join, owner)
-    if isinstance(owner, str) and function.__name__ in ("format", "format_map", "replace"):
+    if is_text and function.__name__ in ("format", "format_map", "replace"):
         return functools.partial(text.derive, getattr(str, function.__name__), owner)
-    if isinstance(owner, tables.KINDS) and function.__name__ in tables.METHODS:
+    if issubclass(type(owner), tables.KINDS) and function.__name__ in tables.METHODS:
         return functools.partial(tables.look_up, owner, function)
     return function
 
@@ -91,7 +93,7 @@ def iterated(items: Any) -> Any:
 def table(container: Any) -> Any:
     if runs.has_run(container):
         return runs.Rows(container)
-    is_table = isinstance(container, tables.KINDS) or type(container) in (list, tuple)
+    is_table = issubclass(type(container), tables.KINDS) or type(container) in (list, tuple)
     return tables.Table(container) if is_table and _C.listening() else container
 
 

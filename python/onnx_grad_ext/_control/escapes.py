@@ -53,8 +53,10 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
     if not _C.listening() or is_fixed(tensor):
         return truth
     present = session.current()
+    settled = present.settled
     if is_only_a_check():
         present.checks += 1
+        present.branches_vary |= _C.varies(tensor) if present.settled > settled else 0
         return bool(decisions.decide_check(tensor, truth))
     if ask_for_conversion("bool") or questions.may_help():
         return truth

@@ -19,7 +19,7 @@ from .._record import environment, origin
 from .._record.heap import is_uninitialised
 from .._record.session import RecordAgain
 from .._staging.sites import Sites, log
-from .._state.places import ADVICE, Role
+from .._state.places import refusal
 from .._state.plan import Plan
 from .._witness.comparison import Contradiction, Witness
 from .._witness.plain import Job, run_plainly
@@ -75,7 +75,8 @@ def _examples(job: Job, kwargs: Mapping[str, Any]) -> list[Job]:
 def _convert_type_tests(lessons: Lessons, error: Exception) -> bool:
     """`type(size)` tells the size nothing, so it is only looked for when something has failed."""
     codes = lessons.codes | {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-    asking = {code for code in codes if "type" in code.co_names} - lessons.conversions.done
+    asking = {code for code in codes if "type" in code.co_names and not origin.is_ours(code)}
+    asking -= lessons.conversions.done
     lessons.conversions.ask(asking)
     return bool(asking)
 
@@ -118,19 +119,17 @@ def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> N
     has_branches = any(x[3] not in ("loop", "each") for x in lessons.sites.staged)
     if examples is not None or lessons.told:
         witness.check(job, examples or (), has_branches=has_branches)
-    elif job.plan is not None and job.plan.with_role(Role.CACHE):
+    elif job.plan is not None and job.plan.guesses:
         witness.compare_later(*witness.calls(job, has_branches=has_branches))
     recording.checked = witness.passed
 
 
 def _not_carried(found: Contradiction, plan: Plan, guards: Sequence[Guard]) -> _C.ExportError:
-    strays = f" It changes {', '.join(sorted(plan.strays))}, which no tensor holds."
+    strays = f". It changes {', '.join(plan.strays)} in a way that no tensor holds"
     kinds = sorted({type(x.owner).__name__ for x in plan.places.values() if x.owner})
     line = guards[0].location if guards and not found.line else found.line
-    return _C.ExportError(
-        f"cannot carry the state of {' and '.join(kinds) or 'this model'} from call to call: "
-        f"{found}.{strays if plan.strays else ''}\n" + (f"  {line}\n" if line else "") + ADVICE
-    )
+    whose = f"of {' and '.join(kinds) or 'this model'}"
+    return refusal(whose, f"{found}{strays if plan.strays else ''}", line)
 
 
 def _be_plainer(lessons: Lessons) -> bool:
@@ -150,7 +149,7 @@ def _has_another_way(job: Job, lessons: Lessons, failure: Exception) -> bool:
     if isinstance(failure, _C.ExportError | MemoryError):
         return _be_plainer(lessons)
     plan = job.plan
-    if plan is not None and plan.distrust(plan.with_role(Role.CACHE)):
+    if plan is not None and plan.distrust(plan.guesses):
         return True
     if _convert_type_tests(lessons, failure) or _be_plainer(lessons):
         return True

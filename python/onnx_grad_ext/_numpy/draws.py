@@ -197,7 +197,7 @@ class Draws:
         if self._follows and any(function is maker for maker in _MAKERS):
             return functools.partial(self._make, function)
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
-        if not isinstance(generator, generators.OUTSIDE):
+        if not issubclass(type(generator), generators.OUTSIDE):
             return None
         is_free = self._follows and id(generator) in self.free and not self.has_moved(generator)
         draws = is_free and function.__name__ not in _STATE_METHODS

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 import types
 from collections import deque
@@ -240,6 +241,8 @@ class Heap:
         if hooks is None and tensor.requires_grad:
             self._later(_drop_hooks, tensor)
             self._watch(tensor, lambda: len(_compat.backward_hooks(tensor) or ()))
+        if isinstance(tensor, torch.nn.Parameter):
+            self._watch(tensor, lambda: tensor.requires_grad)
         if tensor.is_leaf:
             self._slots.append((_grad_slot(tensor), tensor.grad))
             self._memories.append((tensor, _compat.version_and_memory(tensor)[1]))
@@ -285,6 +288,8 @@ class Heap:
                 self._later(value.__setstate__, position or 0)
         elif isinstance(value, types.GeneratorType):
             self._watch(value, lambda: _progress_of(value))  # It cannot be put back.
+        elif type(value) is itertools.count:
+            self._watch(value, lambda: repr(value))  # Nor can this.
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):

@@ -79,6 +79,10 @@ class Session:
     facts: dict[int, bool] = dataclasses.field(default_factory=dict)
     #: How many checks have been left out.
     checks: int = 0
+    #: How many conditions have been left out since a plain value beside them settles the branch.
+    settled: int = 0
+    #: What the conditions of the staged branches vary with, as `_C.varies` says it.
+    branches_vary: int = 0
     has_runs: bool = False
     converts_all: bool = False
     #: For each frame by its id, where it has been seen last; for each place, the returns to it.

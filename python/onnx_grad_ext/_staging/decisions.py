@@ -68,6 +68,7 @@ def decide(tensor: torch.Tensor, truth: bool, site: Site | None = None, past: An
     innermost = present.active[-1]
     if innermost.site != site or not isinstance(innermost, Path):
         sites.fail(innermost.site)
+    present.branches_vary |= _C.varies(tensor)
     return innermost.decide(condition, truth)
 
 

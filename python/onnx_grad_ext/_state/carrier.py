@@ -49,12 +49,15 @@ class Carrier:
         known.staged.update([sites.ROOT] if len(phases) > 1 else [])
 
     def _phase(self) -> Phase:
-        phases = self._plan.phases.all
-        first, end = 0, len(phases)
-        while end - first > 1:
-            middle = (first + end) // 2
-            is_early = decisions.decide(self._inputs[PHASE] < middle, first == 0, sites.ROOT)
-            first, end = (first, middle) if is_early else (middle, end)
+        phases, present = self._plan.phases.all, session.current()
+        first, end, varying = 0, len(phases), present.branches_vary
+        try:
+            while end - first > 1:
+                middle = (first + end) // 2
+                is_early = decisions.decide(self._inputs[PHASE] < middle, first == 0, sites.ROOT)
+                first, end = (first, middle) if is_early else (middle, end)
+        finally:
+            present.branches_vary = varying  # These are not the model's own.
         return phases[first]
 
     @property
@@ -141,6 +144,11 @@ class Carrier:
         if plan.add(found):
             plan.add(self._postponed)
             present.record_again()
+        # The witness may never take a side that reads a cache.
+        on_data = present.branches_vary & (_C.WITH_DATA | _C.AT_RANDOM)
+        caches = plan.with_role(Role.CACHE) if on_data else []
+        if plan.distrust([each for each in caches if each.can_be_carried]):
+            present.record_again()
         phase = plan.phases.read(self._carried)
         if plan.phases.index_of(phase) is None:
             plan.phases.learn(self._carried, phase)
@@ -191,4 +199,6 @@ class Carrier:
         is_wanted = plan.always or any(_C.live_state(whole, [False] * len(variables)))
         live = _C.live_state(whole, [x.is_weight for x in variables]) if is_wanted else []
         plan.live = [i for i, is_live in enumerate(live) if is_live]
+        if not session.current().branches_vary and plan.leave_idle_places():
+            raise session.RecordAgain
         return whole if len(plan.live) == len(variables) else program(plan.live)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -59,10 +60,15 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         for scaler in heap.instances_of(torch.amp.GradScaler)
         for name, value in _compat.first_values_of(scaler).items()
     }
-    for slot, is_cache in zip(slots, caches, strict=True):
+    for table in heap.instances_of(dict):
+        maker = table.default_factory if type(table) is collections.defaultdict else None
+        if type(table) is collections.Counter or maker in (int, float):
+            first |= {x.key: (maker or int)() for x in slots if x.key[0] == id(table)}
+    for slot, is_cache, leaves in zip(slots, caches, found, strict=True):
         role = Role.CACHE if is_cache and has_cache else Role.NEW
         place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
         place.outline = layouts.outline_of(slot.get())
+        place.can_be_carried = all(heap.has(x) or layouts.is_plain(x) for x in leaves)
         yield place
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._numpy.array import TracedArray
+from .._numpy.array import TracedArray, TracedScalar
 from .._record import numbers
 from .._record.heap import MISSING, is_frameworks
 from .._staging.absent import is_absent
@@ -67,6 +67,8 @@ def as_number(value: Any) -> Any:
     """None for what is no number."""
     if type(value) in numbers.DTYPES or numbers.is_number(value):
         return value
+    if type(value) is TracedScalar:
+        return numbers.item(value.read())
     return value.item() if issubclass(type(value), np.floating | np.integer | np.bool_) else None
 
 
@@ -85,6 +87,11 @@ def as_tensor(value: Any) -> tuple[Tensor, str] | None:
 def is_immutable(value: Any) -> bool:
     is_plain = type(value) in _BY_VALUE or value is None or value is MISSING
     return is_plain or issubclass(type(value), enum.Enum | type | types.ModuleType)
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether a layout can hold it."""
+    return is_immutable(leaf) or as_number(leaf) is not None or as_tensor(leaf) is not None
 
 
 def entries_of(value: Any) -> dict[Any, Any] | None:
@@ -124,6 +131,13 @@ def outline_of(value: Any, depth: int = 0) -> Any:
     if entries is None:
         return Same(value)
     return type(value), [(Same(key), outline_of(x, depth + 1)) for key, x in entries.items()]
+
+
+def leaves_in(layout: Layout) -> Iterator[Leaf]:
+    if isinstance(layout, Leaf):
+        yield layout
+    for part in layout.parts if isinstance(layout, Container) else ():
+        yield from leaves_in(part)
 
 
 def built(layout: Layout, value_of: Callable[[Leaf], Any]) -> Any:

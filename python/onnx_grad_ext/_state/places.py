@@ -10,10 +10,14 @@ from .. import _C
 from .._record.heap import MISSING, Slot
 from .._staging.sites import Site
 
-ADVICE = (
-    "Keep what changes in tensors or numbers, or export a single call under "
-    "onnx_grad_ext.options(state='drop')."
-)
+
+def refusal(what: str, problem: str, line: str = "") -> _C.ExportError:
+    return _C.ExportError(
+        f"cannot carry the state {what} from call to call: {problem}.\n"
+        + (f"  {line}\n" if line else "")
+        + "Keep what changes in tensors or numbers, or export a single call under "
+        "onnx_grad_ext.options(state='drop')."
+    )
 
 
 class Role(enum.Enum):
@@ -24,6 +28,8 @@ class Role(enum.Enum):
     #: No call seems to read what the one before has left in it. It gets a stand-in, to find out.
     HIDDEN = enum.auto()
     CARRIED = enum.auto()
+    #: It is read, but seems to matter to no output, and is left alone. The witness checks that.
+    IDLE = enum.auto()
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,6 +41,7 @@ class Place:
     first: Any = MISSING
     #: Of the value that it was first seen to get.
     outline: Any = None
+    can_be_carried: bool = True
     #: The optimizer that keeps it.
     owner: Any = None
     #: The first line that has been seen to read it.
@@ -54,9 +61,5 @@ class Place:
 
     def refuse(self, problem: str) -> NoReturn:
         whose = f" of {type(self.owner).__name__}" if self.owner else ""
-        line = f"  {self.line}\n" if self.line else ""
-        self.refusal = _C.ExportError(
-            f"cannot carry the state '{self.name}'{whose} from call to call: {problem}.\n"
-            f"{line}{ADVICE}"
-        )
+        self.refusal = refusal(f"'{self.name}'{whose}", problem, self.line)
         raise self.refusal

@@ -26,7 +26,7 @@ from .changes import Changes
 from .names import Names
 from .optimizers import Optimizers
 from .phases import Phases
-from .places import Place, Role
+from .places import Place, Role, refusal
 from .weights import Weights
 
 PHASE = "phase"
@@ -68,15 +68,15 @@ class Plan:
         self.first_sizes: dict[int, torch.Size] = {}
         self.grads: list[Grads] = []
         self._with_grad: set[int] = set()
-        #: The names of what changes and cannot be carried.
-        self.strays: set[str] = set()
+        #: What changes and cannot be carried, by its name.
+        self.strays: dict[str, Any] = {}
         #: In the file's order. A key is a leaf, the id of a written tensor, (id, "grad"), a Grads
         #: for its flag, or PHASE.
         self.variables: dict[Any, Variable] = {}
         #: The positions of those that the file keeps.
         self.live: list[int] = []
         self._names: Names | None = None
-        self._read, self._is_thorough = 0, False
+        self._read, self._is_thorough, self._has_left_idle = 0, False, False
 
     def with_role(self, role: Role) -> list[Place]:
         return [each for each in self.places.values() if each.role is role]
@@ -103,10 +103,10 @@ class Plan:
     def add(self, changes: Changes) -> bool:
         """Whether the model must be recorded again."""
         for x in changes.strays:
+            name = self.names().of_slot(x) if type(x) is Slot else self.names().of(x)
             if hasattr(type(x), "__next__"):
-                where = Place(self.names().of(x), Slot((0, 0), list, id))
-                where.refuse("it is an iterator, and each call takes other items of it")
-            self.strays.add(self.names().of_slot(x) if type(x) is Slot else self.names().of(x))
+                raise refusal(f"'{name}'", "it is an iterator, and each call takes other items")
+            self.strays[name] = x
         for place in changes.places:
             self.places[place.slot.key] = place
             is_wanted = self._is_thorough or (self.always and place.name in self._weights.before)
@@ -122,6 +122,28 @@ class Plan:
         for place in caches:
             place.role = Role.NEW
         return bool(caches)
+
+    @property
+    def guesses(self) -> list[Place]:
+        """The places that are left alone."""
+        return self.with_role(Role.CACHE) + self.with_role(Role.IDLE)
+
+    def leave_idle_places(self) -> bool:
+        """For a call with no branch. Whether its second phase may be for a mere log of totals."""
+        if len(self.phases.all) != 2 or self._has_left_idle:
+            return False
+        first, second = (phase.layouts for phase in self.phases.all)
+        carried = zip(self.with_role(Role.CARRIED), first, second, strict=True)
+        differing = {place: (a, b) for place, a, b in carried if a != b}
+        keys = list(self.variables)
+        live = [keys[i] for i in self.live]
+        used = (x for pair in differing.values() for each in pair for x in layouts.leaves_in(each))
+        if any(leaf in live for leaf in used):
+            return False
+        for place in differing:
+            place.role = Role.IDLE
+        self._has_left_idle, self.phases.all = True, []
+        return True
 
     def be_thorough(self) -> bool:
         """After a failure, gives up the shortcuts, if any were taken."""

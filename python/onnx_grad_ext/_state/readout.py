@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
 from . import layouts
 from .phases import Phase
-from .places import Role
+from .places import Role, refusal
 from .plan import PHASE, Plan
 
 
@@ -43,16 +44,29 @@ def after_plain_call(plan: Plan) -> list[Tensor] | None:
     return None if values is None else [x.clone() for x in values]
 
 
-def cache_contents(plan: Plan) -> list[list[Any]]:
-    """For each place that seems to be a cache, what can be compared of it."""
+def _content(leaf: Any) -> Any:
+    if (found := layouts.as_tensor(leaf)) is not None:
+        x = found[0].detach().cpu().contiguous()
+        return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
+    return repr(leaf) if layouts.is_immutable(leaf) else None
 
-    def content(leaf: Any) -> Any:
-        if (found := layouts.as_tensor(leaf)) is not None:
-            x = found[0].detach().cpu().contiguous()
-            return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
-        return repr(leaf) if layouts.is_immutable(leaf) else None
 
-    return [
-        list(map(content, layouts.leaves_of(each.value(), plan.is_new)))
+def left_alone(plan: Plan) -> dict[Any, Any]:
+    """What can be compared of each cache, by its place, and of each set and array, by its name."""
+    found: dict[Any, Any] = {
+        each: list(map(_content, layouts.leaves_of(each.value(), plan.is_new)))
         for each in plan.with_role(Role.CACHE)
-    ]
+    }
+    for name, stray in plan.strays.items():
+        if isinstance(stray, set | np.ndarray):
+            found[name] = len(stray) if isinstance(stray, set) else stray.tobytes()
+    return found
+
+
+def check_settled(plan: Plan, first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    """What is not carried must be the same after two like calls. False if a cache is none."""
+    moving = [key for key in first if first[key] != second[key]]
+    for name in (key for key in moving if isinstance(key, str)):
+        kind = type(plan.strays[name]).__name__
+        raise refusal(f"'{name}'", f"each call changes it, and no tensor can stand for this {kind}")
+    return not plan.distrust(moving)

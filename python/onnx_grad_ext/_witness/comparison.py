@@ -13,6 +13,7 @@ from .. import _C
 from .._compat import pytree
 from .._record import environment
 from .._record.session import RecordAgain
+from .._state import readout
 from .._state.places import Role
 from .plain import Job, Run, TooLong, run_in_turn, run_plainly
 from .probes import FOR_BRANCHES, Probe, probes_for
@@ -177,8 +178,7 @@ class Witness:
                 jobs += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
         runs = run_in_turn(job, jobs[1:])
         if plan is not None and len(runs) > 1:
-            pairs = zip(plan.with_role(Role.CACHE), runs[0].caches, runs[1].caches, strict=True)
-            if plan.distrust([place for place, a, b in pairs if a != b]):
+            if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
                 raise RecordAgain
         return jobs, runs
 

@@ -63,7 +63,7 @@ class Run:
     result: Any
     #: The plan's variables afterwards, or None if it has no layout for what the call has left.
     state: list[torch.Tensor] | None
-    caches: list[list[Any]]
+    left_alone: dict[Any, Any]
     draws: _C.Draws
     calls: int
     seconds: float
@@ -111,7 +111,7 @@ def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Ru
         draws, calls = observer.draws(), observer.call_count()
     seconds, plan = time.monotonic() - start, job.plan
     state = readout.after_plain_call(plan) if plan and plan.live else []
-    caches = readout.cache_contents(plan) if plan else []
+    caches = readout.left_alone(plan) if plan else {}
     return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds)
 
 
