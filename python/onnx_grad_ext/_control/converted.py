@@ -70,7 +70,7 @@ def callee(function: Any) -> Any:
         return functools.partial(_uncached, function)
     if kind is MethodType and type(function.__func__) is CACHED:
         return functools.partial(_uncached, function.__func__, function.__self__)
-    owner = function.__self__ if kind is BuiltinFunctionType else None
+    owner: Any = function.__self__ if kind is BuiltinFunctionType else None
     # Not isinstance, which would call a `__getattribute__` that may be what is running.
     is_text = issubclass(type(owner), str)
     if is_text and function.__name__ == "join":

@@ -182,7 +182,7 @@ class Heap:
 
     def parts_of(self, value: Any) -> tuple[list[Any], list[tuple[Slot, Any]]]:
         """What an object referred to, and the slots that it has, each with its value then."""
-        parts, slots = self._parts.get(id(value), ([], slice(0)))
+        parts, slots = self._parts.get(id(value)) or ([], slice(0, 0))
         return parts, [each for each in self._slots[slots] if each[0].tensor is None]
 
     def entries_of(self, table: dict[Any, Any]) -> dict[Any, Any]:

@@ -41,7 +41,7 @@ def _one_tensor_at_a_time(patches: Patches) -> None:
             # An optimizer passes over a weight that has no gradient, and not over one with zeros.
             for site in session.current().uneven:
                 sites.fail(site)
-            own = [
+            own: list[dict[str, Any]] = [
                 {k: x[k] for k in ("foreach", "fused") if k in x} for x in optimizer.param_groups
             ]
             chosen.setdefault(id(optimizer), own)

@@ -89,11 +89,15 @@ def _reversed(sequence: Any) -> Any:
     return Steps(steps.count, lambda i: steps.item(steps.count - 1 - i))
 
 
+def _count(start: Any = 0, step: Any = 1) -> Steps:
+    return Steps(None, lambda i: start + i * step)
+
+
 _LAZY: dict[int, Function] = {
     id(range): _range,
     id(enumerate): _enumerate,
     id(zip): _zip,
-    id(itertools.count): lambda start=0, step=1: Steps(None, lambda i: start + i * step),
+    id(itertools.count): _count,
     id(reversed): _reversed,
 }
 

@@ -108,7 +108,7 @@ class Carrier:
 
     def _regroup_grads(self) -> bool:
         """Whether the call has shown that some do not exist at the same calls, or not at all."""
-        groups = []
+        groups: list[Grads] = []
         for group in self._plan.grads:
             parts: dict[Any, Grads] = {}
             for x in group.tensors:

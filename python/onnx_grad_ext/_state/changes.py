@@ -35,8 +35,8 @@ class Changes:
 def _holds_data(leaf: Any) -> bool:
     if is_absent(leaf):
         return True
-    tensor = leaf if issubclass(type(leaf), Tensor) else getattr(leaf, "__dict__", {}).get("tensor")
-    tensor = leaf.inexact if numbers.is_number(leaf) else tensor
+    held = leaf if issubclass(type(leaf), Tensor) else getattr(leaf, "__dict__", {}).get("tensor")
+    tensor: Any = leaf.inexact if numbers.is_number(leaf) else held
     return issubclass(type(tensor), Tensor) and bool(
         _C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM)
     )
@@ -55,7 +55,7 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         for is_cache, leaves in zip(caches, found, strict=True)
         for leaf in leaves
     )
-    first = {
+    first: dict[Any, Any] = {
         (id(vars(scaler)), name): value
         for scaler in heap.instances_of(torch.amp.GradScaler)
         for name, value in _compat.first_values_of(scaler).items()

@@ -90,7 +90,7 @@ class Optimizers:
     def changed(weights: Weights, heap: Heap) -> Iterator[Place]:
         for optimizer, parameter, _, prefix in weights.optimised():
             table = heap.entries_of(vars(optimizer))["state"]
-            before = heap.entries_of(heap.entries_of(table).get(parameter))
+            before = heap.entries_of(heap.entries_of(table).get(parameter, {}))
             for key, value in load(optimizer.state.get(parameter, {})).items():
                 if value is not before.get(key, MISSING):
                     slot = _slot(optimizer, parameter, key)
