@@ -111,16 +111,21 @@ def session(proto, threads=1):
     return ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
+def as_in_file(x):
+    x = x.detach().cpu()
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()).numpy()
+
+
 def run(runtime, args):
     """The model's own outputs, without the state's."""
-    given = {f"in{i}": x.detach().cpu().numpy().copy() for i, x in enumerate(tensors(args))}
+    given = {f"in{i}": as_in_file(x).copy() for i, x in enumerate(tensors(args))}
     own = [y.name for y in runtime.get_outputs() if not y.name.endswith(".next")]
     return runtime.run(own, {each.name: given[each.name] for each in runtime.get_inputs()})
 
 
 def assert_close(got, want, tolerance=1e-4, label=""):
     """Same dtype, sizes, NaNs and infinities, and errors small against the largest magnitude."""
-    want = want.detach().cpu().numpy() if isinstance(want, torch.Tensor) else want
+    want = as_in_file(want) if isinstance(want, torch.Tensor) else want
     assert (got.dtype, got.shape) == (want.dtype, want.shape), label
     if want.dtype.kind != "f":
         np.testing.assert_array_equal(got, want, err_msg=label)
@@ -174,7 +179,7 @@ def with_derivatives(function, order):
 
     def run_all(*args):
         args = pytree.tree_map_only(
-            torch.Tensor, lambda x: leaf(x) if x.is_floating_point() else x, args
+            torch.Tensor, lambda x: leaf(x) if x.is_floating_point() or x.is_complex() else x, args
         )
         free = [x for x in tensors(args) if x.requires_grad]
         level = tensors(function(*args))
@@ -194,6 +199,8 @@ def with_derivatives(function, order):
 
 
 def _weights(y, offset):
+    if y.is_complex():
+        return torch.complex(_weights(y.real, offset), _weights(y.imag, offset + 1).flip(-1))
     steps = torch.arange(y.numel(), dtype=y.dtype, device=y.device).reshape(y.shape)
     return (steps % 7 - 2.5 + offset) / 4 + y.nan_to_num(0, 0, 0).clamp(-30, 30).sigmoid()
 
@@ -238,7 +245,7 @@ def in_turn(proto, calls):
     """The model's own outputs for each call, with the state fed back."""
     runtime, names, state = session(proto), state_of(proto), {}
     for args in calls:
-        given = {f"in{i}": x.detach().numpy() for i, x in enumerate(tensors(args))}
+        given = {f"in{i}": as_in_file(x) for i, x in enumerate(tensors(args))}
         feeds = {each.name: given[each.name] for each in runtime.get_inputs()}
         results = runtime.run(None, feeds | state)
         own = len(results) - len(names)

@@ -33,6 +33,8 @@ c10::IValue toValue(const Dealt& dealt, const Tensors& inputs) {
 void flattenResult(const c10::IValue& value, Tensors& tensors) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) tensors.push_back(value.toTensor().detach());
+  } else if (value.isComplexDouble()) {
+    tensors.push_back(at::scalar_tensor(value.toScalar(), at::kComplexDouble));
   } else if (value.isDouble()) {
     tensors.push_back(at::scalar_tensor(value.toDouble(), at::kDouble));
   } else if (value.isInt() || value.isBool()) {
@@ -104,7 +106,7 @@ Tensors runFunction(torch::jit::Function& function, const torch::jit::Module* mo
   const auto call = [&](const c10::IValue& self, const NeedsGrad& needsGrad) {
     Tensors copies;
     for (const at::Tensor& x : inputs) {
-      const bool needed = x.is_floating_point() && needsGrad(copies.size());
+      const bool needed = (x.is_floating_point() || x.is_complex()) && needsGrad(copies.size());
       copies.push_back(privateCopy(x.cpu(), needed || x.requires_grad()));
     }
     std::vector<c10::IValue> stack;

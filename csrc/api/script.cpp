@@ -11,6 +11,7 @@
 #include "ir/inputs.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/self_check.h"
+#include "primitives/complex.h"
 #include "primitives/nodes.h"
 
 namespace oge {
@@ -95,6 +96,7 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
 }
 
 bool isUnchanged(Expr output, Expr input) {
+  if (output.is(prim::from_pairs)) output = output.node()[0];
   while (output.is(prim::check)) output = output.node()[0];
   return output == input;
 }

@@ -22,7 +22,8 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
   --no-check                Do not run the module on made-up inputs to compare the results.
   --help, --version
 
-DTYPE is float32, float64, float16, bfloat16, int64, int32, int16, int8, uint8 or bool.
+DTYPE is float32, float64, float16, bfloat16, complex64, complex128, int64, int32, int16, int8,
+uint8 or bool.
 )";
 
 namespace {
@@ -50,12 +51,21 @@ int64_t parseCount(const std::string& text, const std::string& context) {
 }
 
 c10::ScalarType parseDType(const std::string& text, const std::string& context) {
-  const std::map<std::string, c10::ScalarType> known = {
-      {"float32", c10::kFloat}, {"float", c10::kFloat},  {"float64", c10::kDouble},
-      {"double", c10::kDouble}, {"float16", c10::kHalf}, {"bfloat16", c10::kBFloat16},
-      {"int64", c10::kLong},    {"long", c10::kLong},    {"int32", c10::kInt},
-      {"int16", c10::kShort},   {"int8", c10::kChar},    {"uint8", c10::kByte},
-      {"bool", c10::kBool}};
+  const std::map<std::string, c10::ScalarType> known = {{"float32", c10::kFloat},
+                                                        {"float", c10::kFloat},
+                                                        {"float64", c10::kDouble},
+                                                        {"double", c10::kDouble},
+                                                        {"float16", c10::kHalf},
+                                                        {"bfloat16", c10::kBFloat16},
+                                                        {"int64", c10::kLong},
+                                                        {"long", c10::kLong},
+                                                        {"int32", c10::kInt},
+                                                        {"int16", c10::kShort},
+                                                        {"int8", c10::kChar},
+                                                        {"uint8", c10::kByte},
+                                                        {"bool", c10::kBool},
+                                                        {"complex64", c10::kComplexFloat},
+                                                        {"complex128", c10::kComplexDouble}};
   const auto found = known.find(text);
   if (found == known.end()) throw UsageError(context + ": '" + text + "' is not a known dtype");
   return found->second;

@@ -67,6 +67,7 @@ api::Inputs makeUpInputs(const std::vector<InputArgument>& arguments, int64_t in
   api::Inputs inputs;
   for (const InputArgument& input : arguments) {
     at::Tensor values = at::rand(input.sizes) * 0.9 + 0.05;
+    if (at::isComplexType(input.dtype)) values = at::complex(values, at::rand(input.sizes));
     if (input.dtype == at::kBool) values = values > 0.25;
     if (at::isIntegralType(input.dtype, /*includeBool=*/false)) values.fill_(integer);
     inputs.push_back({input.name, values.to(input.dtype), input.dynamicAxes});

@@ -133,7 +133,7 @@ struct Builder::State {
       Value& value = values.emplace_back();
       value.node = &node;
       value.index = node.outputs.size();
-      value.active = active && isFloating(type.dtype);
+      value.active = active && isInexact(type.dtype);
       value.varies = varies;
       value.levels = levels;
       value.type = std::move(type);
@@ -179,6 +179,13 @@ Exprs Builder::add(Node node) {
   for (Expr& x : node.inputs) {
     expect(static_cast<bool>(x), "an operand is not None");
     expect(visible(x), "a value is used only within the block that computes it");
+  }
+  const auto hasParts = [](Expr x) { return isComplex(x.dtype()); };
+  if (!node.op->takesComplex && std::ranges::any_of(node.inputs, hasParts)) {
+    if (node.op->ofComplex == nullptr) refuseComplex();
+    Exprs outputs = node.op->ofComplex(node);
+    for (Expr& x : outputs) x = x.asWeak(false);
+    return outputs;
   }
   if (node.op->fold != nullptr) {
     Exprs folded = node.op->fold(node);

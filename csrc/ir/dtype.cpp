@@ -17,10 +17,10 @@ struct Facts {
 };
 
 template <class T>
-constexpr Facts factsFor(const char* name, int64_t code) {
+constexpr Facts factsFor(const char* name, int64_t code, size_t parts = 1) {
   using Limits = std::numeric_limits<T>;
   return {name,
-          sizeof(T),
+          parts * sizeof(T),
           code,
           static_cast<double>(Limits::epsilon()),
           static_cast<double>(Limits::min()),
@@ -28,7 +28,7 @@ constexpr Facts factsFor(const char* name, int64_t code) {
 }
 
 // In the order of DType.
-constexpr std::array<Facts, 10> kFacts = {
+constexpr std::array<Facts, 12> kFacts = {
     factsFor<bool>("bool", 11),
     factsFor<uint8_t>("uint8", 0),
     factsFor<int8_t>("int8", 1),
@@ -39,6 +39,8 @@ constexpr std::array<Facts, 10> kFacts = {
     Facts{"bfloat16", 2, 15, 0x1p-7, 0x1p-126, 0x1.fep127},
     factsFor<float>("float32", 6),
     factsFor<double>("float64", 7),
+    factsFor<float>("complex64", 9, 2),
+    factsFor<double>("complex128", 10, 2),
 };
 
 const Facts& facts(DType dtype) { return kFacts.at(static_cast<size_t>(dtype)); }
@@ -52,7 +54,13 @@ double tinyOf(DType dtype) { return facts(dtype).tiny; }
 double largestOf(DType dtype) { return facts(dtype).largest; }
 int64_t scalarTypeCode(DType dtype) { return facts(dtype).code; }
 
+DType partOf(DType dtype) {
+  if (!isComplex(dtype)) return dtype;
+  return dtype == DType::ComplexFloat ? DType::Float : DType::Double;
+}
+
 DType promote(DType a, DType b) {
+  if (isComplex(a) || isComplex(b)) return complexOf(promote(partOf(a), partOf(b)));
   const DType low = std::min(a, b);
   const DType high = std::max(a, b);
   if (low == DType::UInt8 && high == DType::Int8) return DType::Int16;

@@ -16,12 +16,24 @@ enum class DType : uint8_t {
   Half,
   BFloat16,
   Float,
-  Double
+  Double,
+  ComplexFloat,
+  ComplexDouble
 };
 
-inline bool isFloating(DType dtype) { return dtype >= DType::Half; }
-inline bool isInteger(DType dtype) { return dtype != DType::Bool && !isFloating(dtype); }
+inline bool isComplex(DType dtype) { return dtype >= DType::ComplexFloat; }
+/// Floating or complex: the dtypes that have gradients.
+inline bool isInexact(DType dtype) { return dtype >= DType::Half; }
+inline bool isFloating(DType dtype) { return isInexact(dtype) && !isComplex(dtype); }
+inline bool isInteger(DType dtype) { return dtype != DType::Bool && !isInexact(dtype); }
 inline bool isReducedFloat(DType dtype) { return dtype == DType::Half || dtype == DType::BFloat16; }
+
+/// The dtype of a complex number's parts. A real dtype stays.
+DType partOf(DType dtype);
+/// The smallest complex dtype that holds this one.
+inline DType complexOf(DType dtype) {
+  return partOf(dtype) == DType::Double ? DType::ComplexDouble : DType::ComplexFloat;
+}
 
 size_t byteSize(DType dtype);
 /// PyTorch's name, such as "float32".
@@ -34,7 +46,7 @@ double epsilonOf(DType dtype);
 double tinyOf(DType dtype);
 double largestOf(DType dtype);
 
-/// Conversions from and to the number of a c10::ScalarType. Complex and quantised types have none.
+/// Conversions from and to the number of a c10::ScalarType. Quantised types have none.
 std::optional<DType> fromScalarTypeCode(int64_t code);
 int64_t scalarTypeCode(DType dtype);
 

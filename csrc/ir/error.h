@@ -33,6 +33,9 @@ class Refusal : public onnx_grad_ext::ExportError {
 /// `advice` is a sentence; without one, the user is told to move the call out of the model.
 [[noreturn]] void refuse(const std::string& problem, const std::string& advice = "");
 
+[[noreturn]] inline void refuseComplex() {
+  refuse("it is not supported for complex numbers", "Compute it from `.real` and `.imag`.");
+}
 /// Refuses unless a condition holds that only a faulty rule or an invalid program can break.
 void expect(bool holds, const char* what);
 

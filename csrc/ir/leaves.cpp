@@ -64,6 +64,18 @@ std::shared_ptr<const Bytes> pack(const std::vector<uint64_t>& words, DType dtyp
   return bytes;
 }
 
+Expr emitLeaf(const Primitive& op, DType dtype, Attributes attributes,
+              std::shared_ptr<const Bytes> bytes) {
+  attributes["dtype"] = code(partOf(dtype));
+  if (isComplex(dtype)) {
+    attributes["pairs"] = int64_t{1};
+    for (auto& [name, value] : attributes) {
+      if (name.ends_with("sizes")) std::get<Ints>(value).push_back(2);
+    }
+  }
+  return emit(op, {}, std::move(attributes), std::move(bytes));
+}
+
 struct Deferred : Payload {
   explicit Deferred(const Refusal& error) : refusal(std::make_exception_ptr(error)) {}
   std::exception_ptr refusal;
@@ -101,17 +113,20 @@ const Primitive input{.name = "input", .varies = kWithData, .infer = [](const No
 const Primitive weight{.name = "weight", .varies = kWithWeights, .infer = inferFixed};
 const Primitive constant{.name = "constant", .infer = inferFixed};
 const Primitive parameter{.name = "parameter", .unique = true, .varies = kWithData};
-const Primitive poison{.name = "poison",
-                       .unique = true,
-                       .varies = kWithData,
-                       .infer = inferPoison,
-                       .pullback = pullBackPoison};
+const Primitive poison{
+    .name = "poison",
+    .unique = true,
+    .varies = kWithData,
+    .infer = inferPoison,
+    .pullback = pullBackPoison,
+    .takesComplex = true,
+};
 
 }  // namespace prim
 
 Expr input(const std::string& name, DType dtype, const std::vector<Axis>& axes,
            std::shared_ptr<const Bytes> initial) {
-  Attributes attributes{{"name", name}, {"dtype", code(dtype)}};
+  Attributes attributes{{"name", name}};
   Ints sizes;
   for (const Axis& axis : axes) {
     if (!axis.name.empty()) attributes["axis" + std::to_string(sizes.size())] = axis.name;
@@ -122,7 +137,7 @@ Expr input(const std::string& name, DType dtype, const std::vector<Axis>& axes,
     std::ranges::transform(axes, sizes.begin(), &Axis::size);
     attributes["first_sizes"] = sizes;
   }
-  const Expr x = emit(prim::input, {}, std::move(attributes), std::move(initial));
+  const Expr x = emitLeaf(prim::input, dtype, std::move(attributes), std::move(initial));
 
   Shape& shape = x.value()->type.shape;
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -137,8 +152,7 @@ Expr input(const std::string& name, DType dtype, const std::vector<Axis>& axes,
 
 Expr weight(const std::string& name, DType dtype, const Ints& sizes,
             std::shared_ptr<const Bytes> bytes) {
-  return emit(prim::weight, {}, {{"name", name}, {"dtype", code(dtype)}, {"sizes", sizes}},
-              std::move(bytes));
+  return emitLeaf(prim::weight, dtype, {{"name", name}, {"sizes", sizes}}, std::move(bytes));
 }
 
 Expr scalar(double value, DType dtype) {
@@ -151,6 +165,7 @@ Expr scalar(double value, DType dtype) {
 }
 
 Expr integerScalar(int64_t value, DType dtype) {
+  if (isComplex(dtype)) refuseComplex();
   if (isFloating(dtype)) return scalar(static_cast<double>(value), dtype);
   if (dtype == DType::Bool) value = value != 0 ? 1 : 0;
   if (dtype == DType::UInt8) value = static_cast<uint8_t>(value);
@@ -162,7 +177,7 @@ Expr integerScalar(int64_t value, DType dtype) {
 }
 
 Expr constant(DType dtype, const Ints& sizes, std::shared_ptr<const Bytes> bytes) {
-  return emit(prim::constant, {}, {{"dtype", code(dtype)}, {"sizes", sizes}}, std::move(bytes));
+  return emitLeaf(prim::constant, dtype, {{"sizes", sizes}}, std::move(bytes));
 }
 
 // Vectors keep their elements as an attribute rather than as Bytes, so that equal ones are shared.

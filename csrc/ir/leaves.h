@@ -24,6 +24,9 @@ extern const Primitive parameter;
 extern const Primitive poison;
 }  // namespace prim
 
+/// A leaf that is asked for in a complex dtype is real, with a last axis of 2. It is marked so.
+inline bool holdsPairs(Expr leaf) { return leaf.node().has("pairs"); }
+
 /// One axis of an input. With a name it is dynamic, and `size` is only an example.
 struct Axis {
   int64_t size = 0;

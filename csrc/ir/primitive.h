@@ -61,6 +61,14 @@ struct Primitive {
   std::vector<std::string> (*onnx)(const Node&, OnnxEmitter&) = nullptr;
   std::vector<AtenValue> (*aten)(const Node&, AtenEmitter&) = nullptr;
 
+  /// It can stand in the graph with complex values. splitComplex applies it to each of their parts.
+  bool takesComplex = false;
+  /// Otherwise: the outputs for complex operands, from their parts. With neither, those are
+  /// refused.
+  Exprs (*ofComplex)(const Node&) = nullptr;
+  /// It exists for its gradient and its batch rule. splitComplex replaces it by its expansion.
+  bool composite = false;
+
   bool differentiable() const { return gradient != nullptr || pullback != nullptr; }
 };
 

@@ -154,7 +154,12 @@ std::optional<int64_t> deriveExample(const Node& node) {
 }  // namespace
 
 namespace prim {
-const Primitive size_of{.name = "size_of", .infer = inferSize, .fold = foldSizeOf};
+const Primitive size_of{
+    .name = "size_of",
+    .infer = inferSize,
+    .fold = foldSizeOf,
+    .takesComplex = true,
+};
 const Primitive polynomial{.name = "polynomial", .infer = inferSize, .fold = foldPolynomial};
 const Primitive size_quotient{.name = "size_quotient", .infer = inferSize, .fold = foldQuotient};
 const Primitive size_relu{.name = "size_relu", .infer = inferSize, .fold = foldRelu};

@@ -44,7 +44,7 @@ Expr lerp(Expr start, Expr end, Expr weight) {
   const Expr value = where(abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span);
   return withGradient(value, {start, end, cast(weight, value.dtype())},
                       [](const Exprs& in, Expr, Expr g) {
-                        return Exprs{g * (1 - in[2]), g * in[2], g * (in[1] - in[0])};
+                        return Exprs{g * conj(1 - in[2]), g * conj(in[2]), g * conj(in[1] - in[0])};
                       });
 }
 
@@ -180,10 +180,7 @@ void addSignsAndRounding(OpTable& ops) {
   ops.add("frac", unary([](Expr x) { return x - trunc(x); }));
   ops.add("nextafter", nextAfter);
 
-  // What the operators of complex numbers do to real ones.
-  ops.add({"positive", "real", "conj", "conj_physical", "resolve_conj", "resolve_neg"},
-          [](const Call& c) { return c.at(0); });
-  ops.add("isreal", [](const Call& c) { return full(c.at(0).shape(), true, DType::Bool); });
+  ops.add("positive", [](const Call& c) { return c.at(0); });
   ops.add("angle", realFunction([](Expr x) {
             return where(isNan(x), stopGradient(x), cast(x < 0, x.dtype()) * pi);
           }));

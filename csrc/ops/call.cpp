@@ -53,8 +53,8 @@ double Call::number(const char* key) const {
 DType Call::dtype(const char* key, DType ifNone) const {
   if (!has(key)) return ifNone;
   if (const auto dtype = fromScalarTypeCode(integer(key))) return *dtype;
-  refuse("complex, quantised, 8-bit float and wide unsigned dtypes are not supported",
-         "Use a real dtype; hold the two parts of a complex tensor in two real ones.");
+  refuse("complex32, quantised, 8-bit float and wide unsigned dtypes are not supported",
+         "Use float32, complex64 or int64.");
 }
 
 Expr Call::assuming(Expr x, Expr holds, const std::string& reason) const {

@@ -81,8 +81,8 @@ Expr ignoringNan(Expr extreme, Expr a, Expr b) {
   return where(takesFirst, a, where(isNan(a), b, extreme));
 }
 
-Expr replaceNonFinite(const Call& c) {
-  const Expr x = c.at(0);
+Expr replaceNonFinite(const Call& c, Expr x) {
+  if (isComplex(x.dtype())) return onParts(x, [&](Expr part) { return replaceNonFinite(c, part); });
   if (!isFloating(x.dtype())) return x;
   const auto given = [&](const char* key, double ifNone) {
     return cast(c.has(key) ? c[key] : Expr(ifNone), x.dtype());
@@ -163,7 +163,7 @@ void addChoices(OpTable& ops) {
           [](const Call& c) { return asTensor(clampAsTorch(c.at(0), c["min"], c["max"])); });
   ops.add("clamp_min", binary([](Expr x, Expr low) { return clampAsTorch(x, low, {}); }));
   ops.add("clamp_max", binary([](Expr x, Expr high) { return clampAsTorch(x, {}, high); }));
-  ops.add("nan_to_num", replaceNonFinite);
+  ops.add("nan_to_num", [](const Call& c) { return replaceNonFinite(c, c.at(0)); });
 }
 
 }  // namespace

@@ -91,7 +91,7 @@ void addDiagonals(OpTable& ops) {
           [](const Call& c) { return diagonalMatrices(flatten(c["self"]), c["offset"]); });
   ops.add("trace", [](const Call& c) {
     const Expr x = diagonal(c["self"], 0, 0, 1);
-    return sum(isFloating(x.dtype()) ? x : cast(x, DType::Int64), {0});
+    return sum(isInexact(x.dtype()) ? x : cast(x, DType::Int64), {0});
   });
   ops.add("fill_diagonal", fillDiagonal);
 }

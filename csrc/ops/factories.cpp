@@ -11,11 +11,6 @@ namespace {
 
 DType floatUnlessGiven(const Call& c) { return c.dtype("dtype", Builder::current().defaultFloat); }
 
-/// The dtype of a tensor that is made from this Python number.
-DType dtypeForNumber(Expr number) {
-  return isFloating(number.dtype()) ? Builder::current().defaultFloat : number.dtype();
-}
-
 Expr fill(const Shape& shape, Expr value, DType dtype) {
   return expand(cast(withRank(value, 0), dtype), shape);
 }
@@ -24,7 +19,8 @@ Expr fill(const Shape& shape, Expr value, DType dtype) {
 void addFilled(OpTable& ops, const std::string& name, std::optional<int64_t> fixed) {
   const auto value = [fixed](const Call& c) { return fixed ? Expr(*fixed) : c["fill_value"]; };
   ops.add(name, [=](const Call& c) {
-    const DType dtype = fixed ? floatUnlessGiven(c) : c.dtype("dtype", dtypeForNumber(value(c)));
+    const DType dtype =
+        fixed ? floatUnlessGiven(c) : c.dtype("dtype", defaultTypeOf(value(c).dtype()));
     return fill(asSizes(c.list("size")), value(c), dtype);
   });
   ops.add("new_" + name, [=](const Call& c) {
@@ -112,8 +108,8 @@ void addWindows(OpTable& ops) {
 }
 
 void addConversions(OpTable& ops) {
-  ops.add({"clone", "contiguous", "alias", "lift", "lift_fresh", "_conj", "cpu", "cuda",
-           "pin_memory", "_pin_memory", "_lazy_clone", "to_dense"},
+  ops.add({"clone", "contiguous", "alias", "lift", "lift_fresh", "cpu", "cuda", "pin_memory",
+           "_pin_memory", "_lazy_clone", "to_dense"},
           [](const Call& c) { return c.at(0); });
   ops.add({"to", "_to_copy", "type_as"}, [](const Call& c) {
     const Expr model = c.has("other") ? c["other"] : c["self"];
@@ -154,8 +150,9 @@ void addFactories(OpTable& ops) {
     return progression(c["start"], step, count, floatUnlessGiven(c));
   });
   ops.add("linspace", [](const Call& c) {
-    const DType dtype = floatUnlessGiven(c);
-    const DType wide = isFloating(dtype) ? promote(dtype, DType::Float) : DType::Double;
+    const DType dtype =
+        c.dtype("dtype", defaultTypeOf(promote(resultType({c["start"], c["end"]}), DType::Float)));
+    const DType wide = isInexact(dtype) ? promote(dtype, DType::Float) : DType::Double;
     return cast(linspace(c, dtype, wide), dtype);
   });
   ops.add("logspace", [](const Call& c) {

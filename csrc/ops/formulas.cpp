@@ -49,13 +49,14 @@ Expr gradientOfNorm(Expr x, double order, Expr norm, Expr g) {
 
 Expr asTensor(Expr x) {
   if (!x.weak()) return x;
-  return cast(x, isFloating(x.dtype()) ? Builder::current().defaultFloat : x.dtype());
+  return cast(x, defaultTypeOf(x.dtype()));
 }
 
 DType floatingType(const Exprs& operands) {
   const DType dtype = resultType(operands);
   const bool weak = std::ranges::all_of(operands, [](Expr x) { return !x || x.weak(); });
-  return isFloating(dtype) && !weak ? dtype : Builder::current().defaultFloat;
+  if (!isInexact(dtype)) return Builder::current().defaultFloat;
+  return weak ? defaultTypeOf(dtype) : dtype;
 }
 
 Rule realFunction(std::function<Expr(Expr, const Call&)> function) {
@@ -79,7 +80,7 @@ Rule realFunctionOfTwo(std::function<Expr(Expr, Expr)> function) {
 
 Expr withSlope(Expr y, Expr x, std::function<Expr(Expr, Expr)> slope) {
   return withGradient(y, {x}, [slope = std::move(slope)](const Exprs& in, Expr result, Expr g) {
-    return Exprs{g * slope(in[0], result)};
+    return Exprs{g * conj(slope(in[0], result))};
   });
 }
 
@@ -102,7 +103,7 @@ Expr signBit(Expr x) { return isFloating(x.dtype()) ? (x < 0) | (1 / x < 0) : x 
 
 Expr scaled(Expr x, Expr factor) {
   if (!factor || factor.number() == 1) return x;
-  return x * (isFloating(x.dtype()) ? factor.asWeak() : cast(factor, x.dtype()));
+  return x * (isInexact(x.dtype()) ? factor.asWeak() : cast(factor, x.dtype()));
 }
 
 Expr rsqrt(Expr x) {
@@ -161,16 +162,48 @@ Expr logSumExp(Expr x, const Ints& axes, bool keep) {
 }
 
 Expr vectorNorm(Expr x, double order, const Ints& axes, bool keep) {
+  if (isComplex(x.dtype()) && order != 2) x = abs(x);
   if (order == 0) return sum(cast(ne(x, 0), x.dtype()), axes, keep);
   if (order == 1 || countOver(x, axes).integer() == 0) return sum(abs(x), axes, keep);
   if (std::isinf(order)) return order > 0 ? amax(abs(x), axes, keep) : amin(abs(x), axes, keep);
   const Expr wide = widened(x);
-  const Expr value = order == 2 ? sqrt(sum(square(wide), axes, true))
+  const Expr value = order == 2 ? sqrt(sum(squaredMagnitude(wide), axes, true))
                                 : pow(sum(pow(abs(wide), order), axes, true), 1 / order);
   const Expr norm = withGradient(value, {wide}, [order](const Exprs& in, Expr result, Expr g) {
     return Exprs{gradientOfNorm(in[0], order, result, g)};
   });
-  return cast(dropAxes(norm, axes, keep), x.dtype());
+  return cast(dropAxes(norm, axes, keep), partOf(x.dtype()));
+}
+
+Expr scan(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr)) {
+  constexpr int64_t kMostSteps = 40;
+  const Expr size = x.size(axis);
+  Ints reaches;
+  for (int64_t step = 0; step < kMostSteps; ++step) reaches.push_back(int64_t{1} << step);
+  if (const auto fixed = size.integer()) {
+    for (size_t step = 0; reaches.at(step) < *fixed; ++step) {
+      x = combine(pad(trimmed(x, axis, 0, reaches[step]), axis, reaches[step], 0, identity), x);
+    }
+    return x;
+  }
+  const Expr steps = sum(integerVector(reaches) < size, Ints(1, 0));
+  return iterate(steps, {x}, [&](Expr step, const Exprs& carried) {
+    const Expr reach = gather(integerVector(reaches), 0, step);
+    const Expr earlier = slice(pad(carried[0], axis, size, 0, identity), axis, size - reach, size);
+    return Exprs{combine(earlier, carried[0])};
+  })[0];
+}
+
+Expr runningProduct(Expr x, int64_t axis) {
+  return cast(scan(widened(x), axis, 1, [](Expr a, Expr b) { return a * b; }), x.dtype());
+}
+
+Expr productOver(Expr x, const Ints& axes, bool keep) {
+  if (!isComplex(x.dtype()) || x.rank() == 0) return prod(x, axes, keep);
+  for (const int64_t axis : axes) {
+    x = slice(runningProduct(pad(x, axis, 1, 0, 1), axis), axis, x.size(axis), 1);
+  }
+  return dropAxes(x, axes, keep);
 }
 
 Exprs iterate(Expr count, const Exprs& initial,

@@ -30,7 +30,8 @@ Rule realFunctionOfTwo(std::function<Expr(Expr, Expr)> function);
 
 // Gradients.
 
-/// `y`, an elementwise function of x, with this derivative. `slope` must capture no Expr.
+/// `y`, an elementwise function of x (if complex, a holomorphic one), with this derivative. `slope`
+/// must capture no Expr.
 Expr withSlope(Expr y, Expr x, std::function<Expr(Expr x, Expr y)> slope);
 /// torch.clamp, with the running release's gradient at the bounds. Either may be undefined.
 Expr clampAsTorch(Expr x, Expr low, Expr high);
@@ -45,6 +46,11 @@ Expr signBit(Expr x);
 /// x * factor, in the dtype of x.
 Expr scaled(Expr x, Expr factor);
 Expr rsqrt(Expr x);
+Expr tan(Expr x);
+Expr atan2(Expr y, Expr x);
+Expr sinh(Expr x);
+Expr cosh(Expr x);
+Expr asinh(Expr x);
 Expr logAddExp(Expr a, Expr b);
 /// x log(y), but 0 where x is.
 Expr xLogY(Expr x, Expr y);
@@ -65,6 +71,13 @@ Expr trimmed(Expr x, int64_t axis, int64_t front, int64_t back);
 Expr logSumExp(Expr x, const Ints& axes, bool keep);
 /// torch.linalg.vector_norm, with its gradient at zeros and ties.
 Expr vectorNorm(Expr x, double order, const Ints& axes, bool keep);
+
+/// The running reduction by an associative function, in log2(size) steps that double the reach.
+/// Nothing is divided, so the gradients of a product are exact at zeros.
+Expr scan(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr));
+Expr runningProduct(Expr x, int64_t axis);
+/// prod, for complex numbers too.
+Expr productOver(Expr x, const Ints& axes, bool keep = false);
 
 /// Applies `body` `count` times to values whose shapes do not change. A few steps are unrolled.
 Exprs iterate(Expr count, const Exprs& initial,

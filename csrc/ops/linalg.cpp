@@ -51,18 +51,24 @@ Expr determinant(Expr a) {
   if (const auto size = a.size(-1).integer(); size && *size >= 1 && *size <= 3) {
     return smallDeterminant(a, *size);
   }
-  return withGradient(prod(signedPivots(a), {-1}), {a}, [](const Exprs& in, Expr y, Expr g) {
+  return withGradient(productOver(signedPivots(a), {-1}), {a}, [](const Exprs& in, Expr y, Expr g) {
     const Expr regular = where(asMatrices(eq(y, 0)), eyeLike(in[0]), in[0]);
-    const Expr scale = where(eq(in[0].size(-1), 1), g, g * y);
-    return Exprs{asMatrices(scale) * transpose(inverse(regular))};
+    const Expr scale = where(eq(in[0].size(-1), 1), g, g * conj(y));
+    return Exprs{asMatrices(scale) * adjoint(inverse(regular))};
   });
 }
 
 Exprs signAndLogDeterminant(Expr a) {
   const Expr pivots = signedPivots(a);
-  return {prod(sign(pivots), {-1}),
+  Expr direction = productOver(sign(pivots), {-1});
+  if (isComplex(a.dtype())) {
+    direction = withGradient(direction, {a}, [](const Exprs& in, Expr y, Expr g) {
+      return Exprs{asMatrices(timesI(imag(conj(y) * g))) * adjoint(inverse(in[0]))};
+    });
+  }
+  return {direction,
           withGradient(sum(log(abs(pivots)), {-1}), {a}, [](const Exprs& in, Expr, Expr g) {
-            return Exprs{asMatrices(g) * transpose(inverse(in[0]))};
+            return Exprs{asMatrices(g) * adjoint(inverse(in[0]))};
           })};
 }
 
@@ -89,12 +95,15 @@ Expr solveFromSide(const Call& c) {
 
 Expr choleskyFactor(const Call& c) {
   const Expr a = c["self"];
-  return c.flag("upper") ? transpose(cholesky(transpose(a))) : cholesky(a);
+  if (!c.flag("upper")) return cholesky(a);
+  // PyTorch takes the gradient to be Hermitian, and so does not turn it back.
+  return adjoint(
+      cholesky(withGradient(adjoint(a), {a}, [](const Exprs&, Expr, Expr g) { return Exprs{g}; })));
 }
 
 Expr solveWithCholesky(Expr factor, Expr b, bool upper) {
-  const Expr l = upper ? transpose(factor) : factor;
-  return solveTriangular(transpose(l), solveTriangular(l, b, Triangle::Lower), Triangle::Upper);
+  const Expr l = upper ? adjoint(factor) : factor;
+  return solveTriangular(adjoint(l), solveTriangular(l, b, Triangle::Lower), Triangle::Upper);
 }
 
 Expr inverseFromCholesky(const Call& c) {
@@ -103,7 +112,7 @@ Expr inverseFromCholesky(const Call& c) {
   // PyTorch's gradient reads both triangles of the factor.
   return withGradient(solveWithCholesky(factor, eyeLike(factor), upper), {factor},
                       [upper](const Exprs& in, Expr y, Expr g) {
-                        const Expr both = -matmul(y, matmul(g + transpose(g), y));
+                        const Expr both = -matmul(y, matmul(g + adjoint(g), y));
                         return Exprs{upper ? matmul(in[0], both) : matmul(both, in[0])};
                       });
 }
@@ -135,6 +144,7 @@ Expr solveWithFactors(const Call& c) {
   const bool left = c.flag("left");
   // x a = b is a^T x^T = b^T.
   Expr x = left ? c["B"] : transpose(c["B"]);
+  if (c.flag("adjoint")) x = conj(x);
   if (left != c.flag("adjoint")) {
     x = solveWithLu(packed, order, x);
   } else {
@@ -142,6 +152,7 @@ Expr solveWithFactors(const Call& c) {
     x = solveTriangular(transpose(packed), x, Triangle::Upper, true);
     x = matmul(permutation(order, x.dtype()), x);
   }
+  if (c.flag("adjoint")) x = conj(x);
   return left ? x : transpose(x);
 }
 
@@ -171,8 +182,11 @@ Expr matrixPower(const Call& c) {
 /// x^0, x^1, ... along a new last axis.
 Expr powers(const Call& c) {
   const Expr given = c["x"].rank() == 0 ? unsqueeze(c["x"], 0) : c["x"];
-  const Expr x = isFloating(given.dtype()) ? given : cast(given, DType::Int64);
+  const Expr x = isInexact(given.dtype()) ? given : cast(given, DType::Int64);
   const Expr count = c.has("N") ? c["N"] : x.size(-1);
+  if (isComplex(x.dtype())) {
+    return runningProduct(where(eq(iota(count), 0), 1, unsqueeze(x, -1)), -1);
+  }
   return pow(unsqueeze(x, -1), cast(iota(count), x.dtype()));
 }
 
@@ -235,7 +249,7 @@ void addFactorisations(OpTable& ops) {
   ops.add({"linalg_cholesky", "cholesky"}, choleskyFactor);
   ops.add("linalg_cholesky_ex", [](const Call& c) {
     const Expr factor = choleskyFactor(c);
-    return Exprs{factor, firstFailure(~(diagonalOf(factor) > 0))};
+    return Exprs{factor, firstFailure(~(real(diagonalOf(factor)) > 0))};
   });
   ops.add({"linalg_lu_factor_ex", "_lu_with_info"}, packedLu);
   ops.add("linalg_lu_factor", [](const Call& c) {
@@ -260,7 +274,7 @@ void addFactorisations(OpTable& ops) {
   ops.add("ormqr", [](const Call& c) {
     const Reflectors q{c["self"], c["input2"]};
     if (c.flag("left")) return applyReflectors(q, c["input3"], c.flag("transpose"));
-    return transpose(applyReflectors(q, transpose(c["input3"]), !c.flag("transpose")));
+    return adjoint(applyReflectors(q, adjoint(c["input3"]), !c.flag("transpose")));
   });
 }
 
@@ -270,6 +284,8 @@ void addMatrixFunctions(OpTable& ops) {
           [](const Call& c) { return signAndLogDeterminant(c.at(0)); });
   ops.add("logdet", [](const Call& c) {
     const Exprs parts = signAndLogDeterminant(c["self"]);
+    if (isComplex(parts[0].dtype()))
+      return complex(parts[1], atan2(imag(parts[0]), real(parts[0])));
     return where(parts[0] < 0, kNan, parts[1]);
   });
   ops.add({"linalg_matrix_power", "matrix_power"}, matrixPower);
@@ -285,12 +301,6 @@ void addLinearAlgebra(OpTable& ops) {
   addSolvers(ops);
   addFactorisations(ops);
   addMatrixFunctions(ops);
-  ops.refuseAll(
-      {"linalg_eig", "linalg_eigvals", "linalg_eigh", "linalg_eigvalsh", "linalg_matrix_sqrth"},
-      "ONNX has no eigenvalue operator");
-  ops.refuseAll({"svd", "linalg_svd", "linalg_svdvals", "linalg_pinv", "pinverse", "linalg_lstsq",
-                 "linalg_matrix_rank", "linalg_polar", "nuclear_norm"},
-                "it needs singular values, for which ONNX has no operator");
 }
 
 }  // namespace oge

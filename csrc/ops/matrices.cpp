@@ -35,6 +35,9 @@ Expr swapping(Expr count, Expr k, Expr other) {
   return where(eq(positions, k), other, where(eq(positions, other), k, positions));
 }
 
+/// What LAPACK chooses a pivot by.
+Expr pivotSize(Expr x) { return abs(real(x)) + abs(imag(x)); }
+
 Expr substitute(Expr a, Expr b, bool lower, bool unit) {
   const Expr size = a.size(-1), rows = rowNumbers(a);
   return iterate(size, {broadcastOver(b, batchOf(a))}, [&](Expr step, const Exprs& carried) {
@@ -45,8 +48,8 @@ Expr substitute(Expr a, Expr b, bool lower, bool unit) {
   })[0];
 }
 
-/// (I - scale v v^T) b, for a column v.
-Expr reflect(Expr v, Expr scale, Expr b) { return b - (scale * v) * matmul(transpose(v), b); }
+/// (I - scale v v^H) b, for a column v.
+Expr reflect(Expr v, Expr scale, Expr b) { return b - (scale * v) * matmul(adjoint(v), b); }
 
 }  // namespace
 
@@ -60,6 +63,12 @@ Expr lowerPart(Expr a, int64_t offset) {
 
 Expr upperPart(Expr a, int64_t offset) {
   return masked(a, columnNumbers(a) >= rowNumbers(a) + offset);
+}
+
+Expr withRealDiagonal(Expr a) {
+  return isComplex(a.dtype())
+             ? complex(real(a), masked(imag(a), ne(rowNumbers(a), columnNumbers(a))))
+             : a;
 }
 
 Expr diagonalOf(Expr a) {
@@ -78,7 +87,7 @@ LuFactors factorLu(Expr a) {
   const Exprs initial{a, zeros(followedBy(batchOf(a), {steps}), DType::Int64),
                       expand(iota(count), batchOf(a, 1))};
   const Exprs last = iterate(steps, initial, [&](Expr k, const Exprs& carried) {
-    const Expr pivot = argmax(where(rows >= k, abs(column(carried[0], k)), -1), -2);
+    const Expr pivot = argmax(where(rows >= k, pivotSize(column(carried[0], k)), -1), -2);
     const Expr swap = swapping(count, k, pivot), m = rowsInOrder(carried[0], swap);
     // Under a pivot of 0 there are only zeros, which stay.
     const Expr head = row(column(m, k), k), factors = column(m, k) / where(eq(head, 0), 1, head);
@@ -107,8 +116,8 @@ Expr solveTriangular(Expr a, Expr b, Triangle triangle, bool unit) {
   const Expr value = substitute(stopGradient(a), stopGradient(b), lower, unit);
   return withGradient(value, {a, b}, [=](const Exprs& in, Expr x, Expr g) {
     const Triangle opposite = lower ? Triangle::Upper : Triangle::Lower;
-    const Expr toB = solveTriangular(transpose(in[0]), g, opposite, unit);
-    const Expr toA = -matmul(toB, transpose(x));
+    const Expr toB = solveTriangular(adjoint(in[0]), g, opposite, unit);
+    const Expr toA = -matmul(toB, adjoint(x));
     return Exprs{lower ? lowerPart(toA, unit ? -1 : 0) : upperPart(toA, unit ? 1 : 0), toB};
   });
 }
@@ -117,30 +126,31 @@ Expr solve(Expr a, Expr b) {
   const LuFactors lu = factorLu(stopGradient(a));
   const Expr value = solveWithLu(lu.packed, lu.order, stopGradient(b));
   return withGradient(value, {a, b}, [](const Exprs& in, Expr x, Expr g) {
-    const Expr toB = solve(transpose(in[0]), g);
-    return Exprs{-matmul(toB, transpose(x)), toB};
+    const Expr toB = solve(adjoint(in[0]), g);
+    return Exprs{-matmul(toB, adjoint(x)), toB};
   });
 }
 
 Expr inverse(Expr a) {
   const Expr value = solve(stopGradient(a), identity(a.size(-1), a.size(-1), a.dtype()));
   return withGradient(value, {a}, [](const Exprs&, Expr y, Expr g) {
-    return Exprs{-matmul(transpose(y), matmul(g, transpose(y)))};
+    return Exprs{-matmul(adjoint(y), matmul(g, adjoint(y)))};
   });
 }
 
 Expr cholesky(Expr a) {
   const Expr columns = columnNumbers(a);
   const Expr packed = iterate(a.size(-1), {stopGradient(a)}, [&](Expr k, const Exprs& carried) {
-    const Expr m = carried[0], l = column(m, k) / sqrt(row(column(m, k), k));
-    return Exprs{where(columns > k, m - l * transpose(l), where(eq(columns, k), l, m))};
+    const Expr m = carried[0], l = column(m, k) / sqrt(real(row(column(m, k), k)));
+    return Exprs{where(columns > k, m - l * adjoint(l), where(eq(columns, k), l, m))};
   })[0];
   // The gradient is symmetric, as if both triangles had been read.
-  return withGradient(lowerPart(packed), {a}, [](const Exprs&, Expr l, Expr g) {
-    const Expr product = matmul(transpose(l), g);
-    const Expr middle = 0.5 * (lowerPart(product) + transpose(lowerPart(product, -1)));
-    const Expr half = solveTriangular(transpose(l), middle, Triangle::Upper);
-    return Exprs{solveTriangular(transpose(l), transpose(half), Triangle::Upper)};
+  return withGradient(withRealDiagonal(lowerPart(packed)), {a}, [](const Exprs&, Expr l, Expr g) {
+    const Expr product = matmul(adjoint(l), g);
+    const Expr middle = 0.5 * (lowerPart(product) + adjoint(lowerPart(product, -1)));
+    const Expr half = solveTriangular(adjoint(l), middle, Triangle::Upper);
+    const Expr flipped = solveTriangular(adjoint(l), adjoint(half), Triangle::Upper);
+    return Exprs{isComplex(l.dtype()) ? adjoint(flipped) : flipped};
   });
 }
 
@@ -150,12 +160,14 @@ Reflectors factorQr(Expr a) {
   const Exprs initial{a, zeros(followedBy(batchOf(a), {steps}), a.dtype())};
   const Exprs last = iterate(steps, initial, [&](Expr k, const Exprs& carried) {
     const Expr m = carried[0], head = row(column(m, k), k), tail = masked(column(m, k), rows > k);
-    const Expr rest = sum(square(tail), {-2}, true), length = sqrt(square(head) + rest);
-    const Expr image = where(head < 0, length, -length);
-    // A column with nothing below its head is not reflected.
-    const Expr needed = rest > 0, below = tail / where(needed, head - image, 1);
+    const Expr rest = sum(squaredMagnitude(tail), {-2}, true),
+               length = sqrt(squaredMagnitude(head) + rest);
+    const Expr image = where(real(head) < 0, length, -length);
+    // A column with nothing below a real head is not reflected.
+    const Expr needed = (rest > 0) | ne(imag(head), 0),
+               below = tail / where(needed, head - image, 1);
     const Expr scale = masked(1 - head / where(needed, image, 1), needed);
-    const Expr reflected = reflect(below + cast(eq(rows, k), a.dtype()), scale, m);
+    const Expr reflected = reflect(below + cast(eq(rows, k), a.dtype()), conj(scale), m);
     return Exprs{where(eq(columns, k) & (rows > k), below, where(columns >= k, reflected, m)),
                  where(eq(iota(steps), k), squeeze(scale, -1), carried[1])};
   });
@@ -167,7 +179,8 @@ Expr applyReflectors(const Reflectors& q, Expr b, bool transposed) {
   return iterate(count, {broadcastOver(b, batchOf(q.packed))}, [&](Expr step, const Exprs& x) {
     const Expr k = transposed ? step : count - 1 - step;
     const Expr v = where(rows > k, column(q.packed, k), cast(eq(rows, k), b.dtype()));
-    return Exprs{reflect(v, unsqueeze(column(q.scales, k), -1), x[0])};
+    const Expr scale = unsqueeze(column(q.scales, k), -1);
+    return Exprs{reflect(v, transposed ? conj(scale) : scale, x[0])};
   })[0];
 }
 
@@ -176,7 +189,7 @@ Expr exponential(Expr a) {
   const Expr plain = stopGradient(a), norm = amax(sum(abs(plain), {-2}, true), {-1}, true);
   const Expr halvings = masked(ceil(log(norm) / std::numbers::ln2), (norm > 1) & ~isInf(norm));
   const Expr small = plain * pow(2, -halvings), one = identity(a.size(-1), a.size(-1), a.dtype());
-  const int terms = a.dtype() == DType::Double ? 18 : 11;
+  const int terms = partOf(a.dtype()) == DType::Double ? 18 : 11;
   Expr series = one + small / terms;
   for (int k = terms - 1; k > 0; --k) series = one + matmul(small, series) / k;
   const Expr most = cast(amax(pad(flatten(halvings), 0, 0, 1), {-1}), DType::Int64);
@@ -185,7 +198,7 @@ Expr exponential(Expr a) {
   })[0];
   // The derivative in a direction is a corner of the exponential of [[a, direction], [0, a]].
   return withGradient(value, {a}, [](const Exprs& in, Expr, Expr g) {
-    const Expr t = transpose(in[0]), size = t.size(-1);
+    const Expr t = adjoint(in[0]), size = t.size(-1);
     // It is linear in g, which is scaled down so as not to add halvings.
     const Expr scale = 1 + sum(abs(stopGradient(g)), {-2, -1}, true);
     const Expr blocks = concat({concat({t, g / scale}, -1), pad(t, -1, size, 0)}, -2);

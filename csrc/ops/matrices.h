@@ -11,6 +11,7 @@ Expr identity(Expr rows, Expr columns, DType dtype);
 /// Without what lies above, or below, the diagonal that is `offset` to the right of the main one.
 Expr lowerPart(Expr a, int64_t offset = 0);
 Expr upperPart(Expr a, int64_t offset = 0);
+Expr withRealDiagonal(Expr a);
 Expr diagonalOf(Expr a);
 /// Row order[i] of a becomes row i. The batches broadcast.
 Expr rowsInOrder(Expr a, Expr order);
@@ -44,7 +45,7 @@ struct Reflectors {
 };
 /// With LAPACK's signs.
 Reflectors factorQr(Expr a);
-/// Q b or, if `transposed`, Q^T b.
+/// Q b or, if `transposed`, Q^H b.
 Expr applyReflectors(const Reflectors& q, Expr b, bool transposed);
 
 Expr exponential(Expr a);

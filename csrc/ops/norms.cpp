@@ -1,6 +1,7 @@
 // Norms and distances.
 #include <cmath>
 
+#include "ops/decompositions.h"
 #include "ops/families.h"
 #include "ops/formulas.h"
 #include "ops/matrices.h"
@@ -9,6 +10,7 @@ namespace oge {
 namespace {
 
 using namespace formulas;
+using matrices::singularValues;
 
 /// Beyond this many points, torch.cdist computes Euclidean distances by a matrix product.
 constexpr int64_t kMostPointsWithoutProduct = 25;
@@ -24,8 +26,13 @@ Expr normOver(const Call& c, double order) {
 Expr matrixNorm(Expr x, const Call& c, const char* key, const Ints& axes) {
   if (c.text(key) == "fro") return vectorNorm(x, 2, axes, true);
   if (c.text(key) == "nuc" || std::abs(c.number(key, 2)) == 2) {
-    refuse("this norm needs singular values, for which ONNX has no operator",
-           "Use the Frobenius norm, or estimate the largest singular value by power iteration.");
+    const int64_t rows = wrapAxis(axes.at(0), x.rank()), columns = wrapAxis(axes.at(1), x.rank());
+    const Expr values =
+        singularValues(moveAxis(moveAxis(x, rows, -1), columns - (columns > rows ? 1 : 0), -1));
+    const bool sums = c.text(key) == "nuc" || values.size(-1) == 0;
+    const Expr norm =
+        sums ? sum(values, {-1}) : (c.number(key, 2) > 0 ? amax : amin)(values, {-1}, false);
+    return reshape(norm, withSize(withSize(x.shape(), rows, 1), columns, 1));
   }
   // Order 1 is the largest sum of a column, and infinity that of a row.
   const double order = c.number(key);
@@ -118,12 +125,25 @@ void addNorms(OpTable& ops) {
   ops.add("linalg_vector_norm", [](const Call& c) { return normOver(c, c.number("ord", 2)); });
   ops.add({"norm", "frobenius_norm"}, [](const Call& c) { return normOver(c, c.number("p", 2)); });
   ops.add({"linalg_norm", "linalg_matrix_norm"}, vectorOrMatrixNorm);
+  ops.add("nuclear_norm", [](const Call& c) {
+    Call asNorm = c;
+    asNorm.arguments.emplace_back("ord", Argument()).second.text = "nuc";
+    return vectorOrMatrixNorm(asNorm);
+  });
+  ops.allowComplex({"nuclear_norm"});
   ops.add("linalg__powsum", [](const Call& c) {
     const Expr x = operand(c);
     return sum(pow(abs(x), c["ord"]), reducedAxes(c, x), c.flag("keepdim"));
   });
   ops.add("linalg_cond", [](const Call& c) {
     const Ints axes{-2, -1};
+    if (c.text("p").empty() && std::abs(c.number("p", 2)) == 2) {
+      const Expr values = singularValues(c["self"]);
+      if (values.size(-1) == 0) return sum(values, {-1});
+      const Expr largest = select(values, -1, 0),
+                 smallest = select(values, -1, values.size(-1) - 1);
+      return c.number("p", 2) > 0 ? largest / smallest : smallest / largest;
+    }
     const Expr x = c["self"], norm = matrixNorm(x, c, "p", axes);
     const Expr product = dropAxes(norm * matrixNorm(matrices::inverse(x), c, "p", axes), axes);
     return where(isNan(product), kInfinity, product);

@@ -69,15 +69,16 @@ Exprs derivatives(const Call& c) {
 Expr covariance(const Call& c) {
   const Expr given = toFloating(c["self"]);
   const Expr x = given.rank() == 2 ? given : unsqueeze(flatten(given), 0);
-  Expr weights = full({x.size(1)}, 1, x.dtype());
+  const DType part = partOf(x.dtype());
+  Expr weights = full({x.size(1)}, 1, part);
   for (const char* key : {"fweights", "aweights"}) {
-    if (c.has(key)) weights = weights * cast(c[key], x.dtype());
+    if (c.has(key)) weights = weights * cast(c[key], part);
   }
   const Expr total = sum(weights, {-1}), centred = x - sum(x * weights, {1}, true) / total;
   const Expr lost =
-      c.has("aweights") ? sum(weights * cast(c["aweights"], x.dtype()), {-1}) / total : Expr(1);
+      c.has("aweights") ? sum(weights * cast(c["aweights"], part), {-1}) / total : Expr(1);
   const Expr freedom = total - c.integer("correction", 1) * lost;
-  return matmul(centred, transpose(centred * weights)) / masked(freedom, freedom > 0);
+  return matmul(centred, adjoint(centred * weights)) / masked(freedom, freedom > 0);
 }
 
 /// Of a single variable, PyTorch returns a scalar. A graph has one rank, so it keeps the example's.
@@ -92,8 +93,9 @@ Expr squeezed(Expr matrix) {
 Expr correlation(const Call& c) {
   const Expr matrix = squeezed(covariance(c));
   if (matrix.rank() == 0) return matrix / matrix;
-  const Expr deviations = sqrt(matrices::diagonalOf(matrix));
-  return clampAsTorch(matrix / unsqueeze(deviations, 1) / deviations, -1, 1);
+  const Expr deviations = sqrt(real(matrices::diagonalOf(matrix)));
+  return onParts(matrix / unsqueeze(deviations, 1) / deviations,
+                 [](Expr x) { return clampAsTorch(x, -1, 1); });
 }
 
 }  // namespace

@@ -96,8 +96,9 @@ Expr withBias(Expr x, Expr bias) { return bias ? x + bias : x; }
 }  // namespace
 
 void addProducts(OpTable& ops) {
-  ops.add({"matmul", "linalg_matmul", "mm", "bmm", "mv", "dot", "vdot"},
+  ops.add({"matmul", "linalg_matmul", "mm", "bmm", "mv", "dot"},
           [](const Call& c) { return productAt(c, 0); });
+  ops.add("vdot", [](const Call& c) { return matmul(conj(c.at(0)), c.at(1)); });
   ops.add({"addmm", "addmv", "baddbmm"},
           [](const Call& c) { return accumulate(c, productAt(c, 1)); });
   ops.add("addbmm", [](const Call& c) {
@@ -123,7 +124,7 @@ void addProducts(OpTable& ops) {
     return a.rank() == 0 || b.rank() == 0 ? a * b : tensorDot(a, b, {-1}, {-1});
   });
   ops.add("linalg_vecdot", [](const Call& c) {
-    const Expr product = c["x"] * c["y"];
+    const Expr product = conj(c["x"]) * c["y"];
     return sum(product, reducedAxes(c, product));
   });
   ops.add({"linalg_multi_dot", "chain_matmul"}, chainProduct);

@@ -19,7 +19,7 @@ Expr reduce(Reduction reduction, Expr x, const Call& c) {
 /// `self` in the dtype that a sum or a product of it has.
 Expr accumulated(const Call& c) {
   const Expr x = c["self"];
-  const DType plain = isFloating(x.dtype()) ? x.dtype() : DType::Int64;
+  const DType plain = isInexact(x.dtype()) ? x.dtype() : DType::Int64;
   return cast(x, c.dtype("dtype", c.has("out") ? c["out"].dtype() : plain));
 }
 
@@ -81,39 +81,16 @@ Rule moments(bool root, bool withMean) {
     const Expr x = widened(c["self"]);
     const Ints axes = reducedAxes(c, x);
     const Expr correction = c.has("correction") ? c["correction"] : Expr(c.integer("unbiased", 1));
-    const Expr spread = variance(x, axes, correction);
+    Expr spread = variance(real(x), axes, correction);
+    if (isComplex(x.dtype())) spread = spread + variance(imag(x), axes, correction);
     Exprs results{root ? rootOrZero(spread) : spread};
     if (withMean) results.push_back(mean(x, axes, true));
     for (Expr& result : results) {
-      result = cast(dropAxes(result, axes, c.flag("keepdim")), c["self"].dtype());
+      result = cast(dropAxes(result, axes, c.flag("keepdim")),
+                    result.dtype() == x.dtype() ? c["self"].dtype() : result.dtype());
     }
     return results;
   };
-}
-
-/// The running reduction by an associative function, in log2(size) steps that double the reach.
-/// Nothing is divided, so the gradients of a product are exact at zeros.
-Expr scan(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr)) {
-  constexpr int64_t kMostSteps = 40;
-  const Expr size = x.size(axis);
-  Ints reaches;
-  for (int64_t step = 0; step < kMostSteps; ++step) reaches.push_back(int64_t{1} << step);
-  if (const auto fixed = size.integer()) {
-    for (size_t step = 0; reaches.at(step) < *fixed; ++step) {
-      x = combine(pad(trimmed(x, axis, 0, reaches[step]), axis, reaches[step], 0, identity), x);
-    }
-    return x;
-  }
-  const Expr steps = sum(integerVector(reaches) < size, Ints(1, 0));
-  return iterate(steps, {x}, [&](Expr step, const Exprs& carried) {
-    const Expr reach = gather(integerVector(reaches), 0, step);
-    const Expr earlier = slice(pad(carried[0], axis, size, 0, identity), axis, size - reach, size);
-    return Exprs{combine(earlier, carried[0])};
-  })[0];
-}
-
-Expr runningProduct(Expr x, int64_t axis) {
-  return cast(scan(widened(x), axis, 1, [](Expr a, Expr b) { return a * b; }), x.dtype());
 }
 
 Expr runningLogSumExp(Expr x, int64_t axis) {
@@ -150,7 +127,7 @@ Rule runningExtreme(bool largest) {
 void addReductions(OpTable& ops) {
   ops.add("sum", accumulating(sum));
   ops.add("mean", accumulating(mean));
-  ops.add("prod", accumulating(prod));
+  ops.add("prod", accumulating(productOver));
   ops.add("sum_to_size", [](const Call& c) { return sumTo(accumulated(c), c.list("size")); });
   ops.add("nansum", accumulating(nanSum));
   ops.add("nanmean", accumulating(nanMean));

@@ -143,6 +143,7 @@ Expr scatterReduce(Expr x, int64_t axis, Expr index, Expr updates, const std::st
                    bool withSelf) {
   const Places places(x.shape(), axis, index);
   if (reduce.empty()) return places.replace(x, updates);
+  if (isComplex(x.dtype()) && reduce != "sum" && reduce != "add") refuseComplex();
   if (x.dtype() == DType::Bool) {
     const auto wide = [](Expr y) { return cast(y, DType::Int64); };
     return ne(scatterReduce(wide(x), axis, index, wide(updates), reduce, withSelf), 0);

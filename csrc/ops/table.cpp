@@ -54,12 +54,29 @@ const T* lookUp(const std::map<std::string, T>& entries, const std::string& name
 struct Entry {
   const Rule* rule = nullptr;
   const std::string* problem = nullptr;
+  const Rule* complexRule = nullptr;
 };
+
+bool isComplexArgument(const Argument& argument) {
+  return (argument.value && isComplex(argument.value.dtype())) ||
+         std::ranges::any_of(argument.items, isComplexArgument);
+}
+
+/// For a call of an operator that has a rule.
+const Rule& ruleFor(const Entry& entry, const Call& call) {
+  const bool needsParts = isComplex(call.dtype("dtype", DType::Float)) ||
+                          std::ranges::any_of(call.arguments, [](const auto& each) {
+                            return isComplexArgument(each.second);
+                          });
+  if (needsParts && entry.complexRule == nullptr) refuseComplex();
+  return needsParts ? *entry.complexRule : *entry.rule;
+}
 
 Entry entryOf(const std::string& name, const std::string& overload) {
   for (const std::string& form : formsOf(name)) {
     const Entry entry{operators().find(form, overload),
-                      lookUp(operators().refusals(), form, overload)};
+                      lookUp(operators().refusals(), form, overload),
+                      lookUp(operators().complexRules(), form, overload)};
     if (entry.rule != nullptr || entry.problem != nullptr) return entry;
   }
   return {};
@@ -82,9 +99,9 @@ std::string elementKey(const Call& call, const std::string& key) {
   return key == "weights" ? "weight" : key;
 }
 
-Exprs applyToEach(const Call& call, const std::string& name, const Rule& rule) {
+Exprs applyToEach(const Call& call, const std::string& name, const Entry& entry) {
   size_t count = 0;
-  for (const auto& entry : call.arguments) count = std::max(count, entry.second.items.size());
+  for (const auto& each : call.arguments) count = std::max(count, each.second.items.size());
   Exprs results;
   results.reserve(count);
   for (size_t i = 0; i < count; ++i) {
@@ -97,7 +114,7 @@ Exprs applyToEach(const Call& call, const std::string& name, const Rule& rule) {
       }
       element.arguments.emplace_back(elementKey(call, key), std::move(item));
     }
-    results.push_back(rule(element).values.at(0));
+    results.push_back(ruleFor(entry, element)(element).values.at(0));
   }
   return results;
 }
@@ -112,6 +129,14 @@ void OpTable::add(const std::string& name, Rule rule) {
 
 void OpTable::add(std::initializer_list<const char*> names, const Rule& rule) {
   for (const char* name : names) add(std::string(name), rule);
+}
+
+void OpTable::addComplex(std::initializer_list<const char*> names, const Rule& rule) {
+  for (const char* name : names) complexRules_[qualified(name)] = rule;
+}
+
+void OpTable::allowComplex(std::initializer_list<const char*> names) {
+  for (const char* name : names) addComplex({name}, rules_.at(qualified(name)));
 }
 
 void OpTable::refuseAll(std::initializer_list<const char*> names, const std::string& problem) {
@@ -139,9 +164,10 @@ Exprs applyRule(const Call& call) { return ruleExtension.load()(call); }
 
 Exprs applyBuiltInRule(const Call& call) {
   const Entry entry = entryOf(call.name, call.overload);
-  if (entry.rule != nullptr) return (*entry.rule)(call).values;
+  if (entry.rule != nullptr) return ruleFor(entry, call)(call).values;
   if (const std::string element = elementOperator(call.name); !element.empty()) {
-    if (const Rule* rule = entryOf(element, "").rule) return applyToEach(call, element, *rule);
+    if (const Entry each = entryOf(element, ""); each.rule != nullptr)
+      return applyToEach(call, element, each);
   }
   refuse(whyNoRule(call),
          "Write it in other operators with onnx_grad_ext.register_decomposition, or compute it "

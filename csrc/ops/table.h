@@ -28,16 +28,21 @@ class OpTable {
   /// A name may have another namespace: "prim::data".
   void add(const std::string& name, Rule rule);
   void add(std::initializer_list<const char*> names, const Rule& rule);
+  /// The rule for calls with a complex argument or dtype. Without one, such a call is refused.
+  void addComplex(std::initializer_list<const char*> names, const Rule& rule);
+  /// For operators whose ordinary rule is right for those calls too.
+  void allowComplex(std::initializer_list<const char*> names);
   /// Records why an operator cannot be exported, for the refusal and for the docs.
   void refuseAll(std::initializer_list<const char*> names, const std::string& problem);
 
   /// The rule for a qualified name and overload, or null.
   const Rule* find(const std::string& name, const std::string& overload) const;
   const std::map<std::string, Rule>& rules() const { return rules_; }
+  const std::map<std::string, Rule>& complexRules() const { return complexRules_; }
   const std::map<std::string, std::string>& refusals() const { return refusals_; }
 
  private:
-  std::map<std::string, Rule> rules_;
+  std::map<std::string, Rule> rules_, complexRules_;
   std::map<std::string, std::string> refusals_;
 };
 

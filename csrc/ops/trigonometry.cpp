@@ -11,10 +11,6 @@ namespace {
 using namespace formulas;
 using std::numbers::pi;
 
-Expr tan(Expr x) {
-  return withSlope(sin(x) / cos(x), x, [](Expr, Expr y) { return 1 + square(y); });
-}
-
 Expr asin(Expr x) {
   return withSlope(atan(x / sqrt((1 - x) * (1 + x))), x,
                    [](Expr x, Expr) { return rsqrt(1 - square(x)); });
@@ -25,38 +21,8 @@ Expr acos(Expr x) {
                    [](Expr x, Expr) { return -rsqrt(1 - square(x)); });
 }
 
-Expr atan2(Expr y, Expr x) {
-  // The quotient is NaN for two zeros and for two infinities.
-  const Expr ratio = where(eq(abs(y), abs(x)), sign(y) * sign(x), y / x);
-  const Expr halfTurn = pi * (1 - 2 * cast(signBit(y), y.dtype()));
-  const Expr angle = atan(ratio) + halfTurn * cast(signBit(x), x.dtype());
-  return withGradient(angle, {y, x}, [](const Exprs& in, Expr, Expr g) {
-    const Expr squared = square(in[0]) + square(in[1]);
-    const Expr scale = g / where(eq(squared, 0), kInfinity, squared);
-    return Exprs{scale * in[1], -scale * in[0]};
-  });
-}
-
-Expr sinh(Expr x);
-
-Expr cosh(Expr x) {
-  const Expr root = exp(0.5 * abs(x));
-  return withSlope((0.5 * root) * root + 0.5 / square(root), x,
-                   [](Expr x, Expr) { return sinh(x); });
-}
-
-Expr sinh(Expr x) {
-  return withSlope(tanh(x) * cosh(x), x, [](Expr x, Expr) { return cosh(x); });
-}
-
 /// Beyond this, x^2 + 1 rounds to x^2 in any dtype.
 constexpr double kHuge = 1e9;
-
-Expr asinh(Expr x) {
-  const Expr size = abs(x), moderate = log1p(size + square(x) / (1 + sqrt(1 + square(x))));
-  return withSlope(sign(x) * where(size > kHuge, log(size) + std::numbers::ln2, moderate), x,
-                   [](Expr x, Expr) { return rsqrt(square(x) + 1); });
-}
 
 Expr acosh(Expr x) {
   const Expr moderate = log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1));
@@ -79,6 +45,42 @@ Expr sinc(Expr x) {
 }
 
 }  // namespace
+
+namespace formulas {
+
+Expr tan(Expr x) {
+  return withSlope(sin(x) / cos(x), x, [](Expr, Expr y) { return 1 + square(y); });
+}
+
+Expr atan2(Expr y, Expr x) {
+  // The quotient is NaN for two zeros and for two infinities.
+  const Expr ratio = where(eq(abs(y), abs(x)), sign(y) * sign(x), y / x);
+  const Expr halfTurn = pi * (1 - 2 * cast(signBit(y), y.dtype()));
+  const Expr angle = atan(ratio) + halfTurn * cast(signBit(x), x.dtype());
+  return withGradient(angle, {y, x}, [](const Exprs& in, Expr, Expr g) {
+    const Expr squared = square(in[0]) + square(in[1]);
+    const Expr scale = g / where(eq(squared, 0), kInfinity, squared);
+    return Exprs{scale * in[1], -scale * in[0]};
+  });
+}
+
+Expr cosh(Expr x) {
+  const Expr root = exp(0.5 * abs(x));
+  return withSlope((0.5 * root) * root + 0.5 / square(root), x,
+                   [](Expr x, Expr) { return sinh(x); });
+}
+
+Expr sinh(Expr x) {
+  return withSlope(tanh(x) * cosh(x), x, [](Expr x, Expr) { return cosh(x); });
+}
+
+Expr asinh(Expr x) {
+  const Expr size = abs(x), moderate = log1p(size + square(x) / (1 + sqrt(1 + square(x))));
+  return withSlope(sign(x) * where(size > kHuge, log(size) + std::numbers::ln2, moderate), x,
+                   [](Expr x, Expr) { return rsqrt(square(x) + 1); });
+}
+
+}  // namespace formulas
 
 void addTrigonometry(OpTable& ops) {
   ops.add("sin", [](const Call& c) { return asTensor(sin(c.at(0))); });

@@ -243,8 +243,12 @@ void addViews(OpTable& ops) {
           [](const Call& c) { return reshapeCompleting(c["self"], c.list("size")); });
   ops.add("view.dtype", [](const Call& c) {
     const Expr x = c["self"];
-    if (c.dtype("dtype", x.dtype()) != x.dtype()) refuse("it reads the bits of another dtype");
-    return x;
+    const DType dtype = c.dtype("dtype", x.dtype());
+    if (dtype == x.dtype()) return x;
+    if (partOf(dtype) != partOf(x.dtype())) refuse("it reads the bits of another dtype");
+    // As in PyTorch, no gradient passes.
+    if (!isComplex(dtype)) return flatten(asPairs(stopGradient(x)), -2, -1);
+    return fromPairs(unflatten(stopGradient(x), -1, {divideSizes(x.size(-1), 2), 2}));
   });
   ops.add("reshape", [](const Call& c) { return reshapeCompleting(c["self"], c.list("shape")); });
   ops.add({"view_as", "reshape_as"},
@@ -270,8 +274,9 @@ void addViews(OpTable& ops) {
   ops.add("swapaxes", [](const Call& c) {
     return swapAxes(c["self"], c.integer("axis0"), c.integer("axis1"));
   });
-  ops.add({"t", "mT", "mH", "matrix_H", "adjoint"},
-          [](const Call& c) { return swapAxes(c["self"], -2, -1); });
+  ops.add({"t", "mT"}, [](const Call& c) { return swapAxes(c["self"], -2, -1); });
+  ops.add({"mH", "matrix_H", "adjoint"},
+          [](const Call& c) { return conj(swapAxes(c["self"], -2, -1)); });
   ops.add("numpy_T", [](const Call& c) {
     const Ints axes = allAxes(c["self"]);
     return permute(c["self"], Ints(axes.rbegin(), axes.rend()));

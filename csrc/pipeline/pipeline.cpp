@@ -6,8 +6,10 @@
 #include "passes/batch.h"
 #include "passes/contract.h"
 #include "passes/simplify/simplify.h"
+#include "passes/split_complex.h"
 #include "pipeline/summaries.h"
 #include "primitives/autograd.h"
+#include "primitives/complex.h"
 #include "primitives/control_nodes.h"
 
 namespace oge {
@@ -37,9 +39,17 @@ Program optimise(const Program& recorded) {
   raiseLivePoison(program);
   // Batching builds with functions that attach gradient rules.
   program = logged("batch", stripAutograd(batchMaps(program)));
+  const Exprs batched = program.outputs;
+  if (const Program split = splitComplex(program); split.outputs != batched) {
+    program = logged("split", neededPart(split));
+  }
   program = logged("simplify", simplify(logged("summarise", storeSummaries(program))));
   const Program shared = shareAdjointProducts(program);
-  return shared.outputs == program.outputs ? program : logged("contract", simplify(shared));
+  if (shared.outputs != program.outputs) program = logged("contract", simplify(shared));
+  for (size_t i = 0; i < batched.size(); ++i) {
+    if (isComplex(batched[i].dtype())) program.outputs[i] = fromPairs(program.outputs[i]);
+  }
+  return program;
 }
 
 }  // namespace oge

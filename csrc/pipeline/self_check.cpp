@@ -22,6 +22,7 @@ constexpr double kMargin = 16;
 
 /// Copies in float64 of a large model's gradients would cost more than the model does.
 at::Tensor comparable(const at::Tensor& x) {
+  if (x.is_complex()) return at::view_as_real(x.resolve_conj());
   return x.scalar_type() == at::kFloat ? x : x.to(at::kDouble);
 }
 
@@ -31,22 +32,24 @@ double largestMagnitude(const at::Tensor& x) {
 
 /// The largest difference. It is infinite if the sizes, the NaNs or the infinities differ.
 double distance(const at::Tensor& a, const at::Tensor& b) {
-  if (a.sizes() != b.sizes()) return std::numeric_limits<double>::infinity();
-  if (a.numel() == 0) return 0;
   const at::Tensor x = comparable(a);
   const at::Tensor y = comparable(b);
+  if (x.sizes() != y.sizes()) return std::numeric_limits<double>::infinity();
+  if (x.numel() == 0) return 0;
   if (const auto plain = (x - y).abs_().max().item<double>(); !std::isnan(plain)) return plain;
   const at::Tensor same = x.eq(y).logical_or(x.isnan().logical_and(y.isnan()));
   const auto largest = (x - y).abs().masked_fill(same, 0).max().item<double>();
   return std::isnan(largest) ? std::numeric_limits<double>::infinity() : largest;
 }
 
+bool hasFractions(const at::Tensor& x) { return x.is_floating_point() || x.is_complex(); }
+
 double epsilon(const at::Tensor& x) {
-  return x.is_floating_point() ? epsilonOf(toDType(x.scalar_type())) : 0;
+  return hasFractions(x) ? epsilonOf(toDType(x.scalar_type())) : 0;
 }
 
 at::Tensor shaken(const at::Tensor& x, double least, at::Generator& generator) {
-  if (!x.is_floating_point()) return x;
+  if (!hasFractions(x)) return x;
   const double amount = std::min(kShakeUlps * std::max(epsilon(x), least), 0.01);
   const at::Tensor noise = at::randn(x.sizes(), generator, at::kFloat).mul_(amount);
   return at::addcmul(x, x, noise).to(x.scalar_type());
@@ -85,8 +88,7 @@ void clearSensitive(const Program& program, const std::vector<at::Tensor>& input
     others.reserve(inputs.size());
     for (const at::Tensor& input : inputs) others.push_back(shaken(input, coarsest, generator));
     std::function<at::Tensor(const at::Tensor&)> shakeWeight;
-    if (shake >= kShakesOfInputsAlone ||
-        std::ranges::none_of(inputs, &at::Tensor::is_floating_point)) {
+    if (shake >= kShakesOfInputsAlone || std::ranges::none_of(inputs, hasFractions)) {
       shakeWeight = [&](const at::Tensor& x) { return shaken(x, coarsest, generator); };
     }
     try {

@@ -4,6 +4,7 @@
 #include "ir/leaves.h"
 #include "ir/sizes.h"
 #include "primitives/autograd.h"
+#include "primitives/complex.h"
 #include "primitives/control.h"
 #include "primitives/effects.h"
 #include "primitives/elementwise.h"

@@ -176,6 +176,7 @@ const Primitive prim::add = {
     .legalise = widenIntegers,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Add", n)}; },
     .aten = atenAs<"aten::add.Tensor">,
+    .takesComplex = true,
 };
 
 const Primitive prim::subtract = {
@@ -187,6 +188,7 @@ const Primitive prim::subtract = {
     .legalise = widenIntegers,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Sub", n)}; },
     .aten = atenAs<"aten::sub.Tensor">,
+    .takesComplex = true,
 };
 
 const Primitive prim::multiply = {
@@ -201,6 +203,7 @@ const Primitive prim::multiply = {
     .legalise = widenIntegers,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {scalingNode(out, "Mul", n)}; },
     .aten = atenAs<"aten::mul.Tensor">,
+    .ofComplex = complexProduct,
 };
 
 const Primitive prim::divide = {
@@ -217,6 +220,7 @@ const Primitive prim::divide = {
           if (isFloating(n[0].dtype())) return out.call("aten::div.Tensor", {n[0], n[1]});
           return out.call("aten::div.Tensor_mode", {n[0], n[1], std::string("trunc")});
         },
+    .ofComplex = complexQuotient,
 };
 
 const Primitive prim::negate = {
@@ -233,6 +237,7 @@ const Primitive prim::negate = {
     .legalise = widenIntegers,
     .onnx = onnxAs<"Neg">,
     .aten = atenAs<"aten::neg">,
+    .takesComplex = true,
 };
 
 const Primitive prim::remainder = {
@@ -332,7 +337,7 @@ Expr operator*(Expr a, Expr b) {
 
 Expr operator/(Expr a, Expr b) {
   DType dtype = resultType({a, b});
-  if (!isFloating(dtype)) {
+  if (!isInexact(dtype)) {
     dtype = a.weak() && b.weak() ? DType::Double : Builder::current().defaultFloat;
   }
   return scale(dtype, prim::divide, a, b);

@@ -47,18 +47,34 @@ Exprs pullBackOpaque(const Node& /*node*/, const Exprs& /*g*/,
 
 namespace prim {
 
-const Primitive tap{.name = "tap",
-                    .unique = true,
-                    .alwaysActive = true,
-                    .infer = sameType,
-                    .gradient = [](const Node& node, size_t i, Expr g) {
-                      return i + 1 == node.inputs.size() ? g : Expr();
-                    }};
+const Primitive tap{
+    .name = "tap",
+    .unique = true,
+    .alwaysActive = true,
+    .infer = sameType,
+    .gradient = [](const Node& node, size_t i,
+                   Expr g) { return i + 1 == node.inputs.size() ? g : Expr(); },
+    .takesComplex = true,
+};
 
-const Primitive stop{.name = "stop", .infer = sameType};
-const Primitive custom{.name = "custom", .infer = sameType, .pullback = pullBackCustom};
+const Primitive stop{
+    .name = "stop",
+    .infer = sameType,
+    .takesComplex = true,
+};
+const Primitive custom{
+    .name = "custom",
+    .infer = sameType,
+    .pullback = pullBackCustom,
+    .takesComplex = true,
+};
 const Primitive opaque{
-    .name = "opaque", .unique = true, .infer = inferOpaque, .pullback = pullBackOpaque};
+    .name = "opaque",
+    .unique = true,
+    .infer = inferOpaque,
+    .pullback = pullBackOpaque,
+    .takesComplex = true,
+};
 
 }  // namespace prim
 
@@ -67,7 +83,7 @@ Expr tap(Expr x, Expr path) { return emit(prim::tap, {stopGradient(x), path}); }
 
 Expr stopGradient(Expr x) {
   // In a block, what is active is only settled when the block is differentiated.
-  const bool mayBeActive = x.active() || (x && isFloating(x.dtype()) && !x.is(prim::constant) &&
+  const bool mayBeActive = x.active() || (x && isInexact(x.dtype()) && !x.is(prim::constant) &&
                                           Builder::current().block()->depth > 0);
   return mayBeActive && !x.is(prim::stop) ? emit(prim::stop, {x}).asWeak(x.weak()) : x;
 }
@@ -80,9 +96,8 @@ Expr stripped(Expr x) {
 }
 
 Expr withGradient(Expr result, const Exprs& inputs, GradientRule rule) {
-  const auto fixed = [](Expr x) { return !x || !isFloating(x.dtype()) || x.is(prim::constant); };
-  if (!isFloating(result.dtype()) || std::all_of(inputs.begin(), inputs.end(), fixed))
-    return result;
+  const auto fixed = [](Expr x) { return !x || !isInexact(x.dtype()) || x.is(prim::constant); };
+  if (!isInexact(result.dtype()) || std::all_of(inputs.begin(), inputs.end(), fixed)) return result;
   auto custom = std::make_shared<CustomRule>();
   custom->rule = std::move(rule);
   Exprs operands{stopGradient(result)};

@@ -159,13 +159,18 @@ const Primitive branch{
     .fold = foldBranch,
     .pullback = pullBackBranch,
     .onnx = branchToOnnx,
-    .aten = [](const Node& node, AtenEmitter& aten) { return aten.branch(node); }};
+    .aten = [](const Node& node, AtenEmitter& aten) { return aten.branch(node); },
+    .takesComplex = true,
+};
 
-const Primitive loop{.name = "loop",
-                     .infer = inferLoop,
-                     .pullback = pullBackLoop,
-                     .onnx = loopToOnnx,
-                     .aten = [](const Node& node, AtenEmitter& aten) { return aten.loop(node); }};
+const Primitive loop{
+    .name = "loop",
+    .infer = inferLoop,
+    .pullback = pullBackLoop,
+    .onnx = loopToOnnx,
+    .aten = [](const Node& node, AtenEmitter& aten) { return aten.loop(node); },
+    .takesComplex = true,
+};
 
 }  // namespace prim
 
@@ -213,7 +218,7 @@ Exprs loop(Expr count, const Exprs& initial, const LoopBody& body, Expr proceed)
       Exprs carried;
       for (size_t i = 2; i < parameters.size(); ++i) {
         // Whatever it starts as, a gradient may pass through it in a later step.
-        carried.push_back(isFloating(types[i].dtype) ? tap(parameters[i]) : parameters[i]);
+        carried.push_back(isInexact(types[i].dtype) ? tap(parameters[i]) : parameters[i]);
       }
       const Step step = body(parameters[0].asWeak(), carried);
       expect(step.carried.size() == initial.size(), "a step gives every carried value");

@@ -181,7 +181,7 @@ std::vector<size_t> reachedCarried(const LoopView& loop, const Exprs& g) {
   while (!pending.empty()) {
     const Expr x = pending.back();
     pending.pop_back();
-    if (!isFloating(x.dtype()) || !isInside(x, loop.body()) || !seen.insert(x).second) continue;
+    if (!isInexact(x.dtype()) || !isInside(x, loop.body()) || !seen.insert(x).second) continue;
     if (x.is(prim::parameter)) pending.push_back(nextOf.at(x));
     if (!x.active()) continue;
     for (Expr dependency : x.node().dependencies()) pending.push_back(dependency);

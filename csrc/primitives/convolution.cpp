@@ -107,6 +107,7 @@ const Primitive prim::conv = {
                                                  even ? window.before : none, window.dilation,
                                                  false, none, n.integer("groups")});
         },
+    .ofComplex = complexBilinear,
 };
 
 const Primitive prim::conv_input = {
@@ -132,6 +133,7 @@ const Primitive prim::conv_input = {
       const AtenValue padded = atenAdjoint(n, aten, n[0], x, aten.tensor(n[1]), 0);
       return {atenPadded(aten, padded, Window::of(n), 0, -1)};
     },
+    .ofComplex = complexBilinear,
 };
 
 const Primitive prim::conv_weight = {

@@ -22,6 +22,13 @@ AtenValues drawInAten(const Node& n, AtenEmitter& out) {
 
 /// Runtimes draw in float32 and float64 only.
 Expr draw(const Primitive& op, const Shape& shape, DType dtype) {
+  if (isComplex(dtype)) {
+    Shape pairs = shape;
+    pairs.emplace_back(2);
+    // The variance of a complex normal number is that of both parts together.
+    const double scale = &op == &prim::random_normal ? std::sqrt(0.5) : 1;
+    return fromPairs(draw(op, pairs, partOf(dtype)) * scale);
+  }
   const DType drawn = dtype == DType::Double ? dtype : DType::Float;
   const auto ofShape = [&](const Shape& sizes) {
     return emit(op, sizes, {{"dtype", static_cast<int64_t>(drawn)}});
@@ -85,6 +92,7 @@ const Primitive prim::check = {
           out.call("aten::_assert_async.msg", {n[1], n.text("message")});
           return AtenValues{out.tensor(n[0])};
         },
+    .takesComplex = true,
 };
 
 Expr randomUniform(const Shape& shape, DType dtype) {

@@ -9,9 +9,11 @@ namespace oge {
 
 /// torch.result_type. Undefined operands are skipped.
 DType resultType(const Exprs& operands);
+/// The dtype of a tensor that is made from a number of this one.
+DType defaultTypeOf(DType number);
 /// The result is strong.
 Expr cast(Expr x, DType dtype);
-/// x if it is floating, or else x in the default float dtype (double, if x is weak).
+/// x if it is floating or complex, or else x in the default float dtype (double, if x is weak).
 Expr toFloating(Expr x);
 
 Expr operator+(Expr a, Expr b);

@@ -12,6 +12,7 @@ constexpr const char* kAdvice =
 Types infer(const Node& node) {
   Types types;
   for (const auto& [dtype, sizes] : node.data<ForeignCall>().types) {
+    if (isComplex(dtype)) refuse(node.data<ForeignCall>().problem, kAdvice);
     Shape& shape = types.emplace_back(Type{dtype, {}}).shape;
     for (const int64_t size : sizes) shape.push_back(size < 0 ? Expr() : Expr(size));
   }
@@ -49,6 +50,7 @@ const Primitive prim::foreign{
           const auto& call = node.data<ForeignCall>();
           return aten.call(call.overload, call.arguments(node.inputs));
         },
+    .ofComplex = [](const Node& n) -> Exprs { refuse(n.data<ForeignCall>().problem, kAdvice); },
 };
 
 }  // namespace oge

@@ -66,7 +66,7 @@ Exprs legaliseRound(const Node& n, const Target& target) {
   return {below + cast((fraction > 0.5) | (eq(fraction, 0.5) & odd), below.dtype())};
 }
 
-Expr real(const Primitive& op, Expr x) { return applyPromoted(op, {toFloating(x)}); }
+Expr inFloats(const Primitive& op, Expr x) { return applyPromoted(op, {toFloating(x)}); }
 
 Expr normalCdf(Expr x) { return (erf(x * (std::numbers::sqrt2 / 2)) + 1) * 0.5; }
 
@@ -85,6 +85,7 @@ const Primitive prim::abs = {
     .legalise = widenIntegers,
     .onnx = onnxAs<"Abs">,
     .aten = atenAs<"aten::abs">,
+    .ofComplex = complexMagnitude,
 };
 
 const Primitive prim::sign = {
@@ -98,6 +99,7 @@ const Primitive prim::sign = {
       return {oge::cast(n[0] > 0, n[0].dtype()) - oge::cast(n[0] < 0, n[0].dtype())};
     },
     .aten = atenAs<"aten::sign">,
+    .ofComplex = complexDirection,
 };
 
 const Primitive prim::floor = {
@@ -267,23 +269,23 @@ const Primitive prim::softplus = {
 
 Expr abs(Expr x) { return x.dtype() == DType::Bool ? x : applyPromoted(prim::abs, {x}); }
 Expr sign(Expr x) { return x.dtype() == DType::Bool ? x : applyPromoted(prim::sign, {x}); }
-Expr floor(Expr x) { return isFloating(x.dtype()) ? real(prim::floor, x) : x; }
+Expr floor(Expr x) { return isFloating(x.dtype()) ? inFloats(prim::floor, x) : x; }
 Expr ceil(Expr x) { return isFloating(x.dtype()) ? -floor(-x) : x; }
 Expr trunc(Expr x) { return isFloating(x.dtype()) ? where(x < 0, ceil(x), floor(x)) : x; }
-Expr round(Expr x) { return isFloating(x.dtype()) ? real(prim::round, x) : x; }
-Expr sqrt(Expr x) { return real(prim::sqrt, x); }
-Expr exp(Expr x) { return real(prim::exp, x); }
-Expr log(Expr x) { return real(prim::log, x); }
-Expr expm1(Expr x) { return real(prim::expm1, x); }
-Expr log1p(Expr x) { return real(prim::log1p, x); }
-Expr sin(Expr x) { return real(prim::sin, x); }
-Expr cos(Expr x) { return real(prim::cos, x); }
-Expr atan(Expr x) { return real(prim::atan, x); }
-Expr tanh(Expr x) { return real(prim::tanh, x); }
-Expr erf(Expr x) { return real(prim::erf, x); }
-Expr sigmoid(Expr x) { return real(prim::sigmoid, x); }
-Expr relu(Expr x) { return isFloating(x.dtype()) ? real(prim::relu, x) : maximum(x, false); }
-Expr softplus(Expr x) { return real(prim::softplus, x); }
+Expr round(Expr x) { return isFloating(x.dtype()) ? inFloats(prim::round, x) : x; }
+Expr sqrt(Expr x) { return inFloats(prim::sqrt, x); }
+Expr exp(Expr x) { return inFloats(prim::exp, x); }
+Expr log(Expr x) { return inFloats(prim::log, x); }
+Expr expm1(Expr x) { return inFloats(prim::expm1, x); }
+Expr log1p(Expr x) { return inFloats(prim::log1p, x); }
+Expr sin(Expr x) { return inFloats(prim::sin, x); }
+Expr cos(Expr x) { return inFloats(prim::cos, x); }
+Expr atan(Expr x) { return inFloats(prim::atan, x); }
+Expr tanh(Expr x) { return inFloats(prim::tanh, x); }
+Expr erf(Expr x) { return inFloats(prim::erf, x); }
+Expr sigmoid(Expr x) { return inFloats(prim::sigmoid, x); }
+Expr relu(Expr x) { return isFloating(x.dtype()) ? inFloats(prim::relu, x) : maximum(x, false); }
+Expr softplus(Expr x) { return inFloats(prim::softplus, x); }
 
 Expr gelu(Expr x) {
   x = toFloating(x);

@@ -189,6 +189,7 @@ const Primitive prim::gather = {
       return {out.node("Gather", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
     },
     .aten = gatherInAten,
+    .takesComplex = true,
 };
 
 const Primitive prim::scatter_add = {
@@ -208,6 +209,7 @@ const Primitive prim::scatter_add = {
           return out.call("aten::index_add",
                           {none, n.integer("axis"), wrappedInAten(out, n[1], n[2]), n[0]});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::gather_elements = {
@@ -232,6 +234,7 @@ const Primitive prim::gather_elements = {
           const int64_t axis = n.integer("axis");
           return out.call("aten::gather", {n[0], axis, wrappedInAten(out, n[1], n[0].size(axis))});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::scatter_elements = {
@@ -242,6 +245,7 @@ const Primitive prim::scatter_elements = {
     .legalise = legaliseScatterElements,
     .onnx = scatterElementsInOnnx,
     .aten = scatterElementsInAten,
+    .takesComplex = true,
 };
 
 const Primitive prim::nonzero = {
@@ -318,6 +322,7 @@ Expr scatterElements(Expr x, int64_t axis, Expr index, Expr updates, Combine com
     return reshape(scatterElements(flatten(x), 0, flatten(index), flatten(updates), combine),
                    x.shape());
   }
+  if (isComplex(x.dtype()) && combine > Combine::Add) refuseComplex();
   updates = cast(updates, x.dtype());
   if (updates.rank() == 0) updates = expand(updates, index.shape());
   return emit(prim::scatter_elements, {x, cast(index, DType::Int64), updates},

@@ -82,6 +82,9 @@ const Primitive prim::equal = {
     },
     .onnx = onnxAs<"Equal">,
     .aten = atenAs<"aten::eq.Tensor">,
+    .ofComplex = [](const Node& n) -> Exprs {
+      return {eq(oge::real(n[0]), oge::real(n[1])) & eq(oge::imag(n[0]), oge::imag(n[1]))};
+    },
 };
 
 const Primitive prim::less = {
@@ -152,6 +155,9 @@ const Primitive prim::is_nan = {
     },
     .onnx = onnxAs<"IsNaN">,
     .aten = atenAs<"aten::isnan">,
+    .ofComplex = [](const Node& n) -> Exprs {
+      return {isNan(oge::real(n[0])) | isNan(oge::imag(n[0]))};
+    },
 };
 
 const Primitive prim::where = {
@@ -167,13 +173,14 @@ const Primitive prim::where = {
     },
     .onnx = onnxAs<"Where">,
     .aten = atenAs<"aten::where.self">,
+    .takesComplex = true,
 };
 
 Expr where(Expr condition, Expr a, Expr b) {
   const bool weak = condition.weak() && a.weak() && b.weak();
   DType dtype = resultType({a, b});
   if (dtype == DType::Bool) return (condition & a) | (~condition & b);
-  if (!weak && a.weak() && b.weak() && isFloating(dtype)) dtype = Builder::current().defaultFloat;
+  if (!weak && a.weak() && b.weak()) dtype = defaultTypeOf(dtype);
   return emit(prim::where, {cast(condition, DType::Bool), cast(a, dtype), cast(b, dtype)})
       .asWeak(weak);
 }
@@ -194,6 +201,9 @@ Expr operator~(Expr x) { return applyIn(DType::Bool, prim::logical_not, {x}); }
 
 Expr isNan(Expr x) { return applyPromoted(prim::is_nan, {x}); }
 
-Expr isInf(Expr x) { return isFloating(x.dtype()) ? abs(x) > largestOf(x.dtype()) : isNan(x); }
+Expr isInf(Expr x) {
+  if (isComplex(x.dtype())) return isInf(real(x)) | isInf(imag(x));
+  return isFloating(x.dtype()) ? abs(x) > largestOf(x.dtype()) : isNan(x);
+}
 
 }  // namespace oge

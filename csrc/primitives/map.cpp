@@ -45,6 +45,7 @@ const Primitive prim::enter_map{
     .gradient = [](const Node& n, size_t, Expr g) { return exitMap(g, n[1]); },
     .levels = [](const Node& n, Ints& levels) { levels.push_back(n[1].node().id); },
     .batch = batchEnter,
+    .takesComplex = true,
 };
 
 const Primitive prim::exit_map{
@@ -61,6 +62,7 @@ const Primitive prim::exit_map{
         },
     .levels = [](const Node& n, Ints& levels) { std::erase(levels, n[1].node().id); },
     .batch = batchExit,
+    .takesComplex = true,
 };
 
 Expr mapLevel(Expr size) { return emit(prim::map_level, {size}); }

@@ -73,6 +73,7 @@ const Primitive prim::matmul = {
       return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};
     },
     .aten = atenAs<"aten::matmul">,
+    .ofComplex = complexBilinear,
 };
 
 Expr matmul(Expr a, Expr b) {

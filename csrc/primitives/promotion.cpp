@@ -10,7 +10,17 @@
 namespace oge {
 namespace {
 
-int kindOf(DType dtype) { return isFloating(dtype) ? 2 : static_cast<int>(isInteger(dtype)); }
+int kindOf(DType dtype) {
+  if (isInexact(dtype)) return isComplex(dtype) ? 3 : 2;
+  return static_cast<int>(isInteger(dtype));
+}
+
+Expr castComplex(Expr x, DType dtype) {
+  if (dtype == DType::Bool) return real(x) | imag(x);
+  const DType part = partOf(dtype);
+  return isComplex(dtype) ? complex(cast(real(x), part), cast(imag(x), part))
+                          : cast(real(x), dtype);
+}
 
 /// Whether `to` holds every value of `from`.
 bool isLossless(DType from, DType to) {
@@ -63,6 +73,12 @@ const Primitive prim::cast = {
         },
 };
 
+DType defaultTypeOf(DType number) {
+  const DType usual = Builder::current().defaultFloat;
+  if (isComplex(number)) return complexOf(usual);
+  return isFloating(number) ? usual : number;
+}
+
 DType resultType(const Exprs& operands) {
   // Tensors with axes, tensors without, and numbers. A later class counts only with a higher kind.
   std::array<std::optional<DType>, 3> classes;
@@ -71,23 +87,23 @@ DType resultType(const Exprs& operands) {
     auto& dtype = classes[x.weak() ? 2 : static_cast<size_t>(x.rank() == 0)];
     dtype = promote(dtype.value_or(x.dtype()), x.dtype());
   }
-  if ((classes[0] || classes[1]) && isFloating(classes[2].value_or(DType::Bool))) {
-    classes[2] = Builder::current().defaultFloat;
-  }
+  if (classes[0] || classes[1]) classes[2] = defaultTypeOf(classes[2].value_or(DType::Bool));
   DType result = DType::Bool;
   for (const auto& dtype : classes) {
-    if (dtype && kindOf(*dtype) > kindOf(result)) result = *dtype;
+    if (!dtype || kindOf(*dtype) <= kindOf(result)) continue;
+    result = isFloating(result) ? complexOf(result) : *dtype;
   }
   return result;
 }
 
 Expr cast(Expr x, DType dtype) {
   if (x.dtype() == dtype) return x.asWeak(false);
+  if (isComplex(x.dtype()) || isComplex(dtype)) return castComplex(x, dtype).asWeak(false);
   return emit(prim::cast, {x}, {{"dtype", static_cast<int64_t>(dtype)}}).asWeak(false);
 }
 
 Expr toFloating(Expr x) {
-  if (isFloating(x.dtype())) return x;
+  if (isInexact(x.dtype())) return x;
   return x.weak() ? cast(x, DType::Double).asWeak() : cast(x, Builder::current().defaultFloat);
 }
 

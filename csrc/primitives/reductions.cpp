@@ -175,6 +175,7 @@ const Primitive prim::sum = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::sum.dim_IntList", {n[0], n.integers("axes"), true, n[0].dtype()});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::prod = {
@@ -243,6 +244,7 @@ const Primitive prim::cumsum = {
           out.node("CumSum", {n[0], Expr(n.integer("axis"))}, {{"reverse", n.integer("reverse")}})};
     },
     .aten = cumsumInAten,
+    .takesComplex = true,
 };
 
 const Primitive prim::softmax = {

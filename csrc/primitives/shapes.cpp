@@ -161,6 +161,7 @@ const Primitive prim::reshape = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::reshape", {n[0], n.inputsFrom(1)});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::expand = {
@@ -175,6 +176,7 @@ const Primitive prim::expand = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::expand", {n[0], n.inputsFrom(1)});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::permute = {
@@ -192,6 +194,7 @@ const Primitive prim::permute = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::permute", {n[0], n.integers("order")});
         },
+    .takesComplex = true,
 };
 
 Expr reshape(Expr x, const Shape& shape) {

@@ -199,6 +199,7 @@ const Primitive prim::slice = {
           return out.call("aten::slice.Tensor",
                           {n[0], n.integer("axis"), n[1], endOf(n), n.integer("step")});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::flip = {
@@ -224,6 +225,7 @@ const Primitive prim::flip = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::flip", {n[0], Ints{n.integer("axis")}});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::concat = {
@@ -240,6 +242,7 @@ const Primitive prim::concat = {
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::cat", {n.inputs, n.integer("axis")});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::pad = {
@@ -260,6 +263,7 @@ const Primitive prim::pad = {
           amounts.insert(amounts.end(), {n[1], n[2]});
           return out.call("aten::constant_pad_nd", {n[0], amounts, n[3]});
         },
+    .takesComplex = true,
 };
 
 const Primitive prim::iota = {

@@ -6,6 +6,7 @@
 
 #include <unordered_set>
 
+#include "backends/aten/tensors.h"
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/observer.h"
 #include "primitives/all.h"
@@ -76,6 +77,10 @@ void bindMakers(py::class_<Item>& item) {
                   [](std::variant<bool, int64_t, double> number) {
                     return std::visit([](auto value) { return Item::ofNumber(value); }, number);
                   })
+      .def_static("of_complex",
+                  [](double re, double im) {
+                    return Item::ofNumber(toNumber(c10::complex<double>(re, im)));
+                  })
       .def_static("of_object", [](int64_t handle) { return Item::ofConstant(handle); })
       .def_static("of_parts", &containerOf)
       .def("only_if", [](Item self, const Item& condition) {
@@ -131,6 +136,8 @@ void bindItem(py::module_& module) {
       .def("number_type",
            [](const Item& self) {
              const DType dtype = self.number.dtype();
+             if (isComplex(dtype))
+               return py::reinterpret_steal<py::object>(PyComplex_FromDoubles(0, 0));
              return dtype == DType::Bool ? py::object(py::bool_())
                     : isFloating(dtype)  ? py::object(py::float_())
                                          : py::int_();

@@ -81,7 +81,7 @@ void refuseCuts(const Tensors& outputs, const Tensors& inputs) {
   for (const at::Tensor& output : outputs) roots.push_back(recorder().valueOf(output));
   std::unordered_set<Expr> needed, moving;
   for (const at::Tensor& x : inputs) moving.insert(recorder().variableOf(x)->state.edge);
-  const auto isFloat = [](Expr x) { return isFloating(x.dtype()); };
+  const auto isFloat = [](Expr x) { return isInexact(x.dtype()); };
   const auto moves = [&](Expr x) { return moving.contains(x); };
   for (const Node* node : oge::nodesBehind(roots, isFloat)) {
     const bool passes = std::ranges::any_of(node->dependencies(), moves);

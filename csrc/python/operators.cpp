@@ -71,6 +71,11 @@ void bindOperators(py::module_& module) {
     for (const auto& entry : operators().rules()) names.push_back(entry.first);
     return names;
   });
+  module.def("complex_operator_names", [] {
+    std::vector<std::string> names;
+    for (const auto& entry : operators().complexRules()) names.push_back(entry.first);
+    return names;
+  });
   module.def("operator_refusals", [] { return operators().refusals(); });
   module.def("set_decomposition", &setDecomposition);
   module.def("set_gradient", &setGradient);

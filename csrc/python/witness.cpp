@@ -11,6 +11,7 @@
 #include "backends/aten/evaluate.h"
 #include "frontends/eager/observer.h"
 #include "frontends/eager/samples.h"
+#include "frontends/eager/vector_signs.h"
 #include "ir/walk.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/self_check.h"
@@ -111,6 +112,7 @@ void shareProfile(const py::object& profile) {
 
 void bindWitness(py::module_& module) {
   module.attr("FIRST_FREE_SEED") = kFirstFreeSeed;
+  module.attr("SIGN_PATTERNS") = kSignPatterns;
   py::class_<Draws>(module, "Draws");  // NOLINT(bugprone-unused-raii)
   using OpenObserver = Closable<Observer>;
   py::class_<OpenObserver>(module, "Observer")
@@ -123,6 +125,8 @@ void bindWitness(py::module_& module) {
       }))
       .def("call_count", [](OpenObserver& self) { return self->callCount(); })
       .def("limit_calls", [](OpenObserver& self, size_t most) { self->mostCalls = most; })
+      .def("negate_vectors", [](OpenObserver& self, int pattern) { self->signPattern = pattern; })
+      .def("has_seen_vectors", [](OpenObserver& self) { return self->hasSeenVectors; })
       .def("draws", [](OpenObserver& self) { return Draws{self->draws()}; })
       .def("close", [](OpenObserver& self) { self.object.reset(); });
   module.def("profile_other_threads", &shareProfile);

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "primitives/all.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -11,7 +12,9 @@ namespace {
 std::optional<std::vector<const Node*>> invertibleSteps(Expr source, Expr view) {
   std::vector<const Node*> steps;
   for (; view != source; view = view.node()[0]) {
-    if (!view.is(prim::reshape) && !view.is(prim::permute) && !view.is(prim::slice)) {
+    if (!isOneOf(view.node(),
+                 {&prim::reshape, &prim::permute, &prim::slice, &prim::real, &prim::imag,
+                  &prim::conj, &prim::as_pairs, &prim::from_pairs, &prim::negate, &prim::stop})) {
       return std::nullopt;
     }
     steps.push_back(&view.node());
@@ -21,6 +24,12 @@ std::optional<std::vector<const Node*>> invertibleSteps(Expr source, Expr view) 
 
 Expr undo(const Node& step, Expr before, Expr after) {
   if (step.op == &prim::reshape) return reshape(after, before.shape());
+  if (step.op == &prim::stop) return after;
+  if (step.op == &prim::real) return complex(after, imag(before));
+  if (step.op == &prim::imag) return complex(real(before), after);
+  if (step.op == &prim::as_pairs) return fromPairs(after);
+  if (step.op == &prim::from_pairs) return asPairs(after);
+  if (isOneOf(step, {&prim::conj, &prim::negate})) return emitLike(step, {after}).front();
   if (step.op == &prim::slice) {
     return replaceSlice(before, after, step.integer("axis"), step[1], step.integer("step"));
   }

@@ -43,5 +43,9 @@ def doubles(shape):
     return torch.randn(shape, dtype=torch.float64)
 
 
+def complexes(shape):
+    return torch.randn(shape, dtype=torch.complex128)
+
+
 def with_ties(shape):
     return torch.randint(-2, 1, shape).float()

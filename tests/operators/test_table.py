@@ -239,8 +239,8 @@ def test_searches_by_their_own_names():
     )
 
 
-#: They need a GPU or a complex tensor, or run only inside PyTorch's own tracers.
-OUT_OF_REACH = {"_conj", "cuda", "pin_memory", "_pin_memory", "lift"}
+#: They need a GPU, or run only inside PyTorch's own tracers.
+OUT_OF_REACH = {"cuda", "pin_memory", "_pin_memory", "lift"}
 
 
 def test_every_rule_is_named_by_a_test():

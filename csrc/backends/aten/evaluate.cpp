@@ -136,8 +136,10 @@ std::vector<at::Tensor> evaluate(const Program& program, const std::vector<at::T
   }
   Values arguments;
   for (const at::Tensor& input : inputs) {
-    const bool widen = inDouble && input.is_floating_point();
-    arguments.emplace_back(input.detach().to(device, widen ? at::kDouble : input.scalar_type()));
+    const bool widen = inDouble && (input.is_floating_point() || input.is_complex());
+    const at::ScalarType dtype = input.scalar_type();
+    arguments.emplace_back(
+        input.detach().to(device, widen ? at::promote_types(dtype, at::kDouble) : dtype));
   }
   std::vector<at::Tensor> outputs;
   for (const c10::IValue& output : Machine(plan, device).run(plan.main, std::move(arguments))) {

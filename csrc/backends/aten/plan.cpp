@@ -40,8 +40,12 @@ class Planner final : public AtenEmitter {
 
   Plan plan(const Program& program) {
     Registers parameters;
-    for (Expr input : program.inputs) parameters.push_back(define(input, out_.fresh(tensorType())));
-    return out_.finish(out_.routine(parameters, [&] { return tensors(program.outputs); }));
+    while (parameters.size() < program.inputs.size())
+      parameters.push_back(out_.fresh(tensorType()));
+    return out_.finish(out_.routine(parameters, [&] {
+      for (size_t i = 0; i < parameters.size(); ++i) defineLeaf(program.inputs[i], parameters[i]);
+      return tensors(program.outputs);
+    }));
   }
 
   AtenValues call(const std::string& overload, const std::vector<AtenArgument>& args) override {
@@ -129,6 +133,13 @@ class Planner final : public AtenEmitter {
     return where;
   }
 
+  /// Callers give complex inputs, and keep complex weights, as they are.
+  void defineLeaf(Expr x, Register given) {
+    if (holdsPairs(x))
+      given = out_.call("aten::view_as_real", {out_.call("aten::resolve_conj", {given})});
+    define(x, given);
+  }
+
   Forms formsOf(Expr x) const {
     const auto found = known_.find(x);
     return found == known_.end() ? Forms{} : found->second;
@@ -199,7 +210,7 @@ class Planner final : public AtenEmitter {
     if (op == &prim::poison) raisePoison(node);
     expect(op != &prim::input && op != &prim::parameter, "a program declares all of its inputs");
     if (op == &prim::weight || op == &prim::constant) {
-      define(node.result(), store(node));
+      defineLeaf(node.result(), store(node));
     } else if (const auto size = planSize(node)) {
       define(node.result(), *size);
     } else if (const auto test = planTest(node)) {
@@ -236,9 +247,10 @@ class Planner final : public AtenEmitter {
 
   Register store(const Node& node) {
     const DType dtype = node.result().dtype();
-    const at::Tensor elements = toTensor(bytesOf(node), dtype, node.integers("sizes"));
+    const at::Tensor elements =
+        toTensor(bytesOf(node), dtype, node.integers("sizes")).to(scalarType(dtype));
     return out_.store(node.op == &prim::weight ? node.text("name") : "",
-                      elements.to(scalarType(dtype)));
+                      holdsPairs(node.result()) ? at::view_as_complex(elements) : elements);
   }
 
   /// Arithmetic on sizes stays in ints, which keeps it off the device and symbolic in torch.export.

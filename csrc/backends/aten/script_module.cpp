@@ -129,8 +129,9 @@ class Scribe {
 
   void takeInput(jit::Value* tensor, const std::string& name) {
     const Expr input = program_.inputs.at(inputsSeen_);
-    checkEqual(graph_->insert(c10::aten::dim, {tensor}), input.rank(), "the rank of " + name);
-    for (int64_t axis = 0; axis < input.rank(); ++axis) {
+    const int64_t rank = input.rank() - (holdsPairs(input) ? 1 : 0);
+    checkEqual(graph_->insert(c10::aten::dim, {tensor}), rank, "the rank of " + name);
+    for (int64_t axis = 0; axis < rank; ++axis) {
       if (const auto fixed = input.size(axis).integer()) {
         checkEqual(graph_->insert(c10::aten::size, {tensor, axis}), *fixed,
                    c10::str("size ", axis, " of ", name));

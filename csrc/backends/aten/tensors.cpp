@@ -3,13 +3,14 @@
 #include <ATen/ATen.h>
 
 #include "ir/leaves.h"
+#include "primitives/all.h"
 
 namespace oge {
 
 DType toDType(at::ScalarType type) {
   if (const auto dtype = fromScalarTypeCode(static_cast<int64_t>(type))) return *dtype;
   refuse(std::string("the dtype ") + c10::toString(type) + " is not supported",
-         "Write the computation with real float, integer or bool tensors.");
+         "Convert it to float32 or complex64.");
 }
 
 at::ScalarType toScalarType(DType dtype) {
@@ -20,8 +21,11 @@ std::shared_ptr<Bytes> toBytes(const at::Tensor& tensor, bool copy) {
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor.is_meta()) {
     refuse("it uses a sparse, nested or meta tensor", "Use dense tensors that hold data.");
   }
-  auto host = std::make_shared<at::Tensor>(
-      tensor.detach().resolve_neg().to(at::kCPU, tensor.scalar_type(), false, copy).contiguous());
+  auto host = std::make_shared<at::Tensor>(tensor.detach()
+                                               .resolve_conj()
+                                               .resolve_neg()
+                                               .to(at::kCPU, tensor.scalar_type(), false, copy)
+                                               .contiguous());
   auto bytes = std::make_shared<Bytes>();
   bytes->data = host->const_data_ptr();
   bytes->size = host->nbytes();
@@ -37,9 +41,13 @@ void followMemory(Bytes& bytes) {
   bytes.data = host.const_data_ptr();
 }
 
+Expr toNumber(c10::complex<double> number) { return complex(number.real(), number.imag()); }
+
 Expr toConstant(const at::Tensor& tensor) {
   const DType dtype = toDType(tensor.scalar_type());
-  if (tensor.dim() != 0) return constant(dtype, tensor.sizes().vec(), toBytes(tensor, true));
+  if (tensor.dim() != 0)
+    return shownBy(constant(dtype, tensor.sizes().vec(), toBytes(tensor, true)));
+  if (isComplex(dtype)) return cast(toNumber(tensor.item<c10::complex<double>>()), dtype);
   return isFloating(dtype) ? scalar(tensor.item<double>(), dtype)
                            : integerScalar(tensor.item<int64_t>(), dtype);
 }

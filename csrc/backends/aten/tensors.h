@@ -9,7 +9,7 @@
 
 namespace oge {
 
-/// Refuses complex and quantised dtypes.
+/// Refuses the dtypes that the graph lacks, such as quantised ones.
 DType toDType(at::ScalarType type);
 at::ScalarType toScalarType(DType dtype);
 
@@ -21,5 +21,8 @@ void followMemory(Bytes& bytes);
 Expr toConstant(const at::Tensor& tensor);
 /// A CPU tensor that shares the bytes. Do not write to it.
 at::Tensor toTensor(const std::shared_ptr<const Bytes>& bytes, DType dtype, const Ints& sizes);
+
+/// A weak constant.
+Expr toNumber(c10::complex<double> number);
 
 }  // namespace oge

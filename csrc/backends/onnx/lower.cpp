@@ -6,6 +6,7 @@
 #include "backends/onnx/legalise.h"
 #include "backends/onnx/recompute.h"
 #include "passes/simplify/simplify.h"
+#include "primitives/complex.h"
 
 namespace oge {
 namespace {
@@ -21,7 +22,9 @@ OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
     refuse("opset " + std::to_string(target.opset) + " is too old",
            "Pass opset_version=" + std::to_string(kOldestOpset) + " or later.");
   }
-  Program program = logged("choose forms", separateDraws(sharpenSigmoids(optimised)));
+  Program program = optimised;
+  for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
+  program = logged("choose forms", separateDraws(sharpenSigmoids(program)));
   program = logged("legalise", legalise(program, target));
   program = logged("simplify", legalise(simplify(program, true), target));
   program = roundBeforeComparing(program);

@@ -11,6 +11,7 @@
 #include "backends/aten/tensors.h"
 #include "frontends/eager/blocks.h"
 #include "primitives/all.h"
+#include "primitives/complex.h"
 
 namespace oge {
 namespace {
@@ -25,6 +26,16 @@ uint64_t historyOf(const at::Tensor& tensor) {
     return kNoHistory;
   }
   return tensor.requires_grad() && tensor.grad_fn() ? tensor.grad_fn()->sequence_nr() : kNoHistory;
+}
+
+int signsOf(const at::Tensor& tensor) {
+  return (tensor.is_conj() ? 1 : 0) + (tensor.is_neg() ? 2 : 0);
+}
+
+bool isStoredConstant(Expr x) {
+  x = stripped(x);
+  if (x.is(prim::from_pairs)) x = x.node()[0];
+  return x.is(prim::constant) && x.node().payload;
 }
 
 /// The bytes of its storage that a tensor spans.
@@ -66,7 +77,8 @@ at::Tensor leafOf(torch::autograd::Node& node) {
 
 bool Bindings::Window::shows(const at::Tensor& tensor) const {
   return tensor.storage_offset() == offset && tensor.sizes() == at::IntArrayRef(sizes) &&
-         tensor.strides() == at::IntArrayRef(strides) && tensor.scalar_type() == dtype;
+         tensor.strides() == at::IntArrayRef(strides) && tensor.scalar_type() == dtype &&
+         signsOf(tensor) == signs;
 }
 
 Variable* Bindings::find(const at::Tensor& tensor) const {
@@ -103,7 +115,7 @@ void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
   Memory& memory = memories_.try_emplace(storage, Memory{weakStorageOf(tensor), {}}).first->second;
   if (memory.windows.empty() || memory.windows.back().variable != variable) {
     memory.windows.push_back({tensor.storage_offset(), tensor.sizes().vec(), tensor.strides().vec(),
-                              tensor.scalar_type(), variable});
+                              tensor.scalar_type(), signsOf(tensor), variable});
   }
 }
 
@@ -235,8 +247,7 @@ void Bindings::followHistory(const at::Tensor& tensor, Bound& bound) {
           inputs.push_back(x);
       }
       becomeOpaque(variable, inputs, node.name());
-    } else if (!variable->requiresGrad() && stripped(variable->state.value).is(prim::constant) &&
-               variable->state.value.node().payload) {
+    } else if (!variable->requiresGrad() && isStoredConstant(variable->state.value)) {
       // It was computed before the recording, from leaves that the model may differentiate for.
       for (torch::autograd::Node* earlier : reachableNodes({{tensor.grad_fn(), 0}})) {
         if (leafOf(*earlier).defined()) inputs.push_back(tapOf(*earlier, 0));

@@ -75,6 +75,8 @@ class Bindings {
     Ints sizes;
     Ints strides;
     at::ScalarType dtype;
+    /// Whether it shows the memory conjugated, or negated.
+    int signs = 0;
     Variable* variable;
     bool shows(const at::Tensor& tensor) const;
   };

@@ -218,6 +218,8 @@ Argument CallListener::convert(const c10::IValue& value, OpenCall& call) {
     argument.value = value.toInt();
   } else if (value.isDouble()) {
     argument.value = value.toDouble();
+  } else if (value.isComplexDouble()) {
+    argument.value = toNumber(value.toComplexDouble());
   } else if (value.isString()) {
     argument.text = value.toStringRef();
   } else if (value.isDevice()) {
@@ -248,7 +250,7 @@ void CallListener::placeNumbers(OpenCall& call, const Places& places) {
     Argument& whole = call.call.arguments.at(position).second;
     Argument& argument = item ? whole.items.at(*item) : whole;
     const Expr number = reshape(stopGradient(recorder_.valueOf(tensor)), {});
-    const bool checkable = !isFloating(number.dtype()) && (number.value()->varies & kAtRandom) == 0;
+    const bool checkable = !isInexact(number.dtype()) && (number.value()->varies & kAtRandom) == 0;
     if (!checkable) call.fixed.reset();
     const Expr placed = cast(number, argument.value.dtype());
     if (call.fixed) call.fixedIf.push_back(eq(placed, argument.value));
@@ -292,6 +294,9 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
     const at::Tensor& self = inputs[0].toTensor();
     call.call.arguments.emplace_back("in_order", Argument()).second.value =
         self.is_contiguous() && self.storage_offset() == 0;
+  }
+  if (name == "aten::linalg_lstsq" && !call.call.has("driver") && !inputs[0].toTensor().is_cpu()) {
+    call.call.arguments.back().second.text = "gels";
   }
   if (announced && announced->op == name) placeNumbers(call, *std::exchange(announced, {}));
   for (const at::Tensor& tensor : call.written) recorder_.bindings().noteWrite(tensor);
@@ -407,7 +412,7 @@ void CallListener::noteCut(const OpenCall& call, const std::vector<Argument>& ma
   for (const Argument& result : made) {
     if (operands.empty() || result.variable == nullptr) continue;
     const Expr value = result.variable->state.value;
-    if (isFloating(value.dtype())) recorder_.cuts.push_back({value, operands});
+    if (isInexact(value.dtype())) recorder_.cuts.push_back({value, operands});
   }
 }
 

@@ -91,7 +91,7 @@ at::Tensor standIn(Expr value) {
   Ints sizes;
   for (const Expr size : value.shape()) sizes.push_back(exampleOf(size).value_or(kUnknownSize));
   at::Tensor zeros = at::zeros(sizes, toScalarType(value.dtype()));
-  if (!isFloating(value.dtype())) return zeros;
+  if (!isInexact(value.dtype())) return zeros;
   // In (0, 1) and without a pattern, which suits most functions. No random number is drawn.
   const at::Tensor steps = at::arange(zeros.numel(), at::kDouble).reshape(sizes);
   return zeros.copy_(0.5 + 0.4 * at::sin(steps * steps + 1));

@@ -10,6 +10,7 @@
 #include "frontends/eager/rehearsal.h"
 #include "frontends/eager/storage.h"
 #include "frontends/eager/user_operators.h"
+#include "frontends/eager/vector_signs.h"
 
 namespace oge {
 namespace {
@@ -144,6 +145,10 @@ void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   }
   if (depth_ != 0) return;
   if (sorts(name)) settleTies(call.op.schema(), call.inputs, results.back());
+  if (givesVectors(name)) {
+    hasSeenVectors = true;
+    settleSigns(name, results, signPattern);
+  }
   if (afterEach && storageOf(results.front()) != nullptr) afterEach(results.front());
 }
 

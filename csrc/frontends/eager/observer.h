@@ -43,6 +43,9 @@ class Observer {
   size_t callCount() const { return calls_; }
   /// Past this many outermost calls, each further one throws.
   size_t mostCalls = SIZE_MAX;
+  /// See vector_signs.h.
+  int signPattern = 0;
+  bool hasSeenVectors = false;
   /// If set, these are called around each outermost call. What they throw is dropped.
   std::function<void()> beforeEach;
   std::function<void(const at::Tensor& result)> afterEach;

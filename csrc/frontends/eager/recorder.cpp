@@ -8,6 +8,7 @@
 #include "frontends/eager/samples.h"
 #include "frontends/eager/user_operators.h"
 #include "primitives/all.h"
+#include "primitives/complex.h"
 
 namespace oge {
 namespace {
@@ -68,7 +69,7 @@ void Recorder::addInput(const at::Tensor& tensor, const std::string& name, std::
   const Pause pause(*this);
   const Expr x = state_->inputs.add(name, toDType(tensor.scalar_type()), std::move(axes), onClash);
   state_->examples.push_back(tensor.detach().clone());
-  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(shownBy(x)));
 }
 
 void Recorder::addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes) {
@@ -81,7 +82,7 @@ void Recorder::addState(const at::Tensor& tensor, const std::string& name, std::
   for (const Expr size : x.shape()) {
     if (!size.integer() && exampleOf(size) == 0) size.value()->example.reset();
   }
-  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(shownBy(x)));
 }
 
 void Recorder::addWeight(const at::Tensor& tensor, const std::string& name) {
@@ -92,7 +93,7 @@ void Recorder::addWeight(const at::Tensor& tensor, const std::string& name) {
   // The bytes are shared. If the model writes to them, rollBack() restores them before any use.
   state_->shared.push_back(toBytes(tensor, false));
   const Expr x = weight(name, *dtype, tensor.sizes().vec(), state_->shared.back());
-  state_->bindings.bindExisting(tensor, state_->functionaliser.create(x));
+  state_->bindings.bindExisting(tensor, state_->functionaliser.create(shownBy(x)));
 }
 
 Variable* Recorder::variableOf(const at::Tensor& tensor) {

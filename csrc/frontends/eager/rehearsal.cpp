@@ -25,10 +25,11 @@ struct Rehearsal {
     }
     std::optional<double> plain;
     if (value.isInt() || value.isDouble()) plain = value.toScalar().toDouble();
+    if (value.isComplexDouble()) plain = value.toComplexDouble().real();
     const bool isTensor = value.isTensor() && value.toTensor().defined();
     if (isTensor && value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
       const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
-      if (!value.toTensor().is_complex()) plain = value.toTensor().item<double>();
+      plain = value.toTensor().item<c10::complex<double>>().real();
     }
     for (size_t i = 0; i < numbers.size(); ++i) {
       const bool marked = plain && std::floor(*plain) == static_cast<double>(markFor(i));
@@ -49,8 +50,10 @@ void intercept(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       if (!number.is_same(stack->back().toTensor())) continue;
       present->found.read[i] = true;
       const int64_t mark = markFor(i);
-      stack->back() = number.is_floating_point() ? c10::IValue(static_cast<double>(mark) + 0.5)
-                                                 : c10::IValue(mark);
+      const double inexact = static_cast<double>(mark) + 0.5;
+      stack->back() = number.is_complex()          ? c10::IValue(c10::complex<double>(inexact, 1))
+                      : number.is_floating_point() ? c10::IValue(inexact)
+                                                   : c10::IValue(mark);
       return;
     }
     const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);

@@ -6,6 +6,7 @@
 
 #include "backends/aten/tensors.h"
 #include "primitives/all.h"
+#include "primitives/complex.h"
 
 namespace oge::script {
 namespace {
@@ -99,7 +100,7 @@ void Attributes::declare(Memory& memory, const Slot& slot, const Form& form, at:
     std::ranges::replace(sizes, -1, 0);
     initial = at::zeros(sizes, dtype);
   }
-  const Expr x = add(slot.name, initial, form.sizes);
+  const Expr x = shownBy(add(slot.name, initial, form.sizes));
   if (form.kind == Kind::Number) {
     item = Item::ofNumber(x);
   } else if (item.tensor == nullptr) {

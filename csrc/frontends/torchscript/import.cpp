@@ -13,6 +13,7 @@
 #include "frontends/torchscript/attributes.h"
 #include "frontends/torchscript/interpreter.h"
 #include "primitives/all.h"
+#include "primitives/complex.h"
 
 namespace oge {
 namespace {
@@ -82,7 +83,7 @@ class Import {
       if (attributes != nullptr) attributes->enter(interpreter_.memory(), arguments[0], reals_);
     }
     std::vector<GivenInput> given;
-    for (const Expr x : inputs_) given.push_back({x.dtype(), x.rank()});
+    for (const Expr x : inputs_) given.push_back({shownBy(x).dtype(), shownBy(x).rank()});
     for (const Dealt& dealt : dealInputs(c10::ArrayRef(formals).slice(arguments.size()), given)) {
       arguments.push_back(toItem(dealt));
     }
@@ -112,10 +113,10 @@ class Import {
     Variable*& variable = weights_[tensor.unsafeGetTensorImpl()];
     if (variable != nullptr) return variable;
     const auto name = names_.find(tensor.unsafeGetTensorImpl());
-    variable = functionaliser_.create(name == names_.end()
-                                          ? toConstant(tensor)
-                                          : weight(name->second, toDType(tensor.scalar_type()),
-                                                   tensor.sizes().vec(), toBytes(tensor, false)));
+    variable = functionaliser_.create(
+        name == names_.end() ? toConstant(tensor)
+                             : shownBy(weight(name->second, toDType(tensor.scalar_type()),
+                                              tensor.sizes().vec(), toBytes(tensor, false))));
     functionaliser_.setRequiresGrad(variable, tensor.requires_grad());
     reals_[variable] = tensor;
     return variable;
@@ -123,7 +124,7 @@ class Import {
 
   void require(Variable* tensor) {
     const auto found = inputOf_.find(tensor);
-    if (found != inputOf_.end() && isFloating(found->second.dtype()))
+    if (found != inputOf_.end() && isInexact(found->second.dtype()))
       requiring_.insert(found->second);
   }
 
@@ -134,7 +135,7 @@ class Import {
     script::Memory& memory = interpreter_.memory();
     if (dealt.kind == Kind::Tensor) {
       const Expr input = inputs_[dealt.input];
-      Variable* tensor = functionaliser_.create(input);
+      Variable* tensor = functionaliser_.create(shownBy(input));
       functionaliser_.setRequiresGrad(tensor, requiring_.contains(input));
       inputOf_[tensor] = input;
       memory.gradHolders.push_back(tensor);

@@ -101,7 +101,7 @@ Interpreter::Outcome Interpreter::useAutograd(const JitNode& node, const Items& 
   Variable* tensor = tensorOf(inputs[0]);
   if (name == "requires_grad_") {
     const bool required = flagOf(inputs[1]);
-    if (required && !isFloating(memory_.read(tensor).dtype())) {
+    if (required && !isInexact(memory_.read(tensor).dtype())) {
       refuse("only a floating tensor can require a gradient", "Check the dtypes of the inputs.");
     }
     memory_.functionaliser().setRequiresGrad(tensor, required);

@@ -10,7 +10,7 @@ namespace {
 
 using Formula = Expr (*)(const Exprs&);
 
-Expr real(Expr x) { return cast(x, DType::Double).asWeak(); }
+Expr inDouble(Expr x) { return cast(x, promote(x.dtype(), DType::Double)).asWeak(); }
 
 /// On bools, & | ^ are logical. On ints they are not supported.
 Expr logical(Expr x) {
@@ -33,11 +33,11 @@ const std::map<std::string, Formula>& formulas() {
       {"add", [](const Exprs& x) { return x[0] + x[1]; }},
       {"sub", [](const Exprs& x) { return x[0] - x[1]; }},
       {"mul", [](const Exprs& x) { return x[0] * x[1]; }},
-      {"div", [](const Exprs& x) { return real(x[0]) / real(x[1]); }},
+      {"div", [](const Exprs& x) { return inDouble(x[0]) / inDouble(x[1]); }},
       {"floordiv", [](const Exprs& x) { return floorDivide(x[0], x[1]); }},
       {"remainder", [](const Exprs& x) { return remainder(x[0], x[1]); }},
-      {"fmod", [](const Exprs& x) { return fmod(real(x[0]), real(x[1])); }},
-      {"pow", [](const Exprs& x) { return pow(real(x[0]), real(x[1])); }},
+      {"fmod", [](const Exprs& x) { return fmod(inDouble(x[0]), inDouble(x[1])); }},
+      {"pow", [](const Exprs& x) { return pow(inDouble(x[0]), inDouble(x[1])); }},
       {"neg", [](const Exprs& x) { return -x[0]; }},
       {"abs", [](const Exprs& x) { return abs(x[0]); }},
       {"fabs", [](const Exprs& x) { return abs(x[0]); }},
@@ -59,22 +59,24 @@ const std::map<std::string, Formula>& formulas() {
       {"floor", [](const Exprs& x) { return isFloating(x[0].dtype()) ? floor(x[0]) : x[0]; }},
       {"ceil", [](const Exprs& x) { return isFloating(x[0].dtype()) ? ceil(x[0]) : x[0]; }},
       {"round", [](const Exprs& x) { return isFloating(x[0].dtype()) ? round(x[0]) : x[0]; }},
-      {"sqrt", [](const Exprs& x) { return sqrt(real(x[0])); }},
-      {"exp", [](const Exprs& x) { return exp(real(x[0])); }},
-      {"expm1", [](const Exprs& x) { return expm1(real(x[0])); }},
+      {"sqrt", [](const Exprs& x) { return sqrt(inDouble(x[0])); }},
+      {"exp", [](const Exprs& x) { return exp(inDouble(x[0])); }},
+      {"expm1", [](const Exprs& x) { return expm1(inDouble(x[0])); }},
       {"log",
-       [](const Exprs& x) { return log(real(x[0])) / (x.size() > 1 ? log(real(x[1])) : 1.0); }},
-      {"log1p", [](const Exprs& x) { return log1p(real(x[0])); }},
-      {"log10", [](const Exprs& x) { return log(real(x[0])) / std::numbers::ln10; }},
-      {"sin", [](const Exprs& x) { return sin(real(x[0])); }},
-      {"cos", [](const Exprs& x) { return cos(real(x[0])); }},
-      {"tan", [](const Exprs& x) { return sin(real(x[0])) / cos(real(x[0])); }},
-      {"atan", [](const Exprs& x) { return atan(real(x[0])); }},
-      {"tanh", [](const Exprs& x) { return tanh(real(x[0])); }},
-      {"erf", [](const Exprs& x) { return erf(real(x[0])); }},
-      {"isnan", [](const Exprs& x) { return isNan(real(x[0])); }},
-      {"isinf", [](const Exprs& x) { return isInf(real(x[0])); }},
-      {"isfinite", [](const Exprs& x) { return ~(isNan(real(x[0])) | isInf(real(x[0]))); }},
+       [](const Exprs& x) {
+         return log(inDouble(x[0])) / (x.size() > 1 ? log(inDouble(x[1])) : 1.0);
+       }},
+      {"log1p", [](const Exprs& x) { return log1p(inDouble(x[0])); }},
+      {"log10", [](const Exprs& x) { return log(inDouble(x[0])) / std::numbers::ln10; }},
+      {"sin", [](const Exprs& x) { return sin(inDouble(x[0])); }},
+      {"cos", [](const Exprs& x) { return cos(inDouble(x[0])); }},
+      {"tan", [](const Exprs& x) { return sin(inDouble(x[0])) / cos(inDouble(x[0])); }},
+      {"atan", [](const Exprs& x) { return atan(inDouble(x[0])); }},
+      {"tanh", [](const Exprs& x) { return tanh(inDouble(x[0])); }},
+      {"erf", [](const Exprs& x) { return erf(inDouble(x[0])); }},
+      {"isnan", [](const Exprs& x) { return isNan(inDouble(x[0])); }},
+      {"isinf", [](const Exprs& x) { return isInf(inDouble(x[0])); }},
+      {"isfinite", [](const Exprs& x) { return ~(isNan(inDouble(x[0])) | isInf(inDouble(x[0]))); }},
       {"__range_length", [](const Exprs& x) { return rangeLength(x[0], x[1], x[2]); }},
       {"__derive_index", [](const Exprs& x) { return x[1] + x[0] * x[2]; }},
   };
@@ -87,7 +89,8 @@ Interpreter::Outcome Interpreter::calculate(const JitNode& node, const Items& in
   if (node.outputs().size() != 1 || inputs.empty()) return {};
   const c10::TypeKind result = node.output()->type()->kind();
   if (result != c10::TypeKind::IntType && result != c10::TypeKind::FloatType &&
-      result != c10::TypeKind::BoolType && result != c10::TypeKind::NumberType) {
+      result != c10::TypeKind::BoolType && result != c10::TypeKind::NumberType &&
+      result != c10::TypeKind::ComplexType) {
     return {};
   }
   Exprs operands;
@@ -99,6 +102,10 @@ Interpreter::Outcome Interpreter::calculate(const JitNode& node, const Items& in
   if (formula == formulas().end()) {
     refuse("it is not supported for numbers that are only known at run time",
            "Compute it with tensors.");
+  }
+  if (result == c10::TypeKind::ComplexType &&
+      !std::ranges::any_of(operands, [](Expr x) { return isComplex(x.dtype()); })) {
+    refuseComplex();
   }
   const Expr value = formula->second(operands);
   return Items{Item::ofNumber(cast(value, result == c10::TypeKind::IntType     ? DType::Int64

@@ -52,6 +52,7 @@ DType toDType(const Item& code) {
 /// The number that item() gives.
 Expr widened(Expr x) {
   if (x.dtype() == DType::Bool) return x;
+  if (isComplex(x.dtype())) return cast(x, DType::ComplexDouble);
   return cast(x, isFloating(x.dtype()) ? DType::Double : DType::Int64);
 }
 
@@ -103,14 +104,15 @@ Interpreter::Outcome Interpreter::describeTensor(const JitNode& node, const Item
   if (name == "is_cuda") return number(host_.device.is_cuda());
   if (name == "is_cpu") return number(host_.device.is_cpu());
   if (name == "is_floating_point") return number(isFloating(x.dtype()));
+  if (name == "is_complex") return number(isComplex(x.dtype()));
   if (name == "requires_grad") return number(tensor->requiresGrad());
   if (name == "is_leaf") return number(tensor->state.isLeaf);
   if (name == "retains_grad") return number(tensor->state.retainsGrad);
   if (name == "is_contiguous" && memory_.contiguous.contains(tensor) && inputs.size() == 1)
     return number(true);
-  static const NameSet never = {"is_complex",   "is_sparse", "is_sparse_csr", "is_mkldnn",
-                                "is_quantized", "is_meta",   "is_nested",     "is_mps",
-                                "is_xpu",       "is_xla"};
+  static const NameSet never = {"is_sparse",    "is_sparse_csr", "is_mkldnn",
+                                "is_quantized", "is_meta",       "is_nested",
+                                "is_mps",       "is_xpu",        "is_xla"};
   if (never.contains(name)) return number(false);
   if (name == "is_same_size") {
     const Expr other = memory_.read(tensorOf(inputs[1]));
@@ -177,7 +179,7 @@ Interpreter::Outcome Interpreter::convertTensor(const JitNode& node, const Items
                                                        : Items{inputs[0]};
   }
   const Expr x = tensorFrom(inputs[0]);
-  const DType natural = isFloating(x.dtype()) ? Builder::current().defaultFloat : x.dtype();
+  const DType natural = defaultTypeOf(x.dtype());
   const Item made = newTensor(cast(x, dtype.number ? toDType(dtype) : natural));
   if (const Item required = named(node, inputs, "requires_grad");
       required.number && required.number.integer() == 1) {

@@ -31,7 +31,8 @@ bool hasType(const Item& item, const c10::TypePtr& type) {
   }
   if (!item.is(Kind::Number)) return item.constant.type()->isSubtypeOf(*type);
   const DType dtype = item.number.dtype();
-  const c10::IValue sample = isFloating(dtype)      ? c10::IValue(0.0)
+  const c10::IValue sample = isComplex(dtype)       ? c10::IValue(c10::complex<double>())
+                             : isFloating(dtype)    ? c10::IValue(0.0)
                              : dtype == DType::Bool ? c10::IValue(false)
                                                     : c10::IValue(0);
   return sample.type()->isSubtypeOf(*type);
@@ -51,6 +52,7 @@ Item Interpreter::lift(const c10::IValue& value, const std::string& path) {
 Item Interpreter::lift(const c10::IValue& value, const std::string& path, bool fromHost) {
   if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return {};
   if (value.isBool() || value.isInt() || value.isDouble()) return Item::ofNumber(toNumber(value));
+  if (value.isComplexDouble()) return Item::ofNumber(oge::toNumber(value.toComplexDouble()));
   if (value.isTensor()) {
     const at::Tensor& tensor = value.toTensor();
     try {

@@ -37,6 +37,12 @@ def about_guards(recording: Recording) -> list[str]:
         messages.append(
             f"where the model would catch an error, the graph fails at run time: {lines}."
         )
+    if recording.needs_signs:
+        messages.append(
+            "an output depends on the signs of eigenvectors or singular vectors, which PyTorch "
+            "leaves open, so it may differ from eager's. In the graph, each vector's first element "
+            "within 10% of its largest is positive."
+        )
     return messages
 
 

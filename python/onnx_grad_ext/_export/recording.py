@@ -58,6 +58,8 @@ class Recording:
     unused: list[str]
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
+    #: An output depends on the signs of eigenvectors or singular vectors.
+    needs_signs: bool = False
 
 
 @dataclasses.dataclass
@@ -100,7 +102,7 @@ def _output_tensors(result: Any, job: Job) -> list[torch.Tensor | None]:
             "because the example has requires_grad=False.\n"
             "Call requires_grad_() on the example, or on the input inside forward."
         )
-    is_output = [isinstance(x, torch.Tensor | int | float | list) for x in leaves]
+    is_output = [isinstance(x, torch.Tensor | int | float | complex | list) for x in leaves]
     if not any(is_output) and not (job.plan and job.plan.always):
         raise _C.ExportError(
             "cannot export this model: it returns no tensor.\nReturn what the file should compute, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import math
@@ -107,7 +108,7 @@ def run_beside_graph(file: torch.onnx.ONNXProgram, recording: Recording) -> None
     try:
         for inputs in recording.checked:
             try:
-                results = file(*(x.cpu() for x in inputs))
+                results = file(*(_as_in_file(x).cpu() for x in inputs))
             except ImportError:
                 raise
             except Exception as error:  # ONNX Runtime's errors have no base class of their own.
@@ -178,6 +179,10 @@ def _compare_once(
     ]
 
 
+def _as_in_file(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+
+
 def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | int | float)
 
@@ -186,18 +191,30 @@ def _eager(model: Any, calls: Sequence[tuple[Any, ...]], carried: Sequence[str])
     """For each call, the tensors and numbers that it returns, and the weights among the state."""
     calls = pytree.tree_map_only(torch.Tensor, fresh_copy, list(calls))
     results = []
-    with lock, undone(model, calls) as snapshot:
+    # The observer gives eager PyTorch the graph's order of ties and signs of vectors.
+    with (
+        lock,
+        undone(model, calls) as snapshot,
+        contextlib.closing(_C.Observer(False, snapshot.meet, None)),
+    ):
         for args in calls:
-            values = list(filter(_is_value, pytree.tree_leaves(model(*args))))
+            leaves = pytree.tree_leaves(model(*args))
+            leaves = [
+                torch.tensor(y, dtype=torch.cdouble) if type(y) is complex else y for y in leaves
+            ]
+            values = list(filter(_is_value, leaves))
             weights = Weights(modules_of(model), snapshot.heap.optimizers).before
             found = values, {name: weights[name] for name in carried if name in weights}
             results.append(
-                pytree.tree_map_only(torch.Tensor, lambda y: y.detach().to("cpu", copy=True), found)
+                pytree.tree_map_only(
+                    torch.Tensor, lambda y: _as_in_file(y).to("cpu", copy=True), found
+                )
             )
     return results
 
 
 def _feeds(declared: Sequence[Any], args: tuple[Any, ...]) -> dict[str, Array]:
+    args = pytree.tree_map_only(torch.Tensor, _as_in_file, args)
     values = _values_for(declared, list(filter(_is_value, pytree.tree_leaves(args))))
     return {each.name: _to_array(x, each) for each, x in zip(declared, values, strict=True)}
 

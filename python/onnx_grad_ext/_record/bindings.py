@@ -130,7 +130,7 @@ def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leave
     tensors = [x.tensor if is_number(x) else x for x in given.values()]
 
     def mark(x: Any) -> Any:
-        return _C.mark_for(places[id(x)]) + (0.5 if x.kind is float else 0)
+        return _C.mark_for(places[id(x)]) + {float: 0.5, complex: 0.5 + 1j}.get(x.kind, 0)
 
     def rehearse() -> None:
         marked, named = replacing(mark, (args, kwargs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import cmath
 import functools
 import math
 import numbers
@@ -60,6 +61,16 @@ def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any
     return (a == b) | ((abs(a - b) <= allowed) & (abs(a - b) < math.inf))
 
 
+def _of_complex(original: Function, function: Function, *counts: int) -> tuple[Function, Function]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        values = [_scalar(each) for each in args] if len(args) in counts and not kwargs else []
+        if any(map(is_number, values)) and all(isinstance(x, numbers.Complex) for x in values):
+            return compute(original, function, *(x + 0j for x in values))
+        return original(*args, **kwargs)
+
+    return original, call
+
+
 def _type(value: Any, /, *more: Any, **options: Any) -> Any:
     return value.kind if is_number(value) else type(value, *more, **options)
 
@@ -96,6 +107,16 @@ REPLACED: dict[Any, Function] = {
         )
     ),
     **{each: _on_numbers(each, each, 1) for each in (math.floor, math.ceil, math.trunc)},
+    **dict(
+        _of_complex(getattr(cmath, name), getattr(torch, name), 1)
+        for name in "exp log sqrt sin cos tan sinh cosh tanh".split()
+    ),
+    **dict(
+        [
+            _of_complex(cmath.phase, torch.angle, 1),
+            _of_complex(complex, lambda x, y=0: x + 1j * y, 1, 2),
+        ]
+    ),
     math.log: _on_numbers(math.log, _log, 1, 2),
     math.isclose: _is_close,
     int: _on_numbers(int, math.trunc, 1),

@@ -23,7 +23,7 @@ from .._control.handlers import would_catch
 from . import session, text
 from .patches import Function, paused, refuse
 
-DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _LARGEST = 2**63 - 1
 #: A factor from here on is no size, and a product with it may well pass int64.
 _LARGE_FACTOR = 2**31
@@ -78,6 +78,9 @@ class Number:
 
     def __float__(self) -> float:
         return float(self.plain())
+
+    def __complex__(self) -> complex:
+        return complex(self.plain())
 
     def __hash__(self) -> int:
         looks_up = _C.listening() and session.current().is_looking_up
@@ -194,6 +197,16 @@ class Real(Number):
         return compute(float.is_integer, lambda x: x == x.floor(), self)
 
 
+class Complex(Number):
+    kind = complex
+
+    def conjugate(self) -> Any:
+        return compute(complex.conjugate, torch.conj_physical, self)
+
+    real = property(lambda self: compute(lambda z: z.real, lambda z: z.real.clone(), self))
+    imag = property(lambda self: compute(lambda z: z.imag, lambda z: z.imag.clone(), self))
+
+
 class Power(Whole):
     """An int in the example, as `10 ** -k` is for k = 0. Elsewhere it may be a float, or too large.
 
@@ -214,8 +227,8 @@ class Power(Whole):
         return exact
 
 
-_CLASSES = {bool: Truth, int: Whole, float: Real}
-TYPES = frozenset((Truth, Whole, Real, Power))
+_CLASSES = {bool: Truth, int: Whole, float: Real, complex: Complex}
+TYPES = frozenset((Truth, Whole, Real, Complex, Power))
 
 
 def is_number(value: object) -> bool:
@@ -238,7 +251,7 @@ def small(value: Any) -> Any:
 
 
 def number(tensor: torch.Tensor, example: Any) -> Any:
-    """For a scalar of dtype bool, int64 or float64 that nothing will write to."""
+    """For a scalar of dtype bool, int64, float64 or complex128 that nothing will write to."""
     return example if is_fixed(tensor) else _CLASSES[type(example)](tensor, example)
 
 
@@ -249,10 +262,6 @@ def item(tensor: torch.Tensor) -> Any:
             example = tensor.detach().item()
         if is_fixed(tensor):
             return example
-        if type(example) not in DTYPES:
-            if escapes.matters(tensor):
-                escapes.keep(tensor, example)
-            return example
         scalar = tensor.detach().reshape(()).to("cpu", DTYPES[type(example)], copy=True)
         return number(scalar, example)
 
@@ -262,7 +271,7 @@ def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.scalar_tensor(
             float(value) if dtype.is_floating_point else value, dtype=dtype, device="cpu"
         )
-    tensor: torch.Tensor = value.inexact if dtype.is_floating_point else value.tensor
+    tensor: torch.Tensor = value.tensor if dtype in (torch.bool, torch.int64) else value.inexact
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
@@ -277,6 +286,8 @@ def _keep_all(values: tuple[Any, ...]) -> None:
 
 
 def _operand_type(examples: list[Any], result: Any) -> torch.dtype:
+    if complex in map(type, examples):
+        return torch.complex128
     kinds = {type(each) for each in (*examples, result)}
     return torch.float64 if float in kinds else torch.int64
 
@@ -291,7 +302,8 @@ def compute(
     with _compat.no_torch_function():
 
         def reals() -> Any:
-            return in_torch(*(as_tensor(value, torch.float64) for value in values))
+            wide = _operand_type(examples, 0.0)
+            return in_torch(*(as_tensor(value, wide) for value in values))
 
         try:
             result = in_python(*examples)
@@ -305,7 +317,9 @@ def compute(
             escapes.assume(reals().isfinite(), True, f"Python raises no {raises.__name__}")
         dtype = _operand_type(examples, result)
         sizes = [abs(x) for x in (*examples, result) if type(x) is int and dtype == torch.int64]
-        if type(result) not in DTYPES or max(sizes, default=0) > _LARGEST:
+        # A root of a negative float is complex, and that of another is not.
+        is_by_luck = type(result) is complex and not dtype.is_complex
+        if type(result) not in DTYPES or is_by_luck or max(sizes, default=0) > _LARGEST:
             _keep_all(values)
             return result
         tensor = in_torch(*(as_tensor(value, dtype) for value in values))
@@ -382,14 +396,14 @@ _ARITHMETIC: dict[str, Function] = {
 
 def _method(name: str, function: Function, reflected: bool) -> Function:
     def method(self: Number, other: Any, modulus: Any = None) -> Any:
-        if issubclass(type(other), np.integer | np.floating | np.bool_):
+        if issubclass(type(other), np.number | np.bool_):
             other = other.item()
         if not is_number(other) and not issubclass(type(other), numbers.Number):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
         if modulus is not None:
             return pow(plain(a), plain(b), plain(modulus))
-        for kind in (bool, int, float):
+        for kind in DTYPES:
             if isinstance(other, kind):
                 other = other if is_number(other) else kind(other)
                 return function(other, self) if reflected else function(self, other)

@@ -111,7 +111,11 @@ def _converting(func: Function, tensor: Tensor) -> Any:
 def _showing(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     with paused():
         content = func(tensor, *args, **kwargs)
-        is_whole = tensor.dim() == 0 and not tensor.is_floating_point() and not tensor.is_meta
+        is_whole = (
+            tensor.dim() == 0
+            and not (tensor.is_floating_point() or tensor.is_complex())
+            and not tensor.is_meta
+        )
         example = tensor.item() if is_whole else None
     return text.show(content, tensor, example)
 

@@ -101,6 +101,8 @@ class Translator:
             return Item.of_run(value.tensor, value.of_numbers)
         if numbers.is_number(value):
             return Item.of_scalar(value.tensor)
+        if type(value) is complex:
+            return Item.of_complex(value.real, value.imag)
         if type(value) in numbers.DTYPES:
             return Item.of_number(value)
         if _is_tensor(value):

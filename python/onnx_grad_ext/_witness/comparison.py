@@ -65,6 +65,8 @@ class Witness:
         self._structure = pytree.tree_structure(result)
         #: The graph's inputs, for each call that it has passed.
         self.passed: list[list[torch.Tensor]] = []
+        #: Whether an output has been seen to change with the sign of a vector.
+        self.needs_signs = False
 
     def _expected(self, job: Job, run: Run) -> list[torch.Tensor] | None:
         try:
@@ -151,6 +153,17 @@ class Witness:
                     raise
                 return
 
+    def _differs_under(self, job: Job, pattern: int, like: Run) -> bool:
+        turned, count = dataclasses.replace(job, sign_pattern=pattern), len(self.passed)
+        try:
+            with environment.quiet():
+                run = run_plainly(turned, like=like)
+            self._compare(turned, run, "")
+        except (Exception, TooLong):
+            return True
+        del self.passed[count:]
+        return False
+
     def compare_later(self, jobs: Sequence[Job], runs: Sequence[Run]) -> None:
         """Each call starts from the state that the model had, so that rounding does not add up."""
         for number, (earlier, run) in enumerate(itertools.pairwise(runs), 2):
@@ -188,6 +201,8 @@ class Witness:
         run = runs[0]
         self._compare(job, run, "on the example", at_example=True)
         is_finite = _is_finite(run)
+        patterns = range(1, _C.SIGN_PATTERNS + 1) if run.has_vectors else ()
+        self.needs_signs = any(self._differs_under(job, each, run) for each in patterns)
         if len(runs) == 1:
             run.result = run.state = []
         self._first_valid(probes_for(job), job, run, is_finite)

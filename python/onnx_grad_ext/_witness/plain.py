@@ -36,6 +36,8 @@ class Job:
     plan: Plan | None
     #: A file's inputs lie in memory in order, whatever the example does.
     layout: torch.memory_format = torch.contiguous_format
+    #: Which eigenvectors and singular vectors are negated, against the graph's convention.
+    sign_pattern: int = 0
 
     def roots(self) -> tuple[Any, ...]:
         return self.model, self.leaves[:], list(self.modules.values())
@@ -67,6 +69,7 @@ class Run:
     draws: _C.Draws
     calls: int
     seconds: float
+    has_vectors: bool
 
 
 class TooLong(BaseException):
@@ -104,15 +107,17 @@ def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Ru
     start = time.monotonic()
     with contextlib.ExitStack() as stack:
         observer = stack.enter_context(contextlib.closing(_C.Observer(True, snapshot.meet, log)))
+        observer.negate_vectors(job.sign_pattern)
         if like is not None:
             observer.limit_calls(8 * like.calls + 1000 + 64 * len(snapshot.heap.tensors))
             stack.enter_context(_deadline(16 * like.seconds + 2))
         result = origin.call_model(job.model, args, kwargs)
         draws, calls = observer.draws(), observer.call_count()
+        has_vectors = observer.has_seen_vectors()
     seconds, plan = time.monotonic() - start, job.plan
     state = readout.after_plain_call(plan) if plan and plan.live else []
     caches = readout.left_alone(plan) if plan else {}
-    return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds)
+    return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds, has_vectors)
 
 
 @contextlib.contextmanager

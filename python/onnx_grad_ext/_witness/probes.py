@@ -33,6 +33,9 @@ class Probe:
                 # Slices are repeated in place, so that what is sorted stays so.
                 size = self.size(count)
                 x = x.index_select(axis, torch.arange(size, device=x.device) * count // size)
+        if x.is_complex():
+            parts = self._changed(torch.view_as_real(x.resolve_conj()), (), noise)
+            x = torch.view_as_complex(parts.contiguous())
         if x.is_floating_point() and x.numel() > 0:
             steps = torch.randn(x.shape, generator=noise, device="cpu").to(x)
             typical = x.nan_to_num(0, 0, 0).abs().median()
@@ -62,7 +65,10 @@ def probes_for(job: Job) -> tuple[Probe, ...]:
         is_long = any(x.size(axis) >= _LONG_AXIS for each, x in given for axis in each.dynamic)
         is_costly = is_long or sum(x.numel() for _, x in given) >= _MANY_ELEMENTS
         return (_FRUGAL, *PROBES) if is_costly else PROBES
-    moves = any(not isinstance(x, torch.Tensor) or x.is_floating_point() for x in job.values)
+    moves = any(
+        not isinstance(x, torch.Tensor) or x.is_floating_point() or x.is_complex()
+        for x in job.values
+    )
     return PROBES[-2:] if moves else ()
 
 

@@ -1,0 +1,14 @@
+// The discrete Fourier transform, unscaled.
+#pragma once
+
+#include "ir/primitive.h"
+
+namespace oge {
+
+enum class Direction : int8_t { Forward = -1, Inverse = 1 };
+
+/// y[k] = sum over j of x[j] exp(direction 2 pi i j k / n), for the first `count` of k. The result
+/// is complex. Along the axis, x has at most n elements: those that it lacks are zeros.
+Expr dft(Expr x, int64_t axis, Expr n, Expr count, Direction direction);
+
+}  // namespace oge
