@@ -13,6 +13,7 @@ import multiprocessing
 import random
 import re
 import resource
+import signal
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -308,12 +309,22 @@ def _compare_in_turn(model, proto, inputs, may_fail):
             assert_close(g, w, 1e-5, f"call {k}")
 
 
+class Hang(BaseException):
+    pass
+
+
+def _give_up(*_):
+    raise Hang("no end after two minutes")
+
+
 def _report(seed):
     sys.stdout = io.StringIO()
     resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+    signal.signal(signal.SIGVTALRM, _give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 120)
     try:
         return seed, judge(seed), ""
-    except Exception as error:
+    except (Exception, Hang) as error:
         return seed, "WRONG", f"{type(error).__name__}: {str(error).strip()[:400]}"
 
 
@@ -331,7 +342,8 @@ def main():
             counts[verdict] += 1
             if reason:
                 print(f"# {seed}: {reason}\n{source_of(seed)[len(HEADER) : -len(FOOTER)]}")
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+            if counts.total() % 250 == 0 or seed == seeds[-1]:
+                print(", ".join(f"{n} {kind}" for kind, n in counts.most_common()), flush=True)
     return counts["WRONG"] > 0
 
 

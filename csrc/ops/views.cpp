@@ -89,22 +89,18 @@ Expr unfold(const Call& c) {
 /// The flat positions that as_strided looks at. The graph has no memory, so this needs the word of
 /// whoever saw the tensor, in the extra argument `in_order`, that it lies there in order from 0.
 Expr stridedPositions(const Call& c) {
-  const auto total = numel(c["self"].shape()).integer();
-  const auto sizes = staticSizes(c.list("size")), strides = staticSizes(c.list("stride"));
-  const char* advice = "Use view, unfold, expand or indexing instead.";
-  if (!c.flag("in_order") || !total || !sizes || !strides) {
-    refuse("strides can only be followed in a contiguous tensor of fixed sizes", advice);
+  const Shape sizes = asSizes(c.list("size")), strides = asSizes(c.list("stride"));
+  if (!c.flag("in_order")) {
+    refuse("strides can only be followed in a contiguous tensor", "Call contiguous() first.");
   }
-  int64_t last = c.integer("storage_offset", 0);
-  Expr positions = integerScalar(last);
-  for (size_t axis = 0; axis < sizes->size(); ++axis) {
-    positions = unsqueeze(positions, -1) + iota((*sizes)[axis]) * strides->at(axis);
-    last += ((*sizes)[axis] - 1) * strides->at(axis);
+  Expr last = c.has("storage_offset") ? asSize(c["storage_offset"]) : 0;
+  Expr positions = last.asWeak(false);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    positions = unsqueeze(positions, -1) + iota(sizes[axis]) * strides.at(axis);
+    last = last + (sizes[axis] - 1) * strides.at(axis);
   }
-  if (last >= *total && numel(positions.shape()) != 0) {
-    refuse("it reaches memory outside its tensor", advice);
-  }
-  return positions;
+  const Expr inside = (last < numel(c["self"].shape())) | eq(numel(sizes), 0);
+  return checked(positions, inside, "as_strided reaches memory outside its tensor");
 }
 
 Exprs splitInto(Expr x, int64_t axis, const Shape& lengths) {

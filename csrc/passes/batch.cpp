@@ -8,6 +8,7 @@
 #include <unordered_set>
 
 #include "ir/rewriter.h"
+#include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/control_nodes.h"
@@ -24,7 +25,7 @@ using Levels = std::set<int64_t>;
 Levels innermostLevels(const Program& program) {
   Levels levels;
   Levels outer;
-  for (const Node* node : schedule(program.outputs, Builder::current().root())) {
+  for (const Node* node : reachableNodes(program.outputs)) {
     if (node->op == &prim::map_level) levels.insert(node->id);
     const Ints& over = node->outputs.front().value()->levels;
     if (!over.empty()) outer.insert(over.begin(), over.end() - 1);

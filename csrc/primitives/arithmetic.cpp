@@ -69,6 +69,15 @@ Names divideInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.node("Div", {-n[0], out.node("Neg", {n[1]})})};
 }
 
+/// ONNX Runtime fails at an integer divisor of 0 even where there is nothing to divide.
+Exprs legaliseIntegerDivision(const Node& n, const Target& target) {
+  const Expr count = numel(n.result().shape());
+  const bool isSafe = isFloating(n[1].dtype()) || n[1].integer() || n.has("safe") ||
+                      n[1].shape() == n.result().shape() || provablyAtLeast(count, 1);
+  if (isSafe) return widenIntegers(n, target);
+  return emitAll(*n.op, {n[0], where(eq(count, 0), 1, n[1])}, {{"safe", 1}});
+}
+
 Exprs foldRemainder(const Node& n) {
   if (divisorCanTrap(n)) return {};
   if (onSizes(n) && !mayWrap(n[0])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
@@ -213,7 +222,7 @@ const Primitive prim::divide = {
     .fold = foldDivide,
     .gradient = [](const Node& n, size_t i,
                    Expr g) { return i == 0 ? g / n[1] : -g * (n.result() / n[1]); },
-    .legalise = widenIntegers,
+    .legalise = legaliseIntegerDivision,
     .onnx = divideInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -246,7 +255,7 @@ const Primitive prim::remainder = {
     .infer = inferBroadcast,
     .fold = foldRemainder,
     .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset >= 10 && !target.portable) return widenIntegers(n, target);
+      if (target.opset >= 10 && !target.portable) return legaliseIntegerDivision(n, target);
       return {withSignOfDivisor(oge::fmod(n[0], n[1]), n[1])};
     },
     .onnx = onnxAs<"Mod">,

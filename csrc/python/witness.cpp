@@ -125,6 +125,7 @@ void bindWitness(py::module_& module) {
       }))
       .def("call_count", [](OpenObserver& self) { return self->callCount(); })
       .def("limit_calls", [](OpenObserver& self, size_t most) { self->mostCalls = most; })
+      .def("spoil_failures", [](OpenObserver& self) { self->spoilsFailures = true; })
       .def("negate_vectors", [](OpenObserver& self, int pattern) { self->signPattern = pattern; })
       .def("has_seen_vectors", [](OpenObserver& self) { return self->hasSeenVectors; })
       .def("draws", [](OpenObserver& self) { return Draws{self->draws()}; })

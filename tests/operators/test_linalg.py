@@ -114,3 +114,7 @@ def test_vander_of_integers():
 def test_spectra_are_refused(function, reason):
     with pytest.raises(ExportError, match=f"(?s){reason}.*test_linalg.py"):
         export(with_slopes(lambda a: function(a)), (torch.eye(3),))
+
+
+def test_a_probe_that_cholesky_ex_cannot_factorise_is_skipped():
+    check_values(lambda a: linalg.cholesky_ex(a).L, [(torch.ones(6, 6) + torch.eye(6) / 100,)])

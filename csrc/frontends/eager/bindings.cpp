@@ -274,6 +274,13 @@ Variable* Bindings::variableOf(const at::Tensor& tensor) {
   return bound.variable;
 }
 
+void Bindings::renewEdge(const at::Tensor& tensor) {
+  const auto found = edges_.find({historyOf(tensor), tensor.output_nr()});
+  if (found == edges_.end()) return;
+  willChange(edges_, found->first);
+  found->second.tap = find(tensor)->state.edge;
+}
+
 Expr Bindings::tapOf(torch::autograd::Node& node, uint32_t input) {
   if (const at::Tensor tensor = leafOf(node); tensor.defined())
     return variableOf(tensor)->state.edge;

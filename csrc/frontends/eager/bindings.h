@@ -39,6 +39,8 @@ class Bindings {
 
   /// The tap for one input of an autograd node. Undefined if it lies inside a recorded call.
   Expr tapOf(torch::autograd::Node& node, uint32_t input);
+  /// For a tensor whose variable has been given another edge, while its own node has stayed.
+  void renewEdge(const at::Tensor& tensor);
   /// The tensor whose gradient arrives there, if it is still alive.
   at::Tensor tensorOf(const torch::autograd::Node& node, uint32_t input) const;
 

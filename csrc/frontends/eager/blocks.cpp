@@ -127,6 +127,7 @@ void attachBackward(Recorder& recorder, const Tensors& inputs, const Tensors& ou
     state.value = state.edge =
         tap(withGradient(stopGradient(edges[i]), all, ruleFrom(block, i, edges[i], given)));
     state.isLeaf = false;
+    recorder.bindings().renewEdge(outputs[i]);
   }
 }
 

@@ -61,20 +61,24 @@ bool copiesIfNeeded(const Call& call) {
          call.name == "aten::contiguous";
 }
 
+/// Whether it is contiguous, and would be if its dynamic sizes were not 1.
+bool liesInOrder(const at::Tensor& tensor, Expr value) {
+  int64_t stride = 1;
+  for (int64_t axis = tensor.dim() - 1; axis >= 0; --axis) {
+    if (tensor.stride(axis) != stride && value.size(axis).integer() != 1) return false;
+    stride *= tensor.size(axis);
+  }
+  return true;
+}
+
 /// Whether a reshape has not copied, perhaps only because a dynamic size is 1 in the example. It is
 /// then taken for a copy.
 bool sharesByLuck(const Call& call, const at::Tensor& source, Expr value) {
-  if (!copiesIfNeeded(call)) return false;
   bool degenerate = false;
-  bool dense = true;
-  int64_t stride = 1;
-  for (int64_t axis = source.dim() - 1; axis >= 0; --axis) {
-    const bool dynamic = !value.size(axis).integer();
-    degenerate = degenerate || (dynamic && source.size(axis) == 1);
-    dense = dense && (source.stride(axis) == stride || (!dynamic && source.size(axis) == 1));
-    stride *= source.size(axis);
+  for (int64_t axis = 0; axis < source.dim(); ++axis) {
+    degenerate = degenerate || (!value.size(axis).integer() && source.size(axis) == 1);
   }
-  return degenerate && !dense;
+  return copiesIfNeeded(call) && degenerate && !liesInOrder(source, value);
 }
 
 /// Autocast casts an operator's floating operands to the dtype that its result then has.
@@ -119,6 +123,7 @@ struct CallListener::OpenCall : at::ObserverContext {
   std::optional<Call> fixed;
   Exprs fixedIf;
   size_t drawsBefore = 0;
+  uint64_t firstNode = at::sequence_number::peek();
 };
 
 Type unknownTypeOf(const at::Tensor& tensor) {
@@ -293,7 +298,8 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
   if (name.starts_with("aten::as_strided")) {
     const at::Tensor& self = inputs[0].toTensor();
     call.call.arguments.emplace_back("in_order", Argument()).second.value =
-        self.is_contiguous() && self.storage_offset() == 0;
+        self.storage_offset() == 0 &&
+        (self.numel() == 0 || liesInOrder(self, recorder_.valueOf(self)));
   }
   if (name == "aten::linalg_lstsq" && !call.call.has("driver") && !inputs[0].toTensor().is_cpu()) {
     call.call.arguments.back().second.text = "gels";
@@ -455,6 +461,10 @@ void CallListener::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   try {
     const std::vector<Argument> made = followOrFixNumbers(call, results);
     if (!results.empty()) noteSharing(call, results.front(), made.front().variable);
+    // The rule's gradient stands for that of any Function inside the operator.
+    if (!call.call.name.starts_with("aten::") && hasRule(call.call)) {
+      recorder_.bindings().noteUnseen(call.firstNode, at::sequence_number::peek());
+    }
     noteRandomness(call, made);
     noteCut(call, made);
     for (size_t i = 0; i < results.size(); ++i) {

@@ -145,6 +145,9 @@ void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   }
   if (depth_ != 0) return;
   if (sorts(name)) settleTies(call.op.schema(), call.inputs, results.back());
+  if (spoilsFailures && name == "aten::linalg_cholesky_ex" && storageOf(results[0]) != nullptr) {
+    results[0].variable_data().masked_fill_(results[1].ne(0).unsqueeze(-1).unsqueeze(-1), NAN);
+  }
   if (givesVectors(name)) {
     hasSeenVectors = true;
     settleSigns(name, results, signPattern);

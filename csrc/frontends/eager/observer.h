@@ -46,6 +46,8 @@ class Observer {
   /// See vector_signs.h.
   int signPattern = 0;
   bool hasSeenVectors = false;
+  /// What cholesky_ex leaves of a matrix that fails is unspecified. This makes it NaN.
+  bool spoilsFailures = false;
   /// If set, these are called around each outermost call. What they throw is dropped.
   std::function<void()> beforeEach;
   std::function<void(const at::Tensor& result)> afterEach;

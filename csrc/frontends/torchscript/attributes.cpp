@@ -1,6 +1,7 @@
 #include "frontends/torchscript/attributes.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/class_type.h>
 
 #include <algorithm>
 
@@ -124,7 +125,7 @@ void Attributes::enter(Memory& memory, const Item& module,
   initial_.clear();
   inputs_ = {};
   findSlots(memory, module, "");
-  std::ranges::stable_partition(slots_, &Slot::isWeight);
+  std::stable_partition(slots_.begin(), slots_.end(), [](const Slot& x) { return x.isWeight; });
   for (const Slot& slot : slots_) {
     const auto form = forms_.find(slot.name);
     if (form == forms_.end()) continue;

@@ -108,7 +108,9 @@ class ScriptCall {
                      {.variableOf = [this](const at::Tensor& tensor) { return enter(tensor); },
                       .assume =
                           [this](Expr holds, const std::string& message) {
-                            recorder_.assumptions().add(holds, message);
+                            // Where the script itself raises, the file is no narrower than it.
+                            recorder_.assumptions().add(holds, message,
+                                                        !message.starts_with("the script raises"));
                           },
                       .device = device,
                       .gradMode = at::GradMode::is_enabled()}),

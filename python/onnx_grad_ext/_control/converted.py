@@ -8,20 +8,22 @@ from collections.abc import Mapping
 from types import BuiltinFunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _C
+from .._numpy import crossings
 from .._record import functions, session, text
 from .._record.containers import CACHED
 from .._record.numbers import Truth
 from .._record.patches import Function, Patches
 from .._record.tensors import construct
-from .._staging import runs
+from .._staging import partitions, runs
 from .._staging.absent import load
 from .._staging.items import UNSET
 from .._staging.loops import each, ended_by, loop
 from .._staging.regions import region
-from .._staging.steps import as_long_as, lazy, steps_of
+from .._staging.steps import as_long_as, lazy, over_runs, steps_of
 from . import tables
 
 __all__ = ["UNSET", "as_long_as", "each", "ended_by", "lazy", "load", "loop", "region"]
@@ -57,8 +59,12 @@ _REPLACED: dict[int, Function] = {
 def callee(function: Any) -> Any:
     if session.is_open() and (on_runs := runs.replacement(function)):
         return on_runs
+    if session.is_open() and (on_runs := over_runs(function)):
+        return on_runs
     if not _C.listening():
         return function
+    if parts := partitions.replacement(function):
+        return parts
     if id(function) in _REPLACED:
         return _REPLACED[id(function)]
     kind, draws = type(function), session.current().draws
@@ -66,6 +72,8 @@ def callee(function: Any) -> Any:
         return drawing
     if function is torch.Tensor or kind is _LEGACY_TYPES:
         return functools.partial(construct, function)
+    if kind is type and issubclass(function, np.number | np.bool_):
+        return functools.partial(crossings.convert, function)
     if kind is CACHED:
         return functools.partial(_uncached, function)
     if kind is MethodType and type(function.__func__) is CACHED:

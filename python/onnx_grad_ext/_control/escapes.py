@@ -22,9 +22,14 @@ def is_fixed(tensor: torch.Tensor) -> bool:
     return not _C.varies(tensor) & ~_C.WITH_WEIGHTS
 
 
-def ask_for_conversion(*names: str) -> bool:
+def ask_for_conversion(*names: str, past_pytorch: bool = False) -> bool:
     """Whether the running code is yet to be converted. With names, only if it has one of them."""
-    present, frame = session.current(), next(origin.frames(), None)
+    frames = (
+        x
+        for x in origin.frames()
+        if not (past_pytorch and origin.is_framework(x.f_code.co_filename))
+    )
+    present, frame = session.current(), next(frames, None)
     if frame is None or frame.f_code in present.converted or frame.f_code in source.originals:
         return False
     if names and not set(names) & set(frame.f_code.co_names):

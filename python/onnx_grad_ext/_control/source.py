@@ -17,6 +17,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from .._record import origin
+
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 #: What a name stands for if that cannot be told without running code.
 UNKNOWN: Any = object()
@@ -205,3 +207,10 @@ def resolve(node: ast.AST | None, names: Mapping[str, Any]) -> Any:
     if isinstance(owner, ModuleType):
         return getattr(owner, node.attr, UNKNOWN)
     return UNKNOWN if owner is UNKNOWN else inspect.getattr_static(owner, node.attr, UNKNOWN)
+
+
+def is_in_subscript() -> bool:
+    """PyTorch asks an index for its length, and only to tell it from a tuple."""
+    frame = next(origin.frames(), None)
+    place = frame and place_of(frame)
+    return bool(place and isinstance(place.path[-1], ast.Subscript))

@@ -12,6 +12,7 @@ from .. import _C
 from .._record import session
 from .._record.numbers import Whole, compute, example_of, is_number
 from .._record.patches import Function
+from .._staging import partitions
 from .._staging.absent import load
 
 KINDS = (dict, set, frozenset)
@@ -94,6 +95,8 @@ class Table:
                 dtype = torch.int64 if int in kinds else torch.float64
                 values = torch.tensor(items, dtype=dtype, device="cpu")
                 return compute(items.__getitem__, lambda i: values[i.long()[None]][0], key)
+        if type(key) is slice and not isinstance(items, KINDS):
+            return partitions.sliced(items, key) or items[key]
         return self._call(operator.getitem, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:

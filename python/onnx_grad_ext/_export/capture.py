@@ -116,7 +116,7 @@ def _recorded(job: Job, lessons: Lessons, names: Sequence[str] | None) -> Iterat
 def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> None:
     """Without `examples`, only what rests on a guess is checked."""
     witness = Witness(recording.program, recording.output_names, recording.result, recording.dtypes)
-    has_branches = any(x[3] not in ("loop", "each") for x in lessons.sites.staged)
+    has_branches = any(x[3] not in ("loop", "each", "run") for x in lessons.sites.staged)
     if examples is not None or lessons.told:
         witness.check(job, examples or (), has_branches=has_branches)
     elif job.plan is not None and job.plan.guesses:

@@ -7,7 +7,6 @@ the result is poison, which refuses the export if an output needs it.
 
 from __future__ import annotations
 
-import ast
 import functools
 import operator
 import sys
@@ -21,8 +20,7 @@ from torch import Tensor
 from .. import _C
 from .._compat import pytree
 from .._control import source
-from .._control.escapes import is_fixed, matters
-from .._record import origin
+from .._control.escapes import ask_for_conversion, is_fixed, matters
 from .._record.numbers import as_tensor, example_of, is_number, item
 from .._record.patches import Function, paused, refuse
 from . import rules
@@ -32,6 +30,8 @@ _DTYPES = {
     np.dtype(name): getattr(torch, name)
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()
 }
+#: Converted code follows a call of one of these.
+_SCALAR_TYPES = [each.name for each in _DTYPES]
 
 
 def map_leaves(function: Function, tree: Any) -> Any:
@@ -239,7 +239,7 @@ def escape(tensor: Tensor) -> None:
         elif not module.startswith("onnx_grad_ext."):
             break
         frame = frame.f_back
-    if matters(tensor):
+    if matters(tensor) and not ask_for_conversion(*_SCALAR_TYPES):
         refuse(
             name, "it turns a traced value into a plain NumPy array, which is a constant", _ADVICE
         )
@@ -385,12 +385,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         return self.tensor.__dlpack_device__()
 
     def __len__(self) -> int:
-        # PyTorch asks an index for its length only to tell it from a tuple.
-        frame = next(origin.frames(), None) if _C.listening() else None
-        place = frame and source.place_of(frame)
-        if place and isinstance(place.path[-1], ast.Subscript):
-            return len(self._real())
-        return len(self.tensor)
+        return len(self._real() if _C.listening() and source.is_in_subscript() else self.tensor)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))

@@ -62,6 +62,14 @@ def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
     return call_function(original, args, kwargs)
 
 
+def convert(kind: type, *args: Any) -> Any:
+    """For np.float32(values) and its like, which NumPy hands to no traced value."""
+    if len(args) != 1 or not any(map(is_traced, leaves_of(args))):
+        return kind(*args)
+    array: Any = np.array(args[0], dtype=kind)
+    return array if array.ndim else array[()]
+
+
 def _to_numpy(func: Function, tensor: Tensor, **options: Any) -> Any:
     with paused():
         array = func(tensor, **options)

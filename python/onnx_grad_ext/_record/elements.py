@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._control import escapes
+from .._control import escapes, source
 from . import numbers, text
 from .patches import Function, paused
 
@@ -71,7 +71,7 @@ class Elements(list[Any]):
         self._tensor = None if changes else tensor
 
     def __len__(self) -> Any:
-        is_dynamic = self._tensor is not None and _C.listening()
+        is_dynamic = self._tensor is not None and _C.listening() and not source.is_in_subscript()
         return _length(self.source_tensor) if is_dynamic else super().__len__()
 
     def __bool__(self) -> bool:

@@ -77,6 +77,13 @@ def cell_slot(cell: types.CellType, name: str = "") -> Slot:
     return dataclasses.replace(_attribute_slot(cell, "cell_contents"), label=name)
 
 
+def _name_of(key: Any) -> Any:
+    """The same for the keys that two calls make alike, and found without a call of user code."""
+    if type(key) in (tuple, torch.Size):
+        return (tuple, *map(_name_of, key))
+    return key if type(key) in ATOMS or type(key) is torch.device else (id(key),)
+
+
 def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
     def put(value: Any) -> None:
         if value is MISSING:
@@ -84,7 +91,7 @@ def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
         else:
             table[key] = value
 
-    name = key if type(key) in ATOMS else (id(key),)
+    name = _name_of(key)
     return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put, label=key)
 
 

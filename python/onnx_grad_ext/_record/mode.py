@@ -92,6 +92,8 @@ class Mode(TorchFunctionMode):
         entering, self._entering = self._entering, None
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(func, *args, **kwargs)
+        if func is torch.Tensor.split or func is torch.split:
+            sizes.note_split(*args, **kwargs)
         if caller.f_code is handle_torch_function.__code__ and func is not entering:
             assert caller.f_back is not None
             return self._enter(func, caller.f_back.f_globals, args, kwargs)

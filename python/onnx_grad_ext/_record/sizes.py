@@ -15,7 +15,7 @@ from .. import _C, _compat
 from .._control import escapes, source
 from .._control.handlers import would_catch
 from .._staging import sites
-from . import bindings, functions, origin, text
+from . import bindings, functions, origin, session, text
 from .elements import to_list
 from .numbers import Truth, Whole, example_of, is_number, item, plain
 from .patches import Function, Patches, paused, unrecorded
@@ -61,11 +61,40 @@ def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
     return tuple(strides) if dim is None else strides[dim]
 
 
-def _unbind(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _note_parts(name: str, tensor: Tensor, dim: Any = 0) -> None:
+    """Converted code can take any number of parts."""
+    if (
+        type(dim) is int
+        and -tensor.dim() <= dim < tensor.dim()
+        and type(_C.sizes(tensor)[dim]) is not int
+    ):
+        escapes.ask_for_conversion(name, past_pytorch=True)
+
+
+def note_split(tensor: Tensor, size: Any, dim: Any = 0) -> None:
+    if type(size) is int:
+        _note_parts("split", tensor, dim)
+
+
+def _unbind(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:  # noqa: A002
     """A loop over a tensor starts with this."""
+    tensor = input
     if tensor.dim() > 0 and type(_C.sizes(tensor)[0]) is not int:
         sites.ask_for_loop()
+    _note_parts("unbind", tensor, *args, **kwargs)
     return bindings.call(func, (tensor, *args), kwargs)
+
+
+def _item(_: Function, tensor: Tensor) -> Any:
+    """A side of a branch may be meant for a tensor with one element, which the example's is not."""
+    if session.current().depth and not _C.has_fixed_sizes(tensor) and tensor.numel() != 1:
+        with paused():
+            first = torch.cat([tensor.detach().flatten(), tensor.new_zeros(1)])[0].reshape(
+                [1] * tensor.dim()
+            )
+        _C.bind_like(first, tensor)
+        tensor = first
+    return _for_python(item(tensor))
 
 
 def _same_size(_: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
@@ -158,7 +187,8 @@ HANDLERS: dict[Any, Function] = {
     Tensor.size: _size,
     Tensor.stride: _stride,
     Tensor.unbind: _unbind,
-    Tensor.item: lambda _, tensor: _for_python(item(tensor)),
+    torch.unbind: _unbind,
+    Tensor.item: _item,
     Tensor.tolist: lambda _, tensor: to_list(tensor),
     **_all((Tensor.numel, Tensor.nelement, torch.numel), _numel),
     **_all((Tensor.is_same_size, torch.is_same_size), _same_size),

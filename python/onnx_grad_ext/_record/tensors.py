@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.backends.opt_einsum
 from torch import Tensor
 
 from .. import _C, _compat
@@ -141,6 +142,19 @@ def _show_memory(func: Function, tensor: Tensor) -> Any:
     return func(tensor)
 
 
+def _einsum(_: Function, equation: str, *operands: Any) -> Any:
+    """PyTorch searches for an order by the sizes. The example's will do, as no value changes."""
+    tensors = list(operands[0] if isinstance(operands[0], list | tuple) else operands)
+    search, path = torch.backends.opt_einsum, None
+    if len(tensors) > 2 and search.enabled:
+        with paused():
+            pairs = search.get_opt_einsum().contract_path(
+                equation, *tensors, optimize=search.strategy
+            )[0]
+        path = [i for pair in pairs for i in pair]
+    return bindings.call(torch.ops.aten.einsum.default, (equation, tensors), {"path": path})
+
+
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
 
@@ -152,6 +166,7 @@ HANDLERS: dict[Any, Function] = {
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,
     Tensor.new: _new,
+    torch.einsum: _einsum,
     Tensor.data_ptr: _show_memory,
     Tensor.storage_offset: _show_memory,
     Tensor.untyped_storage: _show_memory,

@@ -24,10 +24,12 @@ class Maybe:
 class Lost:
     """The graph has no value for it. Any use makes the next recording stage its site otherwise."""
 
-    __slots__ = ("site",)
+    __slots__ = ("earlier", "site")
 
     def __init__(self, site: Site) -> None:
         self.site = site
+        #: In a list, it may stand for the items of earlier steps: see lists.py.
+        self.earlier: Earlier | bool = False
 
     def trip(self, *_: Any, **__: Any) -> NoReturn:
         if not session.is_open():
@@ -52,6 +54,14 @@ for _name in "add and floordiv matmul mod mul or pow sub truediv".split():
 
 
 @dataclasses.dataclass(eq=False)
+class Earlier:
+    """What a step knows of a list that its loop appends to, as that is at the step's start."""
+
+    length: Any
+    last: Any
+
+
+@dataclasses.dataclass(eq=False)
 class Run:
     """Items of a list, as many as only run time knows, along the first axis of a tensor."""
 
@@ -60,8 +70,10 @@ class Run:
     site: Site
     #: Whether the items are known to have one shape. If not, the file fails where they differ.
     is_even: bool
-    #: The tensor has the items joined along their first axis instead, so only `cat` can use it.
+    #: The items are joined along one axis instead, which comes first. Only `cat` can use that.
     is_joined: bool
+    #: For the parts of a split, which are joined too: their length, and the axis.
+    split: tuple[Any, int] | None = None
 
 
 class Piece(Lost):

@@ -20,13 +20,13 @@ from .._record import session
 from .._record.autograd import refuse_overwritten
 from .._record.heap import MISSING, Heap, Slot, cell_slot
 from .._record.patches import paused
-from . import bridges, grads, sites
-from .absent import Lost, Maybe, is_absent
+from . import bridges, grads, lists, sites
+from .absent import Earlier, Lost, Maybe, is_absent
 from .items import UNSET, Translator
 from .sites import Site
 
 #: A recursion would go on without end along the side that recurs.
-_DEEPEST = 8
+_DEEPEST, _MOST_RECURRENCES = 8, 3
 
 
 class StartAgain(BaseException):
@@ -37,6 +37,8 @@ class Construct:
     def __init__(self, site: Site, roots: Sequence[Any], assigned: Any, live: Any) -> None:
         """The first root is the function whose variables are named."""
         self.site = site
+        if sum(each.site == site for each in session.current().active) > _MOST_RECURRENCES:
+            sites.end_recursion(site)
         if session.current().depth > _DEEPEST:
             sites.fail(site)
         with paused(), _compat.no_torch_function():
@@ -52,6 +54,8 @@ class Construct:
         self._slots = {slot.key: slot for slot in (cell_slot(cells[name]) for name in live)}
         #: The lists that are only appended to, each with its first length.
         self._lists: dict[Any, tuple[list[Any], int]] = {}
+        #: For those of them that the steps read.
+        self._earlier: dict[Any, Earlier] = {}
         self._written: dict[int, Tensor] = {}
         #: The older tensors that a trial was the first to use.
         self._late: dict[int, Tensor] = {}
@@ -68,7 +72,7 @@ class Construct:
         self._mirrors = [Item.of_parts([], None) for _ in self._lists]
         #: What the path of the first sample has left in older tensors.
         self._elements: list[tuple[Tensor, Tensor]] = []
-        self._placeholder = Lost(self.site)
+        self._placeholders = {key: Lost(self.site) for key in self._lists}
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[_C.Savepoint]:
@@ -128,6 +132,9 @@ class Construct:
                 known -= self._lists.pop(slot.key, None) is not None
             else:
                 self._lists[slot.key] = slot.appends
+                if self.site in session.current().sites.recalling and slot.key not in self._earlier:
+                    self._earlier[slot.key], more = lists.recalled(slot.appends[0], self.site)
+                    self._slots.update({each.key: each for each in more})
         return len(self._slots) + len(self._lists) != known
 
     def _values(self, result: Any) -> list[Any]:
@@ -138,12 +145,11 @@ class Construct:
         values = [x if slot.tensor is None else grads.as_maybe(x) for slot, x in slots]
         pairs = zip(self._slots, values, strict=True)
         values = [UNSET if x is MISSING and key in self._variables else x for key, x in pairs]
-        added = [items[start:] for items, start in self._lists.values()]
-        return [
-            *values,
-            result,
-            *([x for x in each if x is not self._placeholder] for each in added),
-        ]
+        added = (
+            [x for x in items[start:] if x is not self._placeholders.get(key)]
+            for key, (items, start) in self._lists.items()
+        )
+        return [*values, result, *added]
 
     def collect(self, result: Any, *, is_examples: bool) -> list[Item]:
         """The items for the state as it is now."""
@@ -219,9 +225,10 @@ class Construct:
     def enter_step(self, items: Sequence[Item]) -> None:
         """Makes Python's state that of any step of a loop. The earlier items of a list are lost."""
         self._apply(items)
-        for each, _ in self._lists.values():
+        for key, (each, _) in self._lists.items():
             session.current().note_absent(is_run=True)
-            each.append(self._placeholder)
+            self._placeholders[key].earlier = self._earlier.get(key, True)
+            each.append(self._placeholders[key])
 
     def finish(self, items: Sequence[Item], for_real: Callable[[], Any]) -> Any:
         """Makes Python's state that after the construct, and returns its result.

@@ -79,6 +79,7 @@ class Translator:
         #: For a run that no real run has made: how many steps the example takes.
         self.steps = 1
         self._is_even, self._is_joined = True, site in session.current().sites.joined
+        self._axis = session.current().sites.join_axes.get(site, 0)
 
     def _handle(self, value: Any) -> int:
         is_plain = type(value) in _BY_VALUE or type(value) is int
@@ -121,7 +122,9 @@ class Translator:
         parts = grouped(values)
         if self._is_joined:
             parts = [
-                Run(x, False, self._site, True, True) if _is_tensor(x) and x.dim() else x
+                Run(x.movedim(self._axis, 0), False, self._site, True, True)
+                if _is_tensor(x) and x.dim()
+                else x
                 for x in parts
             ]
         if any(type(x) is Run and x.is_joined != self._is_joined for x in parts):
@@ -160,7 +163,7 @@ class Translator:
                 return each.tensor
             dtype = numbers.DTYPES[type(numbers.example_of(each))] if _is_number(each) else None
             element = torch.as_tensor(numbers.example_of(each), dtype=dtype)
-            return element if self._is_joined else element[None]
+            return element.movedim(self._axis, 0) if self._is_joined else element[None]
 
         first = next(each for each in samples if each)
         with bridges.unseen(), torch.enable_grad():

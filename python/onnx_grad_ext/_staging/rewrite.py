@@ -20,7 +20,7 @@ The two tuples name the variables that the piece assigns, and those of them that
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from . import syntax
@@ -268,10 +268,42 @@ def _spell_out_super(function: Any) -> None:
                 node.args = [_at(_load(name), node) for name in ("__class__", first[0].arg)]
 
 
+def _own_statements(block: list[Any]) -> Iterator[tuple[list[Any], Any]]:
+    """Those that only an `if` stands around, each with its block."""
+    for node in block:
+        yield block, node
+        if isinstance(node, ast.If):
+            yield from (*_own_statements(node.body), *_own_statements(node.orelse))
+
+
+def _return_afterwards(function: Any, filename: str, sites: Collection[Site]) -> None:
+    """Moves the one `return` of a staged `while True` behind it, if that reads a growing list.
+
+    A step does not have the items of earlier steps.
+    """
+    for block, loop in list(_own_statements(function.body)):
+        is_endless = isinstance(loop, ast.While) and getattr(loop.test, "value", None) is True
+        if not is_endless or site_of(filename, loop, "loop") not in sites:
+            continue
+        inside = list(syntax.own_nodes(loop.body))
+        grown = {
+            getattr(x.value, "id", "")
+            for x in inside
+            if isinstance(x, ast.Attribute) and x.attr == "append"
+        }
+        exits = [x for x in inside if isinstance(x, ast.Return | ast.Break)]
+        for home, node in list(_own_statements(loop.body)):
+            if exits == [node] and isinstance(node, ast.Return) and grown & syntax.reads([node]):
+                home[home.index(node)] = _at(ast.Break(), node)
+                block.insert(block.index(loop) + 1, node)
+
+
 def stage(tree: ast.Module, filename: str, sites: Collection[Site]) -> ast.Module:
     lines = {site[1] for site in sites}
     functions = [node for node in ast.walk(tree) if isinstance(node, syntax.FUNCTIONS)]
     functions = [f for f in functions if any(f.lineno <= n <= (f.end_lineno or n) for n in lines)]
+    for each in functions:
+        _return_afterwards(each, filename, sites)
     converters = [_Function(each, filename, sites) for each in functions]
     for each in functions:
         _spell_out_super(each)

@@ -1,4 +1,4 @@
-"""What converted code can do with a list that a staged loop has appended to."""
+"""What converted code can do with a list whose length only run time knows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .. import _C, _compat
 from .._record import session
 from .._record.numbers import item
 from .._record.patches import Function
-from . import sites
+from . import lists, sites
 from .absent import Lost, Piece, Run, grouped, is_absent, load
 
 
@@ -59,7 +59,29 @@ def element(rows: Tensor, items: Any) -> Any:
     return item(rows) if _C.listening() else rows.item()
 
 
+def rows_of(items: Any) -> Tensor:
+    """As `stacked`, but a write to a row reaches the item."""
+    first, *others = _parts(items)
+    return stacked(items) if others else first.tensor
+
+
+def split_of(items: Any) -> Run | None:
+    """If the items are just the parts of one split."""
+    first, *others = grouped(items)
+    return first if type(first) is Run and first.split and not others else None
+
+
+def part_of(run: Run, index: Any) -> Tensor:
+    size, axis = run.split or (0, 0)
+    return run.tensor.narrow(axis, index * size, min(size, run.tensor.shape[axis] - index * size))
+
+
 def length(items: Any) -> Any:
+    if (run := split_of(items)) and run.split:
+        return max(-(-run.tensor.shape[run.split[1]] // run.split[0]), 1)
+    if lost := [i for i, each in enumerate(items) if type(each) is Lost]:
+        added = items[lost[-1] + 1 :]
+        return load(lists.known_of(items[lost[-1]]).length) + (length(added) if added else 0)
     return sum(each.tensor.shape[0] if type(each) is Run else 1 for each in _parts(items))
 
 
@@ -92,11 +114,15 @@ class Rows:
         known = list(itertools.takewhile(lambda x: not is_absent(x), reversed(self._items)))
         if type(index) is int and -len(known) <= index < 0:
             return self._items[index]
+        if type(index) is int and index == -len(known) - 1 and type(self._items[index]) is Lost:
+            return load(lists.known_of(self._items[index]).last)
         if type(index) is slice and index.step is None:
-            return _like(self._items, stacked(self._items)[index])
-        if not isinstance(index, int):
+            return _like(self._items, rows_of(self._items)[index])
+        if type(index) is slice and index.start is index.stop is None and index.step == -1:
+            return _like(self._items, stacked(self._items).flip(0))
+        if not isinstance(index, int) and not (isinstance(index, Tensor) and index.dim() == 0):
             self._refuse()
-        return element(stacked(self._items)[index], self._items)
+        return element(rows_of(self._items)[index], self._items)
 
     def _refuse(self, *_: Any) -> None:
         next(filter(is_absent, self._items)).trip()
@@ -110,9 +136,14 @@ def _stack(tensors: Any, dim: int = 0) -> Tensor:
 
 def _cat(tensors: Any, dim: int = 0) -> Tensor:
     def joined(run: Run) -> Tensor:
-        if run.is_joined and run.is_even and dim % run.tensor.dim() == 0:
-            return run.tensor
+        if run.split:
+            is_along = (dim - run.split[1]) % run.tensor.dim() == 0
+            return run.tensor if is_along else sites.fail(run.site)
+        axes = session.current().sites.join_axes
+        if run.is_joined and run.is_even and (dim - axes.get(run.site, 0)) % run.tensor.dim() == 0:
+            return run.tensor.movedim(0, dim)
         if run.is_joined or not run.is_even:
+            axes.setdefault(run.site, dim)
             sites.try_among(run.site, session.current().sites.joined)
         axis = dim % (run.tensor.dim() - 1)
         return run.tensor.movedim(0, axis).flatten(axis, axis + 1)
@@ -135,7 +166,22 @@ def _extreme(reduce: Function, items: Any) -> Any:
     return element(reduce(stacked(items), 0).values, items)
 
 
+def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without seeds, each output is one number, whose seed is 1."""
+    seeds = [
+        *args[function is torch.autograd.grad :][:1],
+        *map(kwargs.get, ("grad_outputs", "grad_tensors")),
+    ]
+    if any(each is not None for each in seeds):
+        next(filter(is_absent, outputs)).trip()
+    return function(rows_of(outputs).sum(), *args, **kwargs)
+
+
 _ON_RUNS: dict[int, Function] = {
+    **{
+        id(f): functools.partial(_differentiate, f)
+        for f in (torch.autograd.grad, torch.autograd.backward)
+    },
     id(torch.stack): _stack,
     **dict.fromkeys(map(id, (torch.cat, torch.concat, torch.concatenate)), _cat),
     **dict.fromkeys(map(id, (torch.tensor, torch.as_tensor)), _tensor),

@@ -29,7 +29,8 @@ from .._control import source
 from .._record import origin, session
 from . import syntax
 
-#: File, line, column and kind: statement, tail, value, loop, each (a comprehension) or state.
+#: File, line, column and kind: statement, tail, value, loop, each (a comprehension), run (a call
+#: that gives a dynamic number of tensors) or state.
 Site = tuple[str, int, int, str]
 ROOT: Site = ("", 0, 0, "value")
 #: For each way to stage a loop: the steps that it must make, and whether one more is peeled.
@@ -54,6 +55,12 @@ class Sites:
     hooked: set[Site] = dataclasses.field(default_factory=set)
     #: Those whose lists are joined as they grow, since their items may differ in length.
     joined: set[Site] = dataclasses.field(default_factory=set)
+    #: For those, the axis along which they are.
+    join_axes: dict[Site, int] = dataclasses.field(default_factory=dict)
+    #: Those loops whose steps read the length or the last item of a list that they append to.
+    recalling: set[Site] = dataclasses.field(default_factory=set)
+    #: The functions that recur for as long as the data says. No decision in them is staged.
+    recursive: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     #: The `while` loops that have been seen to take more steps than are unrolled.
     long: set[Site] = dataclasses.field(default_factory=set)
     #: Those that only the next recording will have converted.
@@ -166,9 +173,37 @@ def _stage(sites: Sites, needed: Sequence[Site], code: CodeType | None) -> None:
         session.current().wanted.update([code] if code else [])
 
 
+def for_run() -> Site | None:
+    """The site of the running call, if it may give a run."""
+    sites, frame = session.current().sites, next(origin.frames(), None)
+    if frame is None or not sites.is_on or not origin.can_be_staged(frame.f_code.co_filename):
+        return None
+    site = frame.f_code.co_filename, frame.f_lineno, 0, "run"
+    if site in sites.rejected:
+        return None
+    sites.staged.add(site)
+    return site
+
+
+def _function_at_hand() -> tuple[str, int]:
+    code = next((frame.f_code for frame, _ in _places()), _function_at_hand.__code__)
+    return code.co_filename, source.originals.get(code, code).co_firstlineno
+
+
+def end_recursion(site: Site) -> NoReturn:
+    """Every larger piece would recur too, and take ever longer to show it."""
+    sites = session.current().sites
+    if (function := _function_at_hand()) in sites.recursive:
+        fail(site)
+    sites.recursive.add(function)
+    session.current().record_again()
+
+
 def for_decision(past: Site | None = None) -> Site | None:
     """The site that is to take the decision at hand. With `past`, any but that."""
     sites = session.current().sites
+    if sites.recursive and _function_at_hand() in sites.recursive:
+        return None
     found = (
         (needed, frame.f_code)
         for frame, path in _places()

@@ -14,6 +14,7 @@ import torch
 
 from .. import _C
 from .._control.tables import Table
+from .._record import session
 from .._record.elements import Elements
 from .._record.numbers import example_of, is_number, plain
 from .._record.patches import Function
@@ -59,7 +60,9 @@ def steps_of(items: Any) -> Steps | None:
     if type(items) in (list, tuple) and {type(x) for x in items} in ({int}, {float}):
         return Steps(len(items), Table(items).__getitem__)
     if runs.has_run(items):
-        rows = runs.stacked(items)
+        if split := runs.split_of(items):
+            return Steps(runs.length(items), functools.partial(runs.part_of, split))
+        rows = runs.rows_of(items)
         return Steps(rows.shape[0], lambda i: runs.element(rows[i], items))
     is_tensor = isinstance(items, torch.Tensor) and items.dim() > 0
     return Steps(len(items), items.__getitem__) if is_tensor or type(items) is Elements else None
@@ -102,5 +105,15 @@ _LAZY: dict[int, Function] = {
 }
 
 
+def over_runs(function: Any) -> Function | None:
+    """For enumerate, zip and reversed, also before their loop is known to be staged."""
+    if not any(function is each for each in (enumerate, zip, reversed)):
+        return None
+    return lambda *args, **kwargs: (lazy(function) if any(map(runs.has_run, args)) else function)(
+        *args, **kwargs
+    )
+
+
 def lazy(function: Any) -> Any:
-    return _LAZY.get(id(function), function) if _C.listening() else function
+    is_needed = _C.listening() or (session.is_open() and session.current().has_runs)
+    return _LAZY.get(id(function), function) if is_needed else function

@@ -44,8 +44,13 @@ class Carrier:
         phases, known = self._plan.phases.all, session.current().sites
         if len(phases) > 1 and (not known.is_on or sites.ROOT in known.rejected):
             pairs = zip(self._carried, phases[0].layouts, phases[1].layouts, strict=True)
-            place = next(place for place, a, b in pairs if a != b)
-            place.refuse("its form changes, and the calls for its forms cannot be joined")
+            places = [place for place, a, b in pairs if a != b]
+            if self._plan.take_for_caches(places):
+                known.is_on, known.phases = True, 1
+                known.rejected.clear()
+                known.staged.discard(sites.ROOT)
+                session.current().record_again()
+            places[0].refuse("its form changes, and the calls for its forms cannot be joined")
         known.staged.update([sites.ROOT] if len(phases) > 1 else [])
 
     def _phase(self) -> Phase:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._record import generators, numbers, session
 from .._record.heap import ATOMS, MISSING, Heap, Slot
+from .._record.text import Text
 from .._staging.absent import is_absent
 from . import layouts
 from .names import Names
@@ -74,7 +75,8 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
 
 def _has_plain_key(slot: Slot) -> bool:
     return type(slot.label) in ATOMS or not any(
-        map(numbers.is_number, layouts.leaves_of(slot.label, lambda _: True))
+        numbers.is_number(leaf) or type(leaf) is Text
+        for leaf in layouts.leaves_of(slot.label, lambda _: True)
     )
 
 

@@ -32,6 +32,8 @@ from .weights import Weights
 PHASE = "phase"
 #: After so many hidden places have been read, all are carried. Each costs a recording.
 _MOST_READ = 3
+#: So many recordings may each find places that the ones before did not.
+_MOST_FINDS = 40
 
 
 @dataclasses.dataclass
@@ -76,6 +78,7 @@ class Plan:
         #: The positions of those that the file keeps.
         self.live: list[int] = []
         self._names: Names | None = None
+        self._has_tried_caches, self._finds = False, 0
         self._read, self._is_thorough, self._has_left_idle = 0, False, False
 
     def with_role(self, role: Role) -> list[Place]:
@@ -116,12 +119,27 @@ class Plan:
         self.grads += [Grads(changes.grads)] if changes.grads else []
         if is_new := any(each.role is not Role.CACHE for each in changes.places):
             self.phases.all = []
+            self._finds += 1
+            if self._finds > _MOST_FINDS:
+                changes.places[0].refuse("each call keeps it under a new key")
         return is_new or bool(changes.written or changes.grads)
 
     def distrust(self, caches: Collection[Place]) -> bool:
         for place in caches:
             place.role = Role.NEW
         return bool(caches)
+
+    def take_for_caches(self, places: Collection[Place]) -> bool:
+        """For what a first call builds, if that cannot be carried. It may be a cache that also
+        notes the last input, and the witness will show whether any call reads that."""
+        if self._has_tried_caches or any(
+            x.value() is not None and x.value() is not MISSING for x in places
+        ):
+            return False
+        for place in places:
+            place.role, place.can_be_carried = Role.CACHE, False
+        self._has_tried_caches, self.phases.all = True, []
+        return True
 
     @property
     def guesses(self) -> list[Place]:

@@ -109,6 +109,7 @@ def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Ru
         observer = stack.enter_context(contextlib.closing(_C.Observer(True, snapshot.meet, log)))
         observer.negate_vectors(job.sign_pattern)
         if like is not None:
+            observer.spoil_failures()
             observer.limit_calls(8 * like.calls + 1000 + 64 * len(snapshot.heap.tensors))
             stack.enter_context(_deadline(16 * like.seconds + 2))
         result = origin.call_model(job.model, args, kwargs)

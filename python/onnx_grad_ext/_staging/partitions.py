@@ -1,0 +1,89 @@
+"""Calls that give as many tensors as only run time knows. In converted code they give a run.
+
+    x.unbind(0)      x.split(4, dim=1)      pointers[:n]
+
+Where the model then does what a run cannot, the next recording guards their number instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._record import session
+from .._record.numbers import example_of, is_number
+from .._record.patches import Function
+from . import sites
+from .absent import Piece, Run
+
+
+def _pieces(run: Run, count: Any) -> list[Any]:
+    session.current().note_absent(is_run=True)
+    return [Piece(run.site, run)] * max(example_of(count), 1)
+
+
+def _unbind(input: Tensor, dim: int = 0) -> Any:  # noqa: A002 (PyTorch's keyword)
+    site = sites.for_run() if input.dim() and is_number(input.shape[dim]) else None
+    if site is None:
+        return input.unbind(dim)
+    return tuple(_pieces(Run(input.movedim(dim, 0), False, site, True, False), input.shape[dim]))
+
+
+def _split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
+    is_dynamic = type(size) is int and size > 0 and tensor.dim() and is_number(tensor.shape[dim])
+    count = -(-tensor.shape[dim] // size) if is_dynamic else 0
+    site = sites.for_run() if is_number(count) else None
+    if site is None:
+        return tensor.split(size, dim)
+    return tuple(_pieces(Run(tensor, False, site, False, True, (size, dim)), count))
+
+
+def _with_keywords(function: Function, *args: Any, **kwargs: Any) -> Any:
+    sizes = [
+        kwargs.pop(name) for name in ("split_size", "split_size_or_sections") if name in kwargs
+    ]
+    return function(*args, *sizes, **kwargs)
+
+
+_BY_NAME: dict[str, Function] = {
+    "unbind": _unbind,
+    "split": functools.partial(_with_keywords, _split),
+}
+
+
+def replacement(function: Any) -> Function | None:
+    if function is torch.unbind or function is torch.split:
+        return _BY_NAME[function.__name__]
+    is_method = (
+        type(function) in (BuiltinMethodType, MethodType) and type(function.__self__) is Tensor
+    )
+    found = _BY_NAME.get(getattr(function, "__name__", "")) if is_method else None
+    return found and functools.partial(found, function.__self__)
+
+
+def sliced(items: Any, index: slice) -> Any:
+    """None unless the slice's ends are dynamic, and the items are tensors of one type."""
+    ends = [
+        x.item() if type(x) is Tensor and x.dim() == 0 else x for x in (index.start, index.stop)
+    ]
+    if (
+        index.step is not None
+        or not any(map(is_number, ends))
+        or {type(x) for x in items} != {Tensor}
+    ):
+        return None
+    types = {(x.dtype, x.requires_grad, *_C.Item.of_tensor(x).size_identities()) for x in items}
+    site = sites.for_run() if len(types) == 1 else None
+    if site is None:
+        return None
+    rows = torch.stack(items)[ends[0] : ends[1]]
+    # The rows are copies, so neither they nor the items may be written to.
+    watched = [rows, *items]
+    counts = list(map(_C.write_count, watched))
+    session.current().frozen.append((lambda: list(map(_C.write_count, watched)) != counts, site))
+    return type(items)(_pieces(Run(rows, False, site, True, False), rows.shape[0]))
