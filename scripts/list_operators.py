@@ -16,10 +16,12 @@ def plain(name: str) -> str:
 
 
 def table(headings: tuple[str, str], groups: dict[str, set[str]]) -> str:
+    marks = dict.fromkeys(map(plain, _C.complex_operator_names()), "†")
     lines = [f"| {headings[0]} | {headings[1]} |", "|---|---|"]
     for label, names in sorted(groups.items()):
         ordered = sorted(names, key=lambda name: (name.strip("_").lower(), name))
-        lines.append(f"| {label} | {', '.join(f'`{name}`' for name in ordered)} |")
+        cells = ", ".join(f"`{name}`{marks.get(name, '')}" for name in ordered)
+        lines.append(f"| {label} | {cells} |")
     return "\n".join(lines)
 
 
@@ -27,8 +29,13 @@ def page() -> str:
     supported, refused = collections.defaultdict(set), collections.defaultdict(set)
     for name in map(plain, _C.operator_names()):
         module = name.partition("_")[0]
-        label = f"torch.{module}" if module in ("linalg", "special") else name.strip("_")[0].upper()
-        supported[label].add(name)
+        label = (
+            f"torch.{module}"
+            if module in ("fft", "linalg", "special")
+            else name.strip("_")[0].upper()
+        )
+        library, _, own = name.rpartition("::")
+        supported[library or label].add(own)
     for name, reason in _C.operator_refusals().items():
         refused[reason if reason.startswith("ONNX") else reason[0].upper() + reason[1:]].add(
             plain(name)
@@ -37,7 +44,8 @@ def page() -> str:
     sections = [
         introduction + MARKER,
         "## Supported",
-        f"These {sum(map(len, supported.values()))} operators have a rule.",
+        f"These {sum(map(len, supported.values()))} operators have a rule. Those with a † take "
+        "[complex numbers](spectral.md).",
         table(("Group", "Operators"), supported),
         "## Refused",
         table(("Reason", "Operators"), refused),

@@ -63,9 +63,14 @@ Exprs foldDivide(const Node& n) {
       n, [](double a, double b) { return a / b; }, [](int64_t a, int64_t b) { return a / b; });
 }
 
-/// ONNX Runtime turns (1 / x) * y into y / x, also for integers.
+/// ONNX Runtime turns (1 / x) * y into y / x. It does so for integers too, and it loses y if it
+/// then removes the node that makes it.
 Names divideInOnnx(const Node& n, OnnxEmitter& out) {
-  if (isFloating(n[1].dtype()) || !isAll(n[0], 1)) return {scalingNode(out, "Div", n)};
+  if (!isAll(n[0], 1)) return {scalingNode(out, "Div", n)};
+  if (isFloating(n[1].dtype())) {
+    if (n[1].shape() != n.result().shape()) return {scalingNode(out, "Div", n)};
+    return {out.node("Reciprocal", {n[1]})};
+  }
   return {out.node("Div", {-n[0], out.node("Neg", {n[1]})})};
 }
 

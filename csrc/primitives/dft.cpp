@@ -140,8 +140,9 @@ class Transform {
   int64_t direction_;
 };
 
-/// (x, n, count), "axis", "direction"
-const Primitive kDft = {
+}  // namespace
+
+const Primitive prim::dft = {
     .name = "dft",
     .infer = [](const Node& n) -> Types {
       return {{n[0].dtype(), withSize(n[0].shape(), n.integer("axis"), n[2])}};
@@ -149,8 +150,8 @@ const Primitive kDft = {
     .gradient =
         [](const Node& n, size_t, Expr g) {
           const int64_t axis = n.integer("axis");
-          return dft(g, axis, n[1], n[0].size(axis),
-                     static_cast<Direction>(-n.integer("direction")));
+          return oge::dft(g, axis, n[1], n[0].size(axis),
+                          static_cast<Direction>(-n.integer("direction")));
         },
     .batch = batchAlongAxes,
     .expand = [](const Node& n) -> Exprs {
@@ -161,10 +162,8 @@ const Primitive kDft = {
     .composite = true,
 };
 
-}  // namespace
-
 Expr dft(Expr x, int64_t axis, Expr n, Expr count, Direction direction) {
-  return emit(kDft, {cast(x, complexOf(x.dtype())), n, count},
+  return emit(prim::dft, {cast(x, complexOf(x.dtype())), n, count},
               {{"axis", wrapAxis(axis, x.rank())}, {"direction", static_cast<int64_t>(direction)}});
 }
 

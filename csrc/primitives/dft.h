@@ -5,6 +5,11 @@
 
 namespace oge {
 
+namespace prim {
+/// (x, n, count), "axis", "direction"
+extern const Primitive dft;
+}  // namespace prim
+
 enum class Direction : int8_t { Forward = -1, Inverse = 1 };
 
 /// y[k] = sum over j of x[j] exp(direction 2 pi i j k / n), for the first `count` of k. The result

@@ -99,6 +99,13 @@ TEST_F(CppCode, AWriteThatNoOutputReadsIsStateOnlyOnRequest) {
               testing::ElementsAre("total"));
 }
 
+TEST_F(CppCode, ComplexNumbersAndSpectra) {
+  expectTraced([](const Tensor& input) {
+    const Tensor x = leafCopy(input), spectrum = at::fft_fft(at::complex(x, x.sin()), {}, 0);
+    return gradientOfSum(at::linalg_svdvals(spectrum * spectrum.exp().conj()).square(), x);
+  });
+}
+
 TEST_F(CppCode, ModuleKeepsTheNamesOfItsWeights) {
   Potential potential;
   potential->to(at::kDouble);

@@ -31,8 +31,10 @@ NameSet primitivesWhere(const Condition& holds) {
 
 /// The passes remove these before anything is evaluated or lowered.
 bool isMarker(const Primitive& op) {
-  return NameSet{"tap", "stop", "custom", "opaque", "map_level", "enter_map", "exit_map"}.contains(
-      op.name);
+  const NameSet ofAutograd = {"tap", "stop", "custom", "opaque"};
+  const NameSet ofMaps = {"map_level", "enter_map", "exit_map"};
+  const NameSet ofComplex = {"complex", "real", "imag", "conj", "as_pairs", "from_pairs"};
+  return ofAutograd.contains(op.name) || ofMaps.contains(op.name) || ofComplex.contains(op.name);
 }
 
 // Gradient rules can build nothing but primitives, so this closes the set under differentiation.

@@ -161,10 +161,10 @@ TEST_F(Script, SaysWhatIsWrongWithTheRequest) {
 TEST_F(Script, NamesAnOperatorThatOnnxLacks) {
   const auto module = scriptModule(R"(
 def forward(self, x):
-    torch.linalg_eigvalsh(x @ x.t()).sum().backward()
+    torch.linalg_eigvals(x @ x.t()).abs().sum().backward()
     return x.grad
 )");
-  EXPECT_THAT([&] { lower(module, {{"x", normal({9, 9})}}); }, isRefused("eigvalsh"));
+  EXPECT_THAT([&] { lower(module, {{"x", normal({9, 9})}}); }, isRefused("eigvals"));
 }
 
 }  // namespace

@@ -6,7 +6,19 @@ from torch import func, nn
 from torch.autograd import grad
 
 import onnx_grad_ext
-from helpers import ROUTES, Fn, check, check_calls, check_values, leaf, script
+from helpers import (
+    ROUTES,
+    Fn,
+    assert_close,
+    check,
+    check_calls,
+    check_values,
+    export,
+    leaf,
+    run,
+    script,
+    session,
+)
 
 ROWS = {0: {0: "n"}}
 
@@ -33,7 +45,10 @@ class Slope(nn.Module):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("prepare", [lambda m: m, script])
 def test_inputs_outputs_and_weights_are_pairs(route, prepare):
-    proto = check(prepare(Slope().eval()), signals(), ROWS, route, 1e-12)
+    model = Slope().eval()
+    proto = export(prepare(model), signals()[0], ROWS, route)
+    for args in signals():
+        assert_close(run(session(proto), args)[0], model(*args), 1e-12)
     for value in (*proto.graph.input, *proto.graph.output):
         assert [d.dim_value for d in value.type.tensor_type.shape.dim][1:] == [4, 2]
     assert [list(x.dims) for x in proto.graph.initializer if x.name == "weight"] == [[4, 4, 2]]

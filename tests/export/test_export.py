@@ -128,7 +128,8 @@ def test_forms_of_dynamic_shapes(shapes, expected):
 def test_an_automatic_axis_is_fixed_where_the_model_needs_it():
     def rows(x):
         x = leaf(x)
-        return grad(sum(row.prod() for row in x.unbind()), x)
+        first, second = x.unbind()
+        return grad(first.prod() + second.sum(), x)
 
     program = torch.onnx.export(Fn(rows), (torch.ones(2, 3),), dynamic_shapes=(({0: Dim.AUTO},),))
     assert axes_of(program.model_proto.graph.input[0]) == [2, 3]
@@ -190,14 +191,12 @@ def test_tensors_in_an_opaque_argument_are_refused():
 
 def eigenvalues(x):
     x = leaf(x)
-    return grad(torch.linalg.eigvalsh(x.T @ x).sum(), x)
+    return grad(torch.linalg.eigvals(x.T @ x).real.sum(), x)
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_refusal_names_operator_and_line_and_leaves_no_file(route, tmp_path):
-    with pytest.raises(
-        ExportError, match=r"(?s)eigvalsh.*test_export\.py:\d+ in eigenvalues.*\n\w"
-    ):
+    with pytest.raises(ExportError, match=r"(?s)eigvals.*test_export\.py:\d+ in eigenvalues.*\n\w"):
         saved(Fn(eigenvalues), (torch.randn(3, 3),), tmp_path / "model.onnx", route)
     assert not list(tmp_path.iterdir())
     check(Slope(), [(torch.randn(2, 3),)], route=route)
@@ -206,7 +205,7 @@ def test_a_refusal_names_operator_and_line_and_leaves_no_file(route, tmp_path):
 def test_an_unsupported_operator_that_no_output_needs_is_no_obstacle():
     def slope(x):
         x = leaf(x)
-        torch.linalg.eigvalsh(x @ x.T)
+        torch.linalg.eigvals(x @ x.T)
         return grad(x.sin().sum(), x)
 
     check(slope, [(torch.randn(3, 3),), (torch.randn(3, 3),)], route="legacy")

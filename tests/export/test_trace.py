@@ -109,7 +109,8 @@ def test_loop_of_the_result_exports_to_onnx():
 def test_only_the_sizes_that_must_be_are_fixed():
     def columns(x):
         x = leaf(x)
-        return grad(sum(column.sin().sum() * i for i, column in enumerate(x.unbind(1))), x)[0]
+        a, b, c = x.unbind(1)
+        return grad((a.sin() + b * c).sum(), x)[0]
 
     loaded = check_trace(columns, [(torch.randn(2, 3),), (torch.randn(5, 3),)])
     with pytest.raises(Exception, match="size 1 of x must be 3"):

@@ -107,13 +107,9 @@ def test_vander_of_integers():
     check_values(lambda x: torch.vander(x, 4), [(torch.tensor([0, -2, 3]),)])
 
 
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [(linalg.eigvalsh, "linalg_eigvalsh.*no eigenvalue"), (linalg.svdvals, "singular values")],
-)
-def test_spectra_are_refused(function, reason):
-    with pytest.raises(ExportError, match=f"(?s){reason}.*test_linalg.py"):
-        export(with_slopes(lambda a: function(a)), (torch.eye(3),))
+def test_the_eigenvalues_of_a_general_matrix_are_refused():
+    with pytest.raises(ExportError, match="(?s)linalg_eig.*Hermitian.*test_linalg.py"):
+        export(with_slopes(lambda a: linalg.eigvals(a).real), (torch.eye(3),))
 
 
 def test_a_probe_that_cholesky_ex_cannot_factorise_is_skipped():

@@ -175,22 +175,31 @@ def test_as_strided_in_a_contiguous_tensor():
     check_gradients(lambda x: x.as_strided((3, 4), (2, 5), 1), matrices(SIZES[:1]))
 
 
-@pytest.mark.parametrize(
-    "function", [lambda x: x.unbind(0)[0], lambda x: x.split(2, 1)[0], lambda x: x.squeeze()]
-)
+@pytest.mark.parametrize("function", [lambda x: x.split(2, 1)[0], lambda x: x.squeeze()])
 def test_a_count_or_a_rank_that_depends_on_the_example_is_guarded(function):
     check_guarded(function, matrices([(1, 6), (2, 9)]), AXES)
 
 
-def test_strides_at_dynamic_sizes_are_refused():
-    with pytest.raises(ExportError, match="contiguous tensor of fixed sizes"):
-        check_gradients(lambda x: x.as_strided((2,), (2,)), matrices([(1, 6)]), dynamic=AXES)
+def test_one_of_a_dynamic_number_of_rows():
+    check_gradients(lambda x: x.unbind(0)[0], matrices([(1, 6), (2, 9)]), dynamic=AXES)
+
+
+def test_strides_at_dynamic_sizes():
+    def windows(x):
+        return x.as_strided((len(x), x.shape[1] - 2, 3), (x.shape[1], 1, 1))
+
+    check_gradients(windows, matrices([(2, 6), (3, 9)]), dynamic=AXES)
+
+
+def test_strides_in_a_transposed_tensor_are_refused():
+    with pytest.raises(ExportError, match="as_strided.*contiguous"):
+        check_gradients(lambda x: x.T.as_strided((2,), (2,)), matrices([(2, 6)]), dynamic=AXES)
 
 
 def test_a_refused_operator_is_not_taken_for_zero_in_a_second_derivative():
     def run(x, seed):
         x, seed = x.detach().requires_grad_(), seed.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(x.as_strided((2,), (2,)), x, seed, create_graph=True)
+        (slope,) = torch.autograd.grad(x.T.as_strided((2,), (2,)), x, seed, create_graph=True)
         return torch.autograd.grad(slope.sum(), seed)
 
     with options(check=False), pytest.raises(ExportError, match="as_strided"):

@@ -9,7 +9,7 @@ from domains import CUBE, INF, MATRIX, NAN, each_of, with_slopes
 from named_sizes import check_row, doubles, with_ties
 from torch import linalg
 
-from helpers import ExportError, check, check_gradients, check_values, export_values
+from helpers import check, check_gradients, check_values
 
 aten = torch.ops.aten
 
@@ -140,8 +140,3 @@ def test_integers_and_bools():
 
     i = torch.tensor([[2, 0, 2], [-1, 3, 3]], dtype=torch.int32)
     check_values(reduce, [(i, i > 0), (-i, i > 5)])
-
-
-def test_the_spectral_norm_is_refused():
-    with pytest.raises(ExportError, match="(?s)linalg_matrix_norm.*singular values"):
-        export_values(lambda x: linalg.matrix_norm(x, 2), (torch.eye(2),))

@@ -1,96 +1,153 @@
-"""Export the input and parameter gradients of real models, and compare them with eager PyTorch.
+"""Exports jobs that use real packages unchanged, and compares the files with eager PyTorch.
 
-    pip install timm transformers diffusers torch_geometric mace-torch
-    python tests/real_models/run.py [NAME ...] [--legacy]
-
-The pretrained models are downloaded from huggingface.co: about 1.5 GB in all.
+`scripts/real-models` installs the packages and calls this. Each job has a process of its own.
 """
 
 import argparse
+import contextlib
+import importlib.metadata
+import io
+import multiprocessing
+import re
 import tempfile
 import time
 import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import learning  # noqa: F401
+import networks  # noqa: F401
 import numpy as np
 import onnx
 import onnxruntime
+import science  # noqa: F401
 import torch
-from models import SUBJECTS, Subject
+from job import JOBS, restore_torchscript
+from torch.utils import _pytree as pytree
 
-import onnx_grad_ext  # noqa: F401
+import onnx_grad_ext
 
-
-class Gradients(torch.nn.Module):
-    """The loss, and its gradients for the first input and for every parameter that it uses."""
-
-    def __init__(self, subject: Subject) -> None:
-        super().__init__()
-        self.net, self.loss = subject.net, subject.loss
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        first = inputs[0].detach().requires_grad_()
-        loss = self.loss(self.net, first, *inputs[1:])
-        weights = [weight for weight in self.net.parameters() if weight.requires_grad]
-        gradients = torch.autograd.grad(loss, [first, *weights], allow_unused=True)
-        return loss, *(gradient for gradient in gradients if gradient is not None)
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "real-models.md"
 
 
-def distance(got: list[np.ndarray], expected: list[np.ndarray]) -> float:
+def as_in_file(x):
+    x = x.detach()
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).numpy().copy()
+
+
+def distance(got, expected, leading):
     """The largest error of any output, as a share of that output's largest magnitude."""
     assert [x.shape for x in got] == [x.shape for x in expected]
-    scales = np.array([np.abs(x).max(initial=0) for x in expected])
-    # Some gradients, such as that of the keys' bias in attention, are zero but for rounding.
-    scales[2:] = np.maximum(scales[2:], 1e-3 * scales[2:].max())
-    errors = [np.abs(a - b).max(initial=0) for a, b in zip(got, expected, strict=True)]
+    scales = np.array([np.abs(1.0 * x).max(initial=1e-30) for x in expected])
+    if leading is not None:
+        # Some gradients, such as that of the keys' bias in attention, are zero but for rounding.
+        scales[leading:] = np.maximum(scales[leading:], 1e-3 * scales[leading:].max())
+    errors = [np.abs(1.0 * a - b).max(initial=0) for a, b in zip(got, expected, strict=True)]
     return float(np.max(errors / scales))
 
 
-def run(name: str, legacy: bool, path: Path) -> bool:
-    torch.manual_seed(0)
-    subject = SUBJECTS[name]()
-    model = Gradients(subject).eval()
-    names = [f"input{i}" for i in range(len(subject.dynamic))]
-    axes = dict(zip(names, subject.dynamic, strict=True))
-    shapes = (tuple(subject.dynamic),)
-    declared = {"dynamo": False, "dynamic_axes": axes} if legacy else {"dynamic_shapes": shapes}
-    start = time.process_time()
-    torch.onnx.export(model, subject.inputs[0], path, input_names=names, **declared)
-    seconds = time.process_time() - start
+def compare(job, path, names):
+    """Successive calls, with the state fed back."""
+    session, state = onnxruntime.InferenceSession(path), {}
+    wanted, outputs = ([x.name for x in xs] for xs in (session.get_inputs(), session.get_outputs()))
+    for inputs in job.inputs:
+        given = {name: as_in_file(x) for name, x in zip(names, inputs, strict=True)}
+        given = {name: x for name, x in given.items() if name in wanted}
+        got = dict(zip(outputs, session.run(None, given | state), strict=True))
+        state = {x.removesuffix(".next"): got.pop(x) for x in outputs if x.endswith(".next")}
+        expected = list(map(as_in_file, pytree.tree_leaves(job.model(*inputs))))
+        yield distance(list(got.values()), expected, job.leading)
+
+
+def export(job, path, names, legacy):
+    """Returns the conditions that the file checks at run time."""
+    if legacy:
+        declared = {"dynamo": False, "dynamic_axes": dict(zip(names, job.dynamic, strict=True))}
+    else:
+        declared = {"dynamic_shapes": (tuple(job.dynamic),)}
+    with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("always")
+        torch.onnx.export(job.model, job.inputs[0], path, input_names=names, **declared)
     onnx.checker.check_model(path, full_check=True)
+    return [str(x.message) for x in caught if re.match("onnx_grad_ext.*run time", str(x.message))]
 
-    session = onnxruntime.InferenceSession(path)
+
+def judge(name, legacy):
+    """The verdict, the dynamic axes, the distance, and what there is to say."""
+    warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(4)
+    restore_torchscript()
+    torch.manual_seed(0)
+    job = JOBS[name][0]()
+    names = [f"input{i}" for i in range(len(job.dynamic))]
+    axes = ", ".join(dict.fromkeys(axis for each in job.dynamic for axis in each.values()))
     distances = []
-    for inputs in subject.inputs:
-        got = session.run(None, {k: x.numpy() for k, x in zip(names, inputs, strict=True)})
-        distances.append(distance(got, [x.detach().numpy() for x in model(*inputs)]))
-    right = all(each <= subject.tolerance for each in distances)
-    print(
-        f"{name:11}{'ok' if right else 'WRONG':6}{len(got) - 1:4} gradients, exported in "
-        f"{seconds:.0f} s of CPU time, distances {', '.join(f'{d:.1e}' for d in distances)}",
-        flush=True,
-    )
-    return right
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        try:
+            guards = export(job, path, names, legacy)
+        except onnx_grad_ext.ExportError as error:
+            return "refused", axes, None, str(error)
+        verdict = "ok"
+        try:
+            for each in compare(job, path, names):
+                distances.append(each)
+        except onnxruntime.capi.onnxruntime_pybind11_state.Fail as error:
+            if not (guards and distances):
+                raise
+            verdict, guards = "guarded", [*guards, str(error)]
+    is_right = all(each <= job.tolerance for each in distances)
+    return verdict if is_right else "WRONG", axes, max(distances), "\n".join(guards)
 
 
-def main() -> int:
+def row(name, verdict, axes, error):
+    build, package = JOBS[name]
+    title, _, limit = build.__doc__.partition("\n")
+    shown = verdict if error is None or verdict == "WRONG" else f"{error:.0e}"
+    cells = package, importlib.metadata.version(package), title, axes or "none", shown
+    return f"| {' | '.join(cells)} | {' '.join(limit.split())} |"
+
+
+def update_page(rows):
+    versions = f"PyTorch {torch.__version__.partition('+')[0]}"
+    lines = [
+        f"Measured with {versions} and ONNX Runtime {onnxruntime.__version__}, on a CPU.\n",
+        "| Package | Version | Job | Dynamic axes | Error | Limit |",
+        "|---|---|---|---|---|---|",
+        *sorted(rows, key=str.lower),
+    ]
+    head, _, tail = re.split("(?s)(?<=<!-- results -->\n)(.*)(?=<!-- end)", PAGE.read_text())
+    PAGE.write_text(head + "\n".join(lines) + "\n" + tail)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(SUBJECTS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a job, or a package")
     parser.add_argument("--legacy", action="store_true", help="export with dynamo=False")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(SUBJECTS):
-        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
-    failed = []
-    for name in options.names or SUBJECTS:
-        with tempfile.TemporaryDirectory() as folder:
+    known = {*JOBS, *(package for _, package in JOBS.values())}
+    if unknown := set(options.names) - known:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}. Take {', '.join(sorted(known))}")
+    rows, failed = [], []
+    for name, (build, package) in JOBS.items():
+        if options.names and not {name, package} & set(options.names):
+            continue
+        start = time.monotonic()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
             try:
-                right = run(name, options.legacy, Path(folder) / "model.onnx")
+                verdict, axes, error, remark = pool.submit(judge, name, options.legacy).result()
             except Exception:
-                traceback.print_exc()
-                right = False
-        if not right:
+                verdict, axes, error, remark = "FAILED", "", None, traceback.format_exc()
+        has_limit = "\n" in build.__doc__
+        if verdict.isupper() or (verdict != "ok" and not has_limit):
             failed.append(name)
-    print(f"failed: {', '.join(failed)}" if failed else "all match eager PyTorch")
+        print(f"{name:32}{verdict:9}{error or 0:8.0e}{time.monotonic() - start:6.0f} s", flush=True)
+        print(remark, end="\n" if remark else "")
+        rows.append(row(name, verdict, axes, error))
+    if not (options.names or options.legacy or failed):
+        update_page(rows)
+    print(f"failed: {', '.join(failed)}" if failed else "Each is right, or within its limit.")
     return 1 if failed else 0
 
 

@@ -200,7 +200,6 @@ GUARDED = {
     "distinct sizes": lambda x: x * len(set(x.shape)),
     "list repeat": lambda x: torch.stack([x] * x.shape[0]),
     "tolist": lambda x: x * sum(x[:, 0].tolist()),
-    "number of blocks": lambda x: x / len(x.split(2)),
     "a power beyond int64": lambda x: x * ((1000 ** len(x) + 1) % 7),
 }
 

@@ -84,20 +84,20 @@ def test_a_decomposition_has_higher_derivatives_and_dynamic_sizes():
 
 
 def test_a_decomposition_of_a_pytorch_operator_can_be_removed():
-    def eigenvalues(a, UPLO):
+    def eigenvalues(a):
         middle, half = (a[0, 0] + a[1, 1]) / 2, (a[0, 0] - a[1, 1]) / 2
         radius = torch.hypot(half, (a[0, 1] + a[1, 0]) / 2)
-        return torch.stack([middle - radius, middle + radius])
+        return torch.stack([middle - radius, middle + radius]) + 0j
 
     def spectrum(x):
-        return torch.linalg.eigvalsh(x @ x.T)
+        return torch.linalg.eigvals(x @ x.T).real.sort().values
 
-    register_decomposition(torch.ops.aten.linalg_eigvalsh, eigenvalues)
+    register_decomposition(torch.ops.aten.linalg_eigvals, eigenvalues)
     try:
         check_gradients(spectrum, INPUTS[:1])
     finally:
-        register_decomposition(torch.ops.aten.linalg_eigvalsh, None)
-    with pytest.raises(ExportError, match="no eigenvalue operator"):
+        register_decomposition(torch.ops.aten.linalg_eigvals, None)
+    with pytest.raises(ExportError, match="Hermitian"):
         check_gradients(spectrum, INPUTS[:1])
 
 
@@ -173,7 +173,7 @@ def test_a_wrong_symbolic_is_refused():
 
 def test_pytorch_operators_without_a_rule_may_compute_constants():
     def smoothed(x):
-        return x * torch.linalg.eigvalsh(torch.eye(3) + 0.5) * torch.kaiser_window(3)
+        return x * torch.linalg.eigvals(torch.eye(3) + 0.5).real * torch.kaiser_window(3)
 
     check_gradients(smoothed, INPUTS, BATCH)
 

@@ -235,7 +235,7 @@ def test_script_backward_reaches_eager_leaves():
 
 def test_unsupported_operator_matters_only_if_it_is_needed():
     def program(x, use: bool):
-        spectrum = torch.linalg.eigvalsh(x.t() @ x)
+        spectrum = torch.linalg.eigvals(x.t() @ x).abs()
         return x + spectrum if use else x * 2
 
     scripted = script(program)

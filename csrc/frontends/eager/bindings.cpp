@@ -274,6 +274,25 @@ Variable* Bindings::variableOf(const at::Tensor& tensor) {
   return bound.variable;
 }
 
+bool Bindings::releaseFor(const at::Tensor& tensor, const c10::Storage& storage) {
+  const Variable* variable = find(tensor);
+  if (variable == nullptr || variable->state.value.shape() != Shape(1, 0)) return false;
+  const auto memory = memories_.find(storage.unsafeGetStorageImpl());
+  const auto isConstant = [&](const Window& window) {
+    return functionaliser_.read(window.variable).value()->varies == 0;
+  };
+  if (memory != memories_.end() && !std::ranges::all_of(memory->second.windows, isConstant)) {
+    return false;
+  }
+  const auto isThis = [&](const WeakTensor& each) {
+    return each._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  };
+  if (std::ranges::any_of(older_, isThis)) return false;
+  willChange(tensors_, tensor.unsafeGetTensorImpl());
+  tensors_.erase(tensor.unsafeGetTensorImpl());
+  return true;
+}
+
 void Bindings::renewEdge(const at::Tensor& tensor) {
   const auto found = edges_.find({historyOf(tensor), tensor.output_nr()});
   if (found == edges_.end()) return;

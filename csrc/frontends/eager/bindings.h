@@ -36,6 +36,8 @@ class Bindings {
   void bind(const at::Tensor& tensor, Variable* variable);
   /// The same for a tensor that existed before the recording.
   void bindExisting(const at::Tensor& tensor, Variable* variable);
+  /// Forgets a new, empty tensor that is about to show this memory, if that holds a constant.
+  bool releaseFor(const at::Tensor& tensor, const c10::Storage& storage);
 
   /// The tap for one input of an autograd node. Undefined if it lies inside a recorded call.
   Expr tapOf(torch::autograd::Node& node, uint32_t input);

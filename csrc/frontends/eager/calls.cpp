@@ -74,11 +74,12 @@ bool liesInOrder(const at::Tensor& tensor, Expr value) {
 /// Whether a reshape has not copied, perhaps only because a dynamic size is 1 in the example. It is
 /// then taken for a copy.
 bool sharesByLuck(const Call& call, const at::Tensor& source, Expr value) {
+  if (!copiesIfNeeded(call)) return false;
   bool degenerate = false;
   for (int64_t axis = 0; axis < source.dim(); ++axis) {
     degenerate = degenerate || (!value.size(axis).integer() && source.size(axis) == 1);
   }
-  return copiesIfNeeded(call) && degenerate && !liesInOrder(source, value);
+  return degenerate && !liesInOrder(source, value);
 }
 
 /// Autocast casts an operator's floating operands to the dtype that its result then has.
@@ -275,6 +276,11 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
   // constant.
   if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Tracer) ||
       name.starts_with("profiler::")) {
+    return;
+  }
+  // As in torch.load: the tensor becomes a constant when it is first used.
+  if (name == "aten::set_" && !announced && inputs.size() > 1 && inputs[1].isStorage() &&
+      recorder_.bindings().releaseFor(inputs[0].toTensor(), inputs[1].toStorage())) {
     return;
   }
   call.followed = true;

@@ -137,6 +137,16 @@ def global_module_hooks() -> list[Any]:
 
 
 @contextlib.contextmanager
+def scripts_as_written() -> Iterator[None]:
+    before = torch._C._get_graph_executor_optimize()
+    torch._C._set_graph_executor_optimize(False)
+    try:
+        yield
+    finally:
+        torch._C._set_graph_executor_optimize(before)
+
+
+@contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
     """Unlike the public switch, this one works while the backends' flags are frozen."""
     before = torch._C._get_cudnn_enabled()

@@ -117,7 +117,7 @@ def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> N
     """Without `examples`, only what rests on a guess is checked."""
     witness = Witness(recording.program, recording.output_names, recording.result, recording.dtypes)
     has_branches = any(x[3] not in ("loop", "each", "run") for x in lessons.sites.staged)
-    if examples is not None or lessons.told:
+    if examples is not None or lessons.told or recording.has_shown_memory:
         witness.check(job, examples or (), has_branches=has_branches)
     elif job.plan is not None and job.plan.guesses:
         witness.compare_later(*witness.calls(job, has_branches=has_branches))

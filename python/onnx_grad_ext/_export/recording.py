@@ -56,6 +56,8 @@ class Recording:
     #: The inputs that have an output NAME.next, and those that have turned out to be needless.
     state: list[str]
     unused: list[str]
+    #: Python has got the memory of a computed tensor, and may have read it unseen.
+    has_shown_memory: bool
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
     #: An output depends on the signs of eigenvectors or singular vectors.
@@ -245,4 +247,7 @@ def record_once(
         handled = list(present.handled_lines)
         unused = sorted(set(declared) - set(state))
         program = _C.optimise(recorded)
-        yield Recording(program, names, result, dtypes, dropped, guards, handled, state, unused)
+        shown = present.has_shown_memory
+        yield Recording(
+            program, names, result, dtypes, dropped, guards, handled, state, unused, shown
+        )

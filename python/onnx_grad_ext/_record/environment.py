@@ -38,6 +38,8 @@ def exporting() -> Iterator[None]:
             # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second one.
             patches.enter_context(_compat.without_cudnn())
         patches.enter_context(torch.compiler.set_stance("force_eager"))
+        # From a script's second call on, libtorch's own formulas miss the conjugates in a gradient.
+        patches.enter_context(_compat.scripts_as_written())
         yield
 
 

@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _C
@@ -85,7 +86,8 @@ class _Loop:
         known = session.current().sites
         if self.steps.count is None:
             return self.site in known.long
-        return known.unroll is not None and bool(self.steps.count > known.unroll)
+        count = self.steps.count
+        return is_number(count) or (known.unroll is not None and count > known.unroll)
 
     def _advance(self, index: Any) -> tuple[Signal, Any]:
         signal = self.step(self.steps.item(index))
@@ -193,12 +195,17 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
     found: list[Any] = []
 
     def step(item: Any) -> Signal:
-        regions.region(site, lambda: found.extend(piece(item)))
+        regions.region(site, lambda: found.extend(map(_as_number, piece(item))))
         return GO_ON, UNSET
 
     way = sites.WAYS[session.current().sites.ways.get(site, 0)]
     _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, way)
     return found
+
+
+def _as_number(element: Any) -> Any:
+    """NumPy's float64 is a float, and a run can hold those."""
+    return element.item() if isinstance(element, np.float64) else element
 
 
 def _elements(site: Site, piece: Callable[[Any], list[Any]], item: Any) -> Any:

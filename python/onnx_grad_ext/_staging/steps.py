@@ -14,6 +14,7 @@ import torch
 
 from .. import _C
 from .._control.tables import Table
+from .._numpy.array import TracedArray
 from .._record import session
 from .._record.elements import Elements
 from .._record.numbers import example_of, is_number, plain
@@ -64,8 +65,8 @@ def steps_of(items: Any) -> Steps | None:
             return Steps(runs.length(items), functools.partial(runs.part_of, split))
         rows = runs.rows_of(items)
         return Steps(rows.shape[0], lambda i: runs.element(rows[i], items))
-    is_tensor = isinstance(items, torch.Tensor) and items.dim() > 0
-    return Steps(len(items), items.__getitem__) if is_tensor or type(items) is Elements else None
+    has_rows = isinstance(items, torch.Tensor | TracedArray) and items.ndim > 0
+    return Steps(len(items), items.__getitem__) if has_rows or type(items) is Elements else None
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:

@@ -1,28 +1,22 @@
-"""Real models, unchanged from their own packages. Each is imported only when it is built."""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""Whole networks: each job gives a loss, and its gradients for the input and for every weight."""
 
 import torch
 import torch.nn.functional as F
+from job import BATCH, IMAGES, Job, Model, job
 from torch import Tensor, nn
 
-BATCH = {0: "batch"}
 TOKENS = {0: "batch", 1: "length"}
-IMAGES = {0: "batch", 2: "height", 3: "width"}
 
 
-@dataclass
-class Subject:
-    net: nn.Module
-    #: A scalar, from the net and the inputs. Gradients are taken for the first input.
-    loss: Callable[..., Tensor]
-    #: The first set is the example.
-    inputs: list[tuple[Tensor, ...]]
-    #: For each input, the names of its dynamic axes.
-    dynamic: list[dict[int, str]] = field(default_factory=list)
-    #: The allowed error, as a share of the largest magnitude.
-    tolerance: float = 1e-3
+def all_gradients(net, loss, inputs, dynamic, tolerance=1e-3):
+    def run(self, first, *others):
+        first = first.detach().requires_grad_()
+        value = loss(self.net, first, *others)
+        weights = [weight for weight in self.net.parameters() if weight.requires_grad]
+        gradients = torch.autograd.grad(value, [first, *weights], allow_unused=True)
+        return value, *(gradient for gradient in gradients if gradient is not None)
+
+    return Job(Model(run, net=net), inputs, dynamic, tolerance, leading=2)
 
 
 def text(batch: int, length: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,37 +26,45 @@ def text(batch: int, length: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     return torch.randn(batch, length, width) / 100, torch.randint(1000, 9000, mask.shape), mask
 
 
-def language_model(net: nn.Module, width: int) -> Subject:
+def language_model(net: nn.Module, width: int) -> Job:
     def loss(net: nn.Module, nudge: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:
         embeddings = net.get_input_embeddings()(tokens) + nudge
         return net(inputs_embeds=embeddings, attention_mask=mask, labels=tokens).loss
 
-    return Subject(net, loss, [text(2, 9, width), text(3, 14, width)], [TOKENS] * 3)
+    return all_gradients(net, loss, [text(2, 9, width), text(3, 14, width)], [TOKENS] * 3)
 
 
-def distilgpt2() -> Subject:
+@job("transformers")
+def distilgpt2() -> Job:
+    """All gradients of the pretrained `distilbert/distilgpt2`"""
     from transformers import AutoModelForCausalLM
 
     return language_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), 768)
 
 
-def distilbert() -> Subject:
+@job("transformers")
+def distilbert() -> Job:
+    """All gradients of the pretrained `distilbert/distilbert-base-uncased`"""
     from transformers import AutoModelForMaskedLM
 
     name = "distilbert/distilbert-base-uncased"
     return language_model(AutoModelForMaskedLM.from_pretrained(name), 768)
 
 
-def t5() -> Subject:
+@job("transformers")
+def t5() -> Job:
+    """All gradients of the pretrained `google-t5/t5-small`"""
     from transformers import AutoModelForSeq2SeqLM
 
     return language_model(AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small"), 512)
 
 
-def vit() -> Subject:
+@job("transformers")
+def vit() -> Job:
+    """All gradients of the pretrained `google/vit-base-patch16-224`"""
     from transformers import AutoModelForImageClassification
 
-    return Subject(
+    return all_gradients(
         AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
         lambda net, images, labels: net(images, labels=labels).loss,
         [(torch.randn(n, 3, 224, 224), torch.randint(1000, (n,))) for n in (2, 1)],
@@ -70,10 +72,12 @@ def vit() -> Subject:
     )
 
 
-def whisper() -> Subject:
+@job("transformers")
+def whisper() -> Job:
+    """All gradients of the pretrained `openai/whisper-tiny`"""
     from transformers import AutoModelForSpeechSeq2Seq
 
-    return Subject(
+    return all_gradients(
         AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny"),
         lambda net, features, tokens: net(features, labels=tokens).loss,
         [(torch.randn(n, 80, 3000), torch.randint(9000, (n, t))) for n, t in ((2, 5), (1, 8))],
@@ -81,12 +85,14 @@ def whisper() -> Subject:
     )
 
 
-def resnet50() -> Subject:
+@job("timm")
+def resnet50() -> Job:
+    """All gradients of the pretrained `resnet50.a1_in1k`"""
     """The tolerance allows for a ReLU or a maximum that rounding flips."""
     import timm
 
     sizes = ((2, 3, 128, 128), (1, 3, 161, 110))
-    return Subject(
+    return all_gradients(
         timm.create_model("hf-hub:timm/resnet50.a1_in1k", pretrained=True),
         lambda net, images, labels: F.cross_entropy(net(images), labels),
         [(torch.randn(size), torch.randint(1000, size[:1])) for size in sizes],
@@ -95,7 +101,9 @@ def resnet50() -> Subject:
     )
 
 
-def unet() -> Subject:
+@job("diffusers")
+def unet() -> Job:
+    """All gradients of a `UNet2DModel`"""
     from diffusers import UNet2DModel
 
     net = UNet2DModel(
@@ -104,7 +112,7 @@ def unet() -> Subject:
         up_block_types=("AttnUpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
     )
     sizes = ((2, 3, 32, 32), (3, 3, 16, 24))
-    return Subject(
+    return all_gradients(
         net,
         lambda net, images, steps: (net(images, steps).sample - images).square().sum(),
         [(torch.randn(size), torch.randint(100, size[:1])) for size in sizes],
@@ -123,15 +131,6 @@ def molecules(count: int, atoms: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 ATOMS = [{0: "atoms"}, {0: "atoms"}, {0: "atoms"}, {1: "edges"}]
 
 
-def restore_torchscript() -> None:
-    """These packages compile functions on import, by names that newer PyTorch has made private."""
-    from torch.jit import _script, _serialization, _trace
-
-    for function in (_script.script, _trace.trace, _serialization.save, _serialization.load):
-        if not hasattr(torch.jit, function.__name__):
-            setattr(torch.jit, function.__name__, function)
-
-
 class GivenEdges(nn.Module):
     """SchNet's `interaction_graph`. Its default searches for neighbours in a compiled extension."""
 
@@ -141,8 +140,9 @@ class GivenEdges(nn.Module):
         return self.edges, (positions[self.edges[0]] - positions[self.edges[1]]).norm(dim=-1)
 
 
-def schnet() -> Subject:
-    restore_torchscript()
+@job("torch_geometric")
+def schnet() -> Job:
+    """All gradients of SchNet, with the edges as an input"""
     from torch_geometric.nn.models import SchNet
 
     def loss(
@@ -152,12 +152,12 @@ def schnet() -> Subject:
         return net(species + 1, positions, molecule).square().sum()
 
     net = SchNet(64, 64, num_interactions=3, interaction_graph=GivenEdges())
-    return Subject(net, loss, [molecules(2, 5), molecules(3, 7)], ATOMS)
+    return all_gradients(net, loss, [molecules(2, 5), molecules(3, 7)], ATOMS)
 
 
-def mace() -> Subject:
-    """The loss is on the forces, which the model itself takes as a gradient."""
-    restore_torchscript()
+@job("mace-torch")
+def mace() -> Job:
+    """All gradients of a loss on MACE's energy and forces"""
     import numpy as np
     from mace import modules  # First, as it lets e3nn load its constants.
 
@@ -205,10 +205,4 @@ def mace() -> Subject:
         return result["energy"].sum() + result["forces"].square().sum()
 
     inputs = [(*molecules(n, atoms), torch.arange(n + 1) * atoms) for n, atoms in ((2, 5), (3, 7))]
-    return Subject(net, loss, inputs, [*ATOMS, {0: "starts"}])
-
-
-SUBJECTS = {
-    build.__name__: build
-    for build in (distilgpt2, distilbert, t5, vit, whisper, resnet50, unet, schnet, mace)
-}
+    return all_gradients(net, loss, inputs, [*ATOMS, {0: "starts"}])

@@ -1,0 +1,179 @@
+"""What libraries do, written out with none of them. Each is right with no guard."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import grad
+
+import onnx_grad_ext
+from helpers import ExportError, Fn, check, check_calls, check_gradients, leaf, operator_types
+
+ROWS = {0: {0: "n"}}
+HABITS = {}
+
+
+def habit(function):
+    HABITS[function.__name__] = function
+    return function
+
+
+def rows(*counts):
+    torch.manual_seed(0)
+    return [(torch.randn(n, 3, dtype=torch.float64),) for n in counts or (4, 7, 2)]
+
+
+@habit
+def unbound_rows(x):
+    return torch.stack([row.sin() * i for i, row in enumerate(x.unbind())])
+
+
+@habit
+def blocks(x):
+    return torch.cat([block.softmax(0) for block in x.split(3)]) / len(x.split(2))
+
+
+@habit
+def blocks_of_columns(x):
+    return torch.cat([block.cumsum(1) for block in torch.split(x.T, 3, dim=1)], dim=1)
+
+
+@habit
+def each_row_is_an_output(x):
+    return grad(x.square().sum(1).sin().unbind(), x, create_graph=True)[0]
+
+
+@habit
+def a_slice_of_a_list(x):
+    powers = [x[0] ** k for k in range(9)]
+    return torch.stack(powers[: len(x)]) * x
+
+
+@habit
+def a_list_that_reads_its_end(x):
+    path = [x[0]]
+    while len(path) < len(x):
+        path.append(path[-1].sin() + x[len(path)])
+    return torch.stack(path)
+
+
+@habit
+def a_return_inside_an_endless_loop(x):
+    found = []
+    while True:
+        found.append(x[len(found)].cos())
+        if len(found) == len(x):
+            return torch.stack(found)
+
+
+@habit
+def vmap_in_a_loop(x):
+    y = x
+    for _ in range(len(x)):
+        y = func.vmap(func.grad(lambda row: row.sin().prod()))(y) + x
+    return y
+
+
+@habit
+def a_numpy_type_as_a_function(x):
+    return x * torch.from_numpy(np.float32([len(x), 1, 2]))
+
+
+@habit
+def a_numpy_schedule_by_the_data(x):
+    width = x.abs().max().item() + 1
+    steps = [width] + [np.exp(e) for e in np.arange(np.log(width), -1, -0.5)] + [0.25]
+    for step in steps:
+        x = (x * step).sin()
+    return x
+
+
+@habit
+def einsum_of_three(x):
+    return torch.einsum("ij,kj,kl->il", x, x.sin(), x)
+
+
+@habit
+def items_as_an_index(x):
+    return x[x[:, 0].argsort().tolist()]
+
+
+def saved():
+    file = io.BytesIO()
+    table = torch.arange(6.0).reshape(2, 3)
+    torch.save({"table": table, "column": table[:, 1]}, file)
+    return file.getvalue()
+
+
+CHECKPOINT = saved()
+
+
+@habit
+def a_checkpoint_that_is_loaded_on_the_way(x):
+    found = torch.load(io.BytesIO(CHECKPOINT))
+    return (x @ found["table"].double().T).sin() * found["column"]
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_habit(name):
+    with onnx_grad_ext.options(strict=True):
+        check_gradients(HABITS[name], rows(), ROWS, order=1, tolerance=1e-9)
+
+
+def test_a_pickled_input_is_not_taken_for_a_checkpoint():
+    def model(x):
+        return x * pickle.loads(pickle.dumps(x.detach()))
+
+    with onnx_grad_ext.options(check=False), pytest.raises(ExportError):
+        check_gradients(model, rows(4, 4), order=1)
+
+
+def test_a_modules_backward_hook_inside_a_branch():
+    def step(self, x):
+        kept = []
+        handle = self.net.register_full_backward_hook(lambda _, __, out: kept.append(out[0]))
+        x = leaf(x)
+        if x.sum() > 0:
+            grad(self.net(x).sin().sum(), x)
+        else:
+            grad(self.net(x).cos().sum(), x)
+        handle.remove()
+        return kept[0]
+
+    (x,), (y,) = rows(4, 6)
+    check(Fn(step, net=nn.Linear(3, 2).double()), [(x.abs(),), (-y.abs(),)], ROWS)
+
+
+def test_a_reciprocal_beside_a_factor_of_one():
+    """ONNX Runtime loses an operand if it both fuses the one and removes the other."""
+
+    def scaled(self, x):
+        return (1 / (1 + x * x)) * (x.sin() * self.gain)
+
+    model = Fn(scaled)
+    model.register_buffer("gain", torch.tensor(1.0, dtype=torch.float64))
+    model.takes_self = True
+    assert "Reciprocal" in operator_types(check_gradients(model, rows(), ROWS, order=1))
+
+
+@pytest.mark.filterwarnings("ignore:onnx_grad_ext.*run time")
+@pytest.mark.parametrize("key", [lambda x: (x.dtype, x.device), lambda x: f"{len(x)} rows"])
+def test_a_count_under_a_key_that_each_call_makes_anew(key):
+    def counting(self, x):
+        self.counts[key(x)] = self.counts.get(key(x), 0) + 1
+        return grad((x := leaf(x)).sin().sum(), x)[0]
+
+    check_calls(Fn(counting, counts={}), rows(4, 4, 4), ROWS)
+
+
+def test_a_key_that_is_never_the_same_ends_the_export():
+    def remembering(self, x):
+        self.seen[copy.copy(self.token)] = x.sum()
+        return grad((x := leaf(x)).sin().sum(), x)[0] * len(self.seen)
+
+    with pytest.raises(ExportError, match="seen"):
+        check(Fn(remembering, seen={}, token=nn.Identity()), rows(4))
