@@ -44,7 +44,7 @@ def blocks_of_columns(x):
 
 @habit
 def each_row_is_an_output(x):
-    return grad(x.square().sum(1).sin().unbind(), x, create_graph=True)[0]
+    return grad(outputs=x.square().sum(1).sin().unbind(), inputs=x, create_graph=True)[0]
 
 
 @habit
@@ -100,6 +100,26 @@ def einsum_of_three(x):
 @habit
 def items_as_an_index(x):
     return x[x[:, 0].argsort().tolist()]
+
+
+PLANS = {}
+
+
+@habit
+def a_plan_for_each_shape(x):
+    key = "ramp," + ",".join(f"{each}" for each in [tuple(x.shape)])
+    try:
+        ramp = PLANS[key]
+    except KeyError:
+        ramp = PLANS[key] = torch.arange(len(x))[:, None]
+    return (x * ramp).sin()
+
+
+@habit
+def a_plan_that_is_asked_for_first(x):
+    if f"{len(x)} rows" not in PLANS:
+        PLANS[f"{len(x)} rows"] = torch.ones(len(x), len(x), dtype=x.dtype).tril()
+    return PLANS[f"{len(x)} rows"] @ x.sin()
 
 
 def saved():
@@ -168,6 +188,34 @@ def test_a_count_under_a_key_that_each_call_makes_anew(key):
         return grad((x := leaf(x)).sin().sum(), x)[0]
 
     check_calls(Fn(counting, counts={}), rows(4, 4, 4), ROWS)
+
+
+@pytest.mark.filterwarnings("ignore:onnx_grad_ext.*run time")
+def test_a_dict_that_remembers_data_is_not_passed_over():
+    def centred(self, x):
+        key = f"{len(x)} rows"
+        if key not in self.first:
+            self.first[key] = x.detach().mean()
+        return grad((x := leaf(x)).sin().sum(), x)[0] - self.first[key]
+
+    check_calls(Fn(centred, first={}), rows(4, 4, 4), ROWS)
+
+
+def test_an_object_that_the_first_call_builds_and_that_notes_the_last_input():
+    class Solver:
+        def __init__(self, weight):
+            self.prior = torch.distributions.Normal(weight.detach().sin(), 2.0)
+
+        def __call__(self, x):
+            self.last = x
+            return self.prior.log_prob(x).sum()
+
+    def score(self, x):
+        if self.solver is None:
+            self.solver = Solver(self.weight)
+        return grad(self.solver(x := leaf(x)), x)[0]
+
+    check_calls(Fn(score, solver=None, weight=nn.Parameter(torch.randn(3))), rows(), ROWS)
 
 
 def test_a_key_that_is_never_the_same_ends_the_export():

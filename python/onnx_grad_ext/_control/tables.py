@@ -12,8 +12,10 @@ from .. import _C
 from .._record import session
 from .._record.numbers import Whole, compute, example_of, is_number
 from .._record.patches import Function
+from .._record.text import Text
 from .._staging import partitions
 from .._staging.absent import load
+from . import memos
 
 KINDS = (dict, set, frozenset)
 #: Those whose first argument is a key.
@@ -80,6 +82,8 @@ class Table:
         self._container = container
 
     def _call(self, function: Function, *args: Any) -> Any:
+        if (memo := memos.stand_in(self._container, args[0])) is not None:
+            return function(memo, *args)
         method = functools.partial(function, self._container)
         if isinstance(self._container, KINDS):
             return look_up(self._container, method, *args)
@@ -107,6 +111,11 @@ class Table:
 
     def __contains__(self, key: Any) -> bool:
         found = bool(self._call(operator.contains, key))
-        if found and isinstance(self._container, dict) and not holds_number(key):
+        if (
+            found
+            and isinstance(self._container, dict)
+            and not holds_number(key)
+            and type(key) is not Text
+        ):
             load(dict.get(self._container, key))  # Only some paths may have the entry.
         return found

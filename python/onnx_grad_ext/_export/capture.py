@@ -146,9 +146,13 @@ def _be_plainer(lessons: Lessons) -> bool:
 
 def _has_another_way(job: Job, lessons: Lessons, failure: Exception) -> bool:
     """Changes the next recording in the way that is most likely to help, if any is left."""
+    plan = job.plan
+    refused = [x for x in plan.places.values() if x.refusal is failure] if plan else []
+    if plan is not None and refused and plan.take_for_caches(refused):
+        lessons.sites = Sites(unroll=lessons.sites.unroll)
+        return True
     if isinstance(failure, _C.ExportError | MemoryError):
         return _be_plainer(lessons)
-    plan = job.plan
     if plan is not None and plan.distrust(plan.guesses):
         return True
     if _convert_type_tests(lessons, failure) or _be_plainer(lessons):

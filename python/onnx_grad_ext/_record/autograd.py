@@ -163,7 +163,7 @@ def _hook_functions(patches: Patches) -> None:
         _follow((*args, *kwargs.values()))
         first = _C.next_node_number()
         results = original.__get__(None, cls)(*args, **kwargs)
-        if _C.listening() and session.current().depth > 0:
+        if _C.listening() and session.current().depth > session.current().depth_of_call:
             _attach_backward(args, results, first)
         return _follow(results)
 

@@ -56,6 +56,8 @@ class Session:
     is_looking_up: bool = False
     #: The dicts and sets that have been given a dynamic number for a key, by their ids.
     dynamic_tables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: What the model has stored in the dicts that memos.py goes past.
+    remembered: dict[Any, Any] = dataclasses.field(default_factory=dict)
     #: The tensors that share their memory with plain NumPy arrays.
     shared_memory: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: Python has had a varying tensor's memory. Only the witness can tell what has come of that.
@@ -76,6 +78,8 @@ class Session:
     active: list[Any] = dataclasses.field(default_factory=list)
     depth: int = 0
     depth_of_call: int = 0
+    #: How many trials the outermost open one has had inside it.
+    trials: int = 0
     facts: dict[int, bool] = dataclasses.field(default_factory=dict)
     #: How many checks have been left out.
     checks: int = 0

@@ -76,6 +76,7 @@ class Construct:
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[_C.Savepoint]:
+        sites.count_trial()
         present, savepoint = session.current(), _C.Savepoint()
         frozen, self._first_node = len(present.frozen), _C.next_node_number()
         generators = dict(present.draws.free)

@@ -208,6 +208,9 @@ def replacement(function: Any) -> Function | None:
         return None
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        first = next((key for key in ("outputs", "tensors", "data") if key in kwargs), None)
+        if first and not args and has_run(kwargs[first]):
+            args = (kwargs.pop(first),)
         return (on_runs if args and has_run(args[0]) else function)(*args, **kwargs)
 
     return call

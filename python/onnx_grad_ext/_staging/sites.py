@@ -33,6 +33,7 @@ from . import syntax
 #: that gives a dynamic number of tensors) or state.
 Site = tuple[str, int, int, str]
 ROOT: Site = ("", 0, 0, "value")
+MOST_TRIALS = 5000
 #: For each way to stage a loop: the steps that it must make, and whether one more is peeled.
 WAYS = ((0, False), (0, True), (1, False), (1, True), (2, True))
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
@@ -91,6 +92,17 @@ def fail(site: Site, *, for_good: bool = True) -> NoReturn:
             sites.rejected.add(site)
             sites.staged.discard(site)
     present.record_again()
+
+
+def count_trial() -> None:
+    """Each level of nesting multiplies the trials, so past a limit the model is only guarded."""
+    present = session.current()
+    present.trials = present.trials + 1 if present.depth else 0
+    if present.trials > MOST_TRIALS:
+        log(f"more than {MOST_TRIALS} ways lead through nested branches and loops")
+        present.sites.is_on = False
+        present.sites.staged.clear()
+        present.record_again()
 
 
 def try_among(site: Site, kind: set[Site]) -> NoReturn:

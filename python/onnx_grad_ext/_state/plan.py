@@ -137,7 +137,7 @@ class Plan:
         ):
             return False
         for place in places:
-            place.role, place.can_be_carried = Role.CACHE, False
+            place.role, place.can_be_carried, place.refusal = Role.CACHE, False, None
         self._has_tried_caches, self.phases.all = True, []
         return True
 

@@ -49,10 +49,11 @@ class Probe:
 #: From this size of a dynamic axis on, or of all inputs, a run is costly and the probe is smaller.
 _LONG_AXIS, _MANY_ELEMENTS = 64, 2**16
 _FRUGAL = Probe(lambda n: n // 2 if n >= _LONG_AXIS else n - 1 if n > 1 else 2, is_bold=True)
-#: The first that is a valid input is used. Sizes such as 2 * n allow only the third.
+#: The first that is a valid input is used. Sizes such as 2 * n allow only the third and fourth.
 PROBES = (
     Probe(lambda n: n + 1, is_bold=True),
     Probe(lambda n: n + 1, is_bold=False),
+    Probe(lambda n: n // 2 if n >= 32 else 2 * n, is_bold=False),
     Probe(lambda n: 2 * n, is_bold=False),
     Probe(lambda n: n, is_bold=True),
     Probe(lambda n: n, is_bold=False),
