@@ -55,6 +55,8 @@ struct OnnxGraph {
 struct OnnxModel {
   int64_t opset = 0;
   OnnxGraph graph;
+  /// What a runtime that the target names gets wrong in this graph, or leaves to the CPU.
+  std::vector<std::string> warnings = {};
 };
 
 /// The number of this dtype in TensorProto.DataType.

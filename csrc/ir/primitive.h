@@ -17,6 +17,8 @@ struct Target {
   int64_t opset = 20;
   /// Keep to what TensorRT, OpenVINO and ONNX Runtime Web all have.
   bool portable = false;
+  /// Prefer what ONNX Runtime's CUDA provider has kernels for.
+  bool gpu = false;
 };
 
 /// All that is known of one primitive. Only `name` and `infer` are required. A rule that returns

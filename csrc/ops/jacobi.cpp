@@ -22,7 +22,7 @@ constexpr double kLargest = 1024;
 /// Moves the last `count` axes to the front, or with a negative count the first ones to the back.
 Expr cycled(Expr x, int64_t count) {
   Ints order = allAxes(x);
-  std::ranges::rotate(order, count > 0 ? order.end() - count : order.begin() - count);
+  std::rotate(order.begin(), count > 0 ? order.end() - count : order.begin() - count, order.end());
   return permute(x, order);
 }
 

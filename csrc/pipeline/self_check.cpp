@@ -110,7 +110,8 @@ std::string extentOf(const Suspect& suspect) {
 
 std::optional<Mismatch> findMismatch(const Program& optimised,
                                      const std::vector<at::Tensor>& inputs,
-                                     const std::vector<at::Tensor>& expected) {
+                                     const std::vector<at::Tensor>& expected,
+                                     std::map<size_t, double>* errors) {
   std::vector<size_t> compared;
   Program program{optimised.inputs, {}, {}};
   std::vector<at::Tensor> wanted;
@@ -133,6 +134,7 @@ std::optional<Mismatch> findMismatch(const Program& optimised,
   for (size_t i = 0; i < wanted.size(); ++i) {
     const double difference = distance(results[i], wanted[i]);
     const double scale = largestMagnitude(wanted[i]);
+    if (errors != nullptr) (*errors)[compared[i]] = scale > 0 ? difference / scale : difference;
     if (difference <= 3 * std::sqrt(epsilon(wanted[i])) * scale) continue;
     // Terms that cancel exactly in the graph leave rounding errors in eager.
     if (largestMagnitude(results[i]) < scale / 2 && difference <= 64 * epsilon(wanted[i]) * largest)

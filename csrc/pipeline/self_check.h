@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,10 +19,12 @@ struct Mismatch {
 };
 
 /// Evaluates an optimised program, and compares it with what eager PyTorch gave for these inputs.
-/// Outputs that depend on random numbers are skipped.
+/// Outputs that depend on random numbers are skipped. For the others, `errors` gets the largest
+/// difference as a share of the largest value.
 std::optional<Mismatch> findMismatch(const Program& optimised,
                                      const std::vector<at::Tensor>& inputs,
-                                     const std::vector<at::Tensor>& expected);
+                                     const std::vector<at::Tensor>& expected,
+                                     std::map<size_t, double>* errors = nullptr);
 
 /// Refuses if there is one.
 void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& inputs,

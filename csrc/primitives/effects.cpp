@@ -36,14 +36,15 @@ Expr draw(const Primitive& op, const Shape& shape, DType dtype) {
   return cast(SeparateDraws::forSample(shape, ofShape), dtype);
 }
 
-/// ONNX has no assertion. Every runtime fails to reshape one element into two, and names the node.
+/// ONNX has no assertion. An index out of range fails, names the node, and survives the optimisers.
+/// A runtime that takes any index, as OpenVINO does, gets NaN for floats and 0 for the rest.
 Names checkInOnnx(const Node& n, OnnxEmitter& out) {
-  const std::string failed = castNode(out, out.node("Not", {n[1]}), DType::Int64);
-  const std::string one = out.vector({Expr(1)});
-  const std::string passed =
-      out.node("Reshape", {one, out.node("Add", {one, failed})}, {{kNodeLabel, n.text("message")}});
-  // Not Squeeze: ONNX Runtime would merge that with the Reshape, into one that cannot fail.
-  const std::string factor = castNode(out, out.node("Gather", {passed, Expr(0)}), n[0].dtype());
+  const std::string holds = castNode(out, out.name(n[1]), DType::Int64);
+  const std::string one =
+      out.node("Gather", {out.vector({Expr(1)}), out.node("Sub", {Expr(1), holds})},
+               {{kNodeLabel, n.text("message")}});
+  std::string factor = castNode(out, out.node("Mul", {one, holds}), n[0].dtype());
+  if (isFloating(n[0].dtype())) factor = out.node("Div", {factor, factor});
   return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
 }
 

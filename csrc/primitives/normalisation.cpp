@@ -3,6 +3,7 @@
 #include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -37,7 +38,7 @@ const Primitive prim::standardise = {
     .batch = batchAlongAxes,
     .expand = [](const Node& n) -> Exprs {
       const Ints& axes = n.integers("axes");
-      const Expr rstd = 1 / sqrt(varianceOver(n[0], axes) + n.number("eps"));
+      const Expr rstd = 1 / oge::sqrt(varianceOver(n[0], axes) + n.number("eps"));
       return {(n[0] - mean(n[0], axes, true)) * rstd, rstd};
     },
     .legalise =
@@ -46,7 +47,10 @@ const Primitive prim::standardise = {
         },
     .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
       const Expr ones = full({n[0].size(-1)}, 1, n[0].dtype());
-      const Names outputs = onnx.nodeWithOutputs("LayerNormalization", {n[0], ones},
+      // Before 1.30, ONNX Runtime fuses an Add into a kernel that leaves the last output unwritten.
+      const std::string x =
+          n[0].is(prim::add) ? onnx.node("Sum", {n[0].node()[0], n[0].node()[1]}) : onnx.name(n[0]);
+      const Names outputs = onnx.nodeWithOutputs("LayerNormalization", {x, ones},
                                                  {{"epsilon", n.number("eps")}}, 3, "");
       return {outputs[0], outputs[2]};
     },

@@ -122,7 +122,8 @@ Exprs padByJoining(const Node& n) {
 
 Exprs legalisePad(const Node& n, const Target& target) {
   const DType dtype = n[0].dtype();
-  const bool hasKernel = dtype >= DType::Int32 && !isReducedFloat(dtype);
+  // Neither tract nor ONNX Runtime's CUDA provider pads integers.
+  const bool hasKernel = isFloating(dtype) && !isReducedFloat(dtype);
   // OpenVINO pads with zeros if the fill is not a constant.
   return target.opset >= 11 && hasKernel && n[3].number() ? Exprs{} : padByJoining(n);
 }

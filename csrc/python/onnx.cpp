@@ -5,6 +5,8 @@
 
 #include "backends/onnx/lower.h"
 #include "ir/leaves.h"
+#include "ir/walk.h"
+#include "primitives/nodes.h"
 #include "python/bindings.h"
 
 namespace oge::python {
@@ -103,6 +105,12 @@ py::dict lower(const Program& program, int64_t opset, bool portable) {
   result["opset"] = model.opset;
   result["graph"] = toPython(model.graph);
   result["weights"] = weightNames(program, model.graph);
+  py::list checks;
+  for (const Node* node : reachableNodes(program.outputs)) {
+    if (node->op == &prim::check)
+      checks.append(py::make_tuple(node->text("message"), node->origin->location));
+  }
+  result["checks"] = checks;
   return result;
 }
 

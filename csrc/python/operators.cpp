@@ -79,6 +79,9 @@ void bindOperators(py::module_& module) {
   module.def("operator_refusals", [] { return operators().refusals(); });
   module.def("set_decomposition", &setDecomposition);
   module.def("set_gradient", &setGradient);
+  module.def("set_translated", [](std::set<std::string> names) {
+    return std::exchange(translatedOperators(), std::move(names));
+  });
   setTranslator(translate);
 }
 

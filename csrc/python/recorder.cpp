@@ -9,6 +9,7 @@
 #include "frontends/eager/blocks.h"
 #include "frontends/eager/calls.h"
 #include "frontends/eager/engine.h"
+#include "frontends/eager/ranges.h"
 #include "frontends/eager/samples.h"
 #include "frontends/torchscript/script_call.h"
 #include "pipeline/pipeline.h"
@@ -221,14 +222,33 @@ void bindNumbers(py::module_& module) {
   module.def("assumptions", [] {
     py::list found;
     for (const auto& [holds, text, origin, narrows] : recorder().assumptions().all()) {
-      const bool onSizes = (holds.value()->varies & kWithData) == 0;
+      const bool fixes = (holds.value()->varies & kWithData) == 0 && holds.is(prim::equal);
       if (narrows) {
-        found.append(
-            py::make_tuple(text, origin.location, onSizes, onSizes && holds.is(prim::equal)));
+        found.append(py::make_tuple(text, origin.location, fixes, axesBehind(holds)));
       }
     }
     return found;
   });
+  module.def("axes_behind", [](const at::Tensor& x) {
+    return axesBehind(reshape(stopGradient(recorder().valueOf(x)), {}));
+  });
+  py::class_<Ranges>(module, "Ranges")
+      .def(py::init())
+      .def("bound", [](Ranges& self, const at::Tensor& x, int64_t axis, double low,
+                       double high) { self.bound(recorder().valueOf(x).size(axis), low, high); })
+      .def("derive",
+           [](Ranges& self, const at::Tensor& x, int64_t axis,
+              const std::optional<std::pair<at::Tensor, int64_t>>& root, int64_t factor,
+              int64_t offset) {
+             self.derive(recorder().valueOf(x).size(axis),
+                         root ? recorder().valueOf(root->first).size(root->second) : Expr(), factor,
+                         offset);
+           })
+      .def("settle", [](const Ranges& self, const at::Tensor& x) {
+        const OriginScope origin(recorder().originOf(""));
+        const Expr value = reshape(stopGradient(recorder().valueOf(x)), {});
+        return self.settle(cast(value, DType::Bool), recorder().assumptions());
+      });
   module.def("bind_draw",
              [](const at::Tensor& x, const OptionalTensors& sizes, bool normal, bool repeatable) {
                const OriginScope origin(recorder().originOf("a random number"));

@@ -8,6 +8,7 @@
 #include "backends/aten/script_module.h"
 #include "frontends/torchscript/import.h"
 #include "frontends/torchscript/script_call.h"
+#include "onnx_grad_ext/onnx_grad_ext.h"
 #include "python/bindings.h"
 
 namespace oge::python {
@@ -135,6 +136,15 @@ void bindTorchScript(py::module_& module) {
   });
   module.def("script_needs_rewriting",
              [](const std::shared_ptr<jit::Graph>& graph) { return needsRewriting(*graph); });
+
+  using Declared = std::tuple<std::string, at::Tensor, std::map<int64_t, std::string>>;
+  module.def("rewrite_graph", [](const std::shared_ptr<jit::Graph>& graph,
+                                 const std::vector<Declared>& declared, bool check) {
+    onnx_grad_ext::Inputs inputs;
+    for (const auto& [name, example, axes] : declared) inputs.push_back({name, example, axes});
+    const py::gil_scoped_release forTheEngine;
+    return onnx_grad_ext::rewrite(graph, inputs, {.check = check});
+  });
 
   py::enum_<Nesting::Kind>(module, "Nesting")
       .value("TENSOR", Nesting::Kind::Tensor)

@@ -144,7 +144,7 @@ void bindWitness(py::module_& module) {
   module.def("line_of_output", [](const Program& program, size_t output) {
     return program.outputs.at(output).node().origin->location;
   });
-  // (the output, how it differs), False if none does, or None if a run-time check fails.
+  // (the output, how it differs); each output's error if none does; None if a run-time check fails.
   module.def("find_mismatch",
              [](const Program& optimised, const Tensors& inputs, const Tensors& expected,
                 const Draws* draws, bool atExample) -> py::object {
@@ -152,9 +152,10 @@ void bindWitness(py::module_& module) {
                                            ? optimise(recorder().pinned(draws->all, atExample))
                                            : optimised;
                try {
-                 const auto mismatch = findMismatch(program, inputs, expected);
+                 std::map<size_t, double> errors;
+                 const auto mismatch = findMismatch(program, inputs, expected, &errors);
                  if (mismatch) return py::make_tuple(mismatch->output, mismatch->extent);
-                 return py::bool_(false);
+                 return py::cast(errors);
                } catch (const FailedCheck&) {
                  if (atExample) throw;
                  return py::none();

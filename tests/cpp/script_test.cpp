@@ -1,5 +1,6 @@
 // The API on TorchScript.
 #include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/ir/irparser.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/jit.h>
 
@@ -68,6 +69,30 @@ def f(x, steps: int):
     const c10::InferenceMode mode;
     expectClose({rewritten({x, count(steps)}).toTensor()}, {expected});
   }
+}
+
+TEST_F(Script, RewritesParsedIr) {
+  const auto graph = std::make_shared<torch::jit::Graph>();
+  torch::jit::parseIR(R"(
+graph(%x : Tensor):
+  %none : NoneType = prim::Constant()
+  %no : bool = prim::Constant[value=0]()
+  %y : Tensor = aten::sin(%x)
+  %total : Tensor = aten::sum(%y, %none)
+  %outputs : Tensor[] = prim::ListConstruct(%total)
+  %inputs : Tensor[] = prim::ListConstruct(%x)
+  %slopes : Tensor?[] = aten::grad(%outputs, %inputs, %none, %none, %no, %no)
+  %slope : Tensor? = prim::ListUnpack(%slopes)
+  %result : Tensor = prim::unchecked_unwrap_optional(%slope)
+  return (%result)
+)",
+                      graph.get());
+  const auto result = rewrite(graph, batchOf(normal({2, 3})));
+  EXPECT_FALSE(needsRewriting(*result));
+  torch::jit::GraphFunction rewritten("rewritten", result, nullptr);
+  const Tensor x = normal({5, 3});
+  const c10::InferenceMode mode;
+  expectClose({rewritten({x}).toTensor()}, {x.cos()});
 }
 
 TEST_F(Script, LeavesAloneWhatNeedsNothing) {

@@ -93,8 +93,8 @@ def judge(name, legacy):
         try:
             for each in compare(job, path, names):
                 distances.append(each)
-        except onnxruntime.capi.onnxruntime_pybind11_state.Fail as error:
-            if not (guards and distances):
+        except Exception as error:
+            if not (guards and distances and "the file needs" in str(error)):
                 raise
             verdict, guards = "guarded", [*guards, str(error)]
     is_right = all(each <= job.tolerance for each in distances)

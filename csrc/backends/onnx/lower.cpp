@@ -5,6 +5,7 @@
 #include "backends/onnx/forms.h"
 #include "backends/onnx/legalise.h"
 #include "backends/onnx/recompute.h"
+#include "backends/onnx/shared_axes.h"
 #include "passes/simplify/simplify.h"
 #include "primitives/complex.h"
 
@@ -24,7 +25,7 @@ OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
   }
   Program program = optimised;
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
-  program = logged("choose forms", separateDraws(sharpenSigmoids(program)));
+  program = logged("choose forms", checkSharedAxes(separateDraws(sharpenSigmoids(program))));
   program = logged("legalise", legalise(program, target));
   program = logged("simplify", legalise(simplify(program, true), target));
   program = roundBeforeComparing(program);

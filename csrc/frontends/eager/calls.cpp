@@ -99,7 +99,12 @@ bool isAutocast(const c10::FunctionSchema& schema, const at::Tensor& result) {
     return false;
   }
   const auto handle = c10::Dispatcher::singleton().findSchema(schema.operator_name());
-  return handle &&
+  if (!handle) return false;
+  // The calls that a composite makes are cast too, out of the recorder's sight.
+  const bool isComposite =
+      !schema.hasAnyAliasInfo() &&
+      handle->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  return isComposite ||
          handle->hasKernelForDispatchKey(
              at::autocast::get_autocast_dispatch_key_from_device_type(result.device().type()));
 }

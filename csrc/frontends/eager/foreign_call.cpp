@@ -52,6 +52,11 @@ bool isPlain(const at::Tensor& tensor) {
 
 }  // namespace
 
+std::set<std::string>& translatedOperators() {
+  thread_local std::set<std::string> names;
+  return names;
+}
+
 void setTranslator(Translator translator) { currentTranslator = translator; }
 
 Exprs foreignCall(const ConcreteCall& call, const std::string& problem) {

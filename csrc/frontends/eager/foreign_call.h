@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "frontends/eager/concrete_call.h"
@@ -16,6 +17,8 @@ using Translator = std::optional<std::string> (*)(const c10::OperatorHandle& op,
                                                   const std::vector<Ints>& dynamic, int64_t opset);
 /// Without one, foreign nodes cannot be lowered to ONNX.
 void setTranslator(Translator translator);
+/// The operators whose symbolic function this thread's export takes even if they have a rule.
+std::set<std::string>& translatedOperators();
 
 /// `problem` says why the call has no rule.
 Exprs foreignCall(const ConcreteCall& call, const std::string& problem);

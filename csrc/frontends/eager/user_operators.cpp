@@ -303,12 +303,23 @@ Exprs attachGradient(const Gradient& gradient, const ConcreteCall& call, const E
   return values;
 }
 
+/// The values of the user's symbolic function, with the sizes and the gradients of the rule's.
+Exprs translated(const ConcreteCall& call, Exprs values) {
+  const Exprs own = foreignCall(call, "its symbolic function cannot be used");
+  for (size_t i = 0; i < std::min(values.size(), own.size()); ++i) {
+    values[i] = withGradient(reshape(stopGradient(own[i]), values[i].shape()), {values[i]},
+                             [](const Exprs&, Expr, Expr g) { return Exprs{g}; });
+  }
+  return values;
+}
+
 Exprs applyExtendedRule(const Call& call) {
   const bool nested = Decomposing::names().contains(call.name);
   const auto decomposition = nested ? nullptr : Registry<Decomposition>::instance().find(call);
   const auto gradient = nested ? nullptr : Registry<Gradient>::instance().find(call);
   const bool registered = decomposition || gradient;
-  if (!registered && hasRule(call)) return applyBuiltInRule(call);
+  const bool isTranslated = translatedOperators().contains(call.name);
+  if (!registered && hasRule(call) && !isTranslated) return applyBuiltInRule(call);
 
   const auto op = pureOperator(call);
   if (!op && registered) {
@@ -320,9 +331,10 @@ Exprs applyExtendedRule(const Call& call) {
     return applyBuiltInRule(call);
   }
   const ConcreteCall concrete = concreteCall(*op, call);
-  const Exprs values = decomposition   ? decompose(decomposition, concrete, gradient != nullptr)
-                       : hasRule(call) ? applyBuiltInRule(call)
-                                       : foreignCall(concrete, whyNoRule(call));
+  Exprs values = decomposition   ? decompose(decomposition, concrete, gradient != nullptr)
+                 : hasRule(call) ? applyBuiltInRule(call)
+                                 : foreignCall(concrete, whyNoRule(call));
+  if (isTranslated && !decomposition && hasRule(call)) values = translated(concrete, values);
   return gradient ? attachGradient(gradient, concrete, values) : values;
 }
 

@@ -40,6 +40,12 @@ enum class State : uint8_t {
   Drop,  ///< The file computes one call.
 };
 
+/// Where the file is meant to run. It is standard ONNX, and right everywhere, with either.
+enum class Hardware : uint8_t {
+  Cpu,
+  Gpu,  ///< ONNX Runtime's CUDA provider. What that leaves to the CPU is warned of.
+};
+
 struct Options {
   /// The newest that the checker of onnx 1.12, which Debian ships, knows.
   int64_t opset = 17;
@@ -55,6 +61,7 @@ struct Options {
   /// They expose a size that the code read as a number. By default, the example is repeated.
   Tensors secondExample = {};
   State state = State::Auto;
+  Hardware target = Hardware::Cpu;
 };
 
 /// Whether a graph, or anything that it calls, takes a gradient or packs a sequence.

@@ -42,9 +42,11 @@ def _present(owner: Any, *names: str) -> list[Target]:
 
 #: Empty where PyTorch has retired that exporter.
 LEGACY_EXPORT: list[Target] = []
+LEGACY_GRAPH: list[Target] = []
 with contextlib.suppress(ImportError):
     _legacy = importlib.import_module("torch.onnx._internal.torchscript_exporter.utils")
     LEGACY_EXPORT.append((_legacy, "export"))
+    LEGACY_GRAPH.append((_legacy, "_model_to_graph"))
 DEFAULT_EXPORT: Target = (
     importlib.import_module("torch.onnx._internal.exporter._compat"),
     "export_compat",

@@ -63,6 +63,8 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
         present.checks += 1
         present.branches_vary |= _C.varies(tensor) if present.settled > settled else 0
         return bool(decisions.decide_check(tensor, truth))
+    if (declared := present.ranges.settle(tensor)) is not None:
+        return declared
     if ask_for_conversion("bool") or questions.may_help():
         return truth
     answer = decisions.decide(tensor, truth)

@@ -69,6 +69,8 @@ def _position(index: Any, count: int) -> Any:
     in_loop = any(each.site[3] in ("loop", "each") for each in session.current().active)
     if in_loop or count > _MOST_ITEMS or not -count <= index.example < count:
         return index
+    if session.current().optional_axes.intersection(_C.axes_behind(index.tensor)):
+        return index  # The list has no item for most sizes, so the axis is better fixed.
     if is_number(is_valid := (index >= -count) & (index < count)):
         _C.assume(is_valid.tensor, True, "the list has that index", False)
     *others, last = sorted(range(count), key=lambda i: i != index.example % count)

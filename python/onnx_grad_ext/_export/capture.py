@@ -121,7 +121,8 @@ def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> N
         witness.check(job, examples or (), has_branches=has_branches)
     elif job.plan is not None and job.plan.guesses:
         witness.compare_later(*witness.calls(job, has_branches=has_branches))
-    recording.checked, recording.needs_signs = witness.passed, witness.needs_signs
+    recording.checked, recording.errors = witness.passed, witness.errors
+    recording.needs_signs = witness.needs_signs
 
 
 def _not_carried(found: Contradiction, plan: Plan, guards: Sequence[Guard]) -> _C.ExportError:

@@ -39,6 +39,7 @@ class Lowered(TypedDict):
     opset: int
     graph: Graph
     weights: list[str]  # The initializers that are parameters or buffers.
+    checks: list[tuple[str, str]]  # The message and the source of each run-time check.
 
 
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -84,6 +85,11 @@ def save_legacy(
         with path.with_name(location).open("wb") as data:
             model = _build(opset, graph, _store_in(data, location), custom_opsets)
         path.write_bytes(model.SerializeToString())
+
+
+def with_weights_as_inputs(lowered: Lowered) -> onnx.ModelProto:
+    """It has no initializers."""
+    return _build(lowered["opset"], _weights_as_inputs(lowered, keep_values=False), _store_inline)
 
 
 def to_onnx_program(lowered: Lowered) -> torch.onnx.ONNXProgram:
@@ -190,18 +196,18 @@ def _weights_as_inputs(lowered: Lowered, *, keep_values: bool) -> Graph:
     return graph
 
 
-def _graphs_in(graph: Graph) -> Iterator[Graph]:
+def graphs_in(graph: Graph) -> Iterator[Graph]:
     yield graph
     for *_, attributes in graph["nodes"]:
         for _, field, value in attributes:
             if field == "g":
-                yield from _graphs_in(value)
+                yield from graphs_in(value)
 
 
 def _estimated_size(graph: Graph) -> int:
     """Exact for the tensors, and generous for the rest."""
     size = 0
-    for part in _graphs_in(graph):
+    for part in graphs_in(graph):
         tensors = [v for *_, found in part["nodes"] for _, field, v in found if field == "t"]
         size += sum(data.nbytes + 1024 for *_, data in tensors + part["initializers"])
         size += 1024 * len(part["nodes"])
@@ -240,7 +246,7 @@ def _build(
     standard = model.opset_import.add(domain="", version=opset)
     # The oldest version that will do, so that the most runtimes load the file.
     model.ir_version = onnx.helper.find_min_ir_version_for([standard])
-    domains = {node[2] for part in _graphs_in(graph) for node in part["nodes"]}
+    domains = {node[2] for part in graphs_in(graph) for node in part["nodes"]}
     for domain in sorted(domains - {"", "ai.onnx"}):
         model.opset_import.add(domain=domain, version=(custom_opsets or {}).get(domain, 1))
     _fill_graph(model.graph, graph, store)

@@ -25,7 +25,7 @@ from .._staging.sites import Sites
 from .._state.carrier import Carrier
 from .._state.weights import Weights
 from .._witness.plain import Job, Log
-from . import hooks
+from . import hooks, ranges
 from .signature import check_nesting, complete_names, reject_hidden_tensors
 
 
@@ -37,6 +37,8 @@ class Guard:
     location: str
     #: It allows just one value of a size.
     fixes_a_size: bool
+    #: The names of the dynamic axes that it is about.
+    axes: list[str]
 
 
 @dataclasses.dataclass
@@ -60,6 +62,7 @@ class Recording:
     has_shown_memory: bool
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
+    errors: list[tuple[str, dict[int, float]]] = dataclasses.field(default_factory=list)
     #: An output depends on the signs of eigenvectors or singular vectors.
     needs_signs: bool = False
 
@@ -88,6 +91,7 @@ def _declare_inputs(job: Job) -> Job:
         )
         _C.add_input(copy, each.name, each.dynamic)
         copies.append(numbers.number(copy, copy.item()) if each.is_number else copy)
+    ranges.declare(job.inputs, copies)
     return job.with_inputs(copies)
 
 
@@ -239,7 +243,7 @@ def record_once(
         finally:
             observer.close()
             _C.roll_back()
-        guards = [Guard(text, line, fixes) for text, line, _, fixes in _C.assumptions()]
+        guards = [Guard(*each) for each in _C.assumptions()]
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
         # Their histories may hold all of the run's activations.
         del leaves, outputs, nexts

@@ -72,6 +72,25 @@ class Request:
             numbers=self.legacy,
         )
 
+    def ignored_arguments(self) -> list[str]:
+        """What has been asked for and cannot be done, each with the reason."""
+        given = self.given
+        kind = getattr(given.get("operator_export_type"), "name", "ONNX")
+        reasons = {
+            "profile": (given.get("profile"), "it times PyTorch's own exporter"),
+            "dump_exported_program": (given.get("dump_exported_program"), "there is none"),
+            "operator_export_type": (kind != "ONNX", "each operator is ONNX's or a symbolic's"),
+            "export_modules_as_functions": (
+                given.get("export_modules_as_functions"),
+                "a module's gradient is mixed with the rest",
+            ),
+            "autograd_inlining": (
+                given.get("autograd_inlining") is False,
+                "a Function's forward and backward are always recorded",
+            ),
+        }
+        return [f"{name} has no effect: {why}." for name, (asked, why) in reasons.items() if asked]
+
     def check_axis_keys(self, names: Sequence[str]) -> None:
         """With a misspelt key, an axis that was meant to be dynamic would be fixed."""
         named = [*(self.given["input_names"] or ()), *names]
@@ -92,7 +111,21 @@ def _has_signature(model: Any) -> bool:
     return True
 
 
+def _with_own_example(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An ExportableModule that is given no arguments supplies what the call leaves out."""
+    model = given["model"]
+    is_exportable = isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+    if not is_exportable or given["args"] or given["kwargs"]:
+        return given
+    own = dict(zip(("args", "kwargs"), model.example_arguments(), strict=True))
+    for name in ("input_names", "output_names", "dynamic_shapes"):
+        if given[name] is None:
+            own[name] = getattr(model, name)()
+    return {**given, **own}
+
+
 def parse(given: Mapping[str, Any], legacy: bool) -> Request:
+    given = given if legacy else _with_own_example(given)
     model, args, kwargs = given["model"], given["args"], given["kwargs"]
     # A list is the model's one argument, except where PyTorch happens to spread it.
     by_axes = given["dynamic_axes"] is not None and given.get("dynamic_shapes") is None

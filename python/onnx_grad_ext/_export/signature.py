@@ -28,6 +28,8 @@ class Input:
     #: The dynamic axes that may be fixed instead, if the model needs that.
     optional: set[int] = dataclasses.field(default_factory=set)
     is_number: bool = False
+    #: The `torch.export.Dim` of each dynamic axis that has one.
+    dims: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
 def check_nesting(tree: Any) -> None:
@@ -185,6 +187,7 @@ def _tensor_input(position: int, name: str, rank: int, spec: Any) -> Input:
         if _is_dynamic(dim):
             given = dim if isinstance(dim, str) else getattr(dim, "__name__", None)
             made.dynamic[axis % rank] = given or f"{name}_dim{axis % rank}"
+            made.dims.update({} if isinstance(dim, str) else {axis % rank: dim})
             if _hint(dim) == "AUTO":
                 made.optional.add(axis % rank)
     return made

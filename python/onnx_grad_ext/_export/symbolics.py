@@ -7,11 +7,12 @@ import contextvars
 import io
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import _C
 from .._compat import pytree, schemas
 from .._options import disabled
 
@@ -27,12 +28,18 @@ _table: contextvars.ContextVar[Mapping[Any, Any] | None] = contextvars.ContextVa
 
 
 @contextlib.contextmanager
-def translations(table: Mapping[Any, Any] | None) -> Iterator[None]:
-    """Makes an export's `custom_translation_table` known while it is lowered."""
+def translations(table: Mapping[Any, Any] | None, names: Collection[str]) -> Iterator[None]:
+    """Makes an export's `custom_translation_table` known while it is lowered.
+
+    Its operators, and those of these names, get their symbolic function even if they have a rule.
+    """
+    own = {schemas.name_of(each) for key in table or () for each in schemas.overloads_of(key)}
     token = _table.set(table)
+    before = _C.set_translated({*names, *(name.partition(".")[0] for name in own)})
     try:
         yield
     finally:
+        _C.set_translated(before)
         _table.reset(token)
 
 

@@ -115,7 +115,7 @@ def run_beside_graph(file: torch.onnx.ONNXProgram, recording: Recording) -> None
                 problem = f"ONNX Runtime cannot run the file ({' '.join(str(error).split())})"
             else:
                 found = _C.find_mismatch(recording.program, inputs, list(results), None, False)
-                if not found:
+                if not isinstance(found, tuple):
                     continue
                 name = recording.output_names[found[0]]
                 problem = (

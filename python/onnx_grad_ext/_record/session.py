@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from .. import _C
+
 if TYPE_CHECKING:
     from .._staging.sites import Site, Sites
 
@@ -56,6 +58,9 @@ class Session:
     is_looking_up: bool = False
     #: The dicts and sets that have been given a dynamic number for a key, by their ids.
     dynamic_tables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: What has been declared of the dynamic axes, and the names of those that may be fixed.
+    ranges: _C.Ranges = dataclasses.field(default_factory=_C.Ranges)
+    optional_axes: set[str] = dataclasses.field(default_factory=set)
     #: What the model has stored in the dicts that memos.py goes past.
     remembered: dict[Any, Any] = dataclasses.field(default_factory=dict)
     #: The tensors that share their memory with plain NumPy arrays.

@@ -65,6 +65,8 @@ class Witness:
         self._structure = pytree.tree_structure(result)
         #: The graph's inputs, for each call that it has passed.
         self.passed: list[list[torch.Tensor]] = []
+        #: For each of those calls, in words: the error of each output that is not random.
+        self.errors: list[tuple[str, dict[int, float]]] = []
         #: Whether an output has been seen to change with the sign of a vector.
         self.needs_signs = False
 
@@ -115,13 +117,14 @@ class Witness:
             ) from None
         if found is None:
             raise _Unfit
-        if found:
+        if isinstance(found, tuple):
             output, extent = found
             problem = (
                 f"the graph's output '{self._names[output]}' differs from eager PyTorch's {extent}"
             )
             raise Contradiction(job, where, problem, _C.line_of_output(self._program, output))
         self.passed.append(inputs)
+        self.errors.append((where, found))
 
     def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
         """Whether the probe is a valid input."""
@@ -161,7 +164,7 @@ class Witness:
             self._compare(turned, run, "")
         except (Exception, TooLong):
             return True
-        del self.passed[count:]
+        del self.passed[count:], self.errors[count:]
         return False
 
     def compare_later(self, jobs: Sequence[Job], runs: Sequence[Run]) -> None:
