@@ -71,8 +71,11 @@ onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Opt
        ++i) {
     state.push_back(program.inputs[i].node().text("name"));
   }
-  return onnx_grad_ext::Model(
-      std::make_shared<OnnxModel>(lowerToOnnx(program, {options.opset, options.portable})), state);
+  const bool gpu = options.target == onnx_grad_ext::Hardware::Gpu;
+  auto model =
+      std::make_shared<OnnxModel>(lowerToOnnx(program, {options.opset, options.portable, gpu}));
+  for (const std::string& warning : model->warnings) TORCH_WARN("onnx_grad_ext: ", warning);
+  return onnx_grad_ext::Model(std::move(model), state);
 }
 
 void nameOutputs(Stateful& recorded, const Inputs& inputs, const onnx_grad_ext::Options& options) {

@@ -18,6 +18,7 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
   --state io|drop           With io, what a call changes is an input NAME and an output NAME.next.
                             That is the default if later calls depend on it.
   --portable                Keep to operators that TensorRT, OpenVINO and ONNX Runtime Web have.
+  --target cpu|gpu          With gpu, choose forms that ONNX Runtime has CUDA kernels for.
   --external-data           Put the weights in OUT.onnx.data, as is always done past 2 GB.
   --no-check                Do not run the module on made-up inputs to compare the results.
   --help, --version
@@ -140,6 +141,12 @@ Arguments parseArguments(const std::vector<std::string>& words) {
       arguments.state = value();
       if (arguments.state != "io" && arguments.state != "drop") {
         throw UsageError("--state is io or drop, not '" + arguments.state + "'");
+      }
+    } else if (option == "--target") {
+      const std::string target = value();
+      arguments.gpu = target == "gpu";
+      if (!arguments.gpu && target != "cpu") {
+        throw UsageError("--target is cpu or gpu, not '" + target + "'");
       }
     } else if (option == "--method") {
       arguments.method = value();

@@ -36,6 +36,7 @@ struct Arguments {
   std::string method = "forward";
   bool training = false;
   bool portable = false;
+  bool gpu = false;
   bool externalData = false;
   bool check = true;
   bool help = false;

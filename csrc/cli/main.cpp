@@ -18,9 +18,11 @@ namespace {
 namespace api = onnx_grad_ext;
 namespace fs = std::filesystem;
 
-/// The module runs on made-up inputs, so what it warns of is of no use to the user.
-struct Silence : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
+/// The module runs on made-up inputs, so what it warns of itself is of no use to the user.
+struct OwnWarnings : c10::WarningHandler {
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().starts_with("onnx_grad_ext")) std::cerr << warning.msg() << '\n';
+  }
 };
 
 std::string oneLine(const std::string& message) {
@@ -82,6 +84,7 @@ api::Model lowerModule(const torch::jit::Module& module, const Arguments& argume
   options.method = arguments.method;
   options.check = arguments.check;
   options.portable = arguments.portable;
+  options.target = arguments.gpu ? api::Hardware::Gpu : api::Hardware::Cpu;
   if (!arguments.state.empty()) {
     options.state = arguments.state == "io" ? api::State::Io : api::State::Drop;
   }
@@ -106,8 +109,8 @@ void run(const Arguments& arguments) {
     std::cout << "onnx-grad-export " ONNX_GRAD_EXT_VERSION " (libtorch " TORCH_VERSION ")\n";
     return;
   }
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  OwnWarnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
   torch::jit::Module module = load(arguments.model);
   std::error_code missing;
   if (fs::equivalent(arguments.model, arguments.destination, missing)) {

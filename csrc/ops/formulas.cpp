@@ -223,4 +223,22 @@ Exprs iterate(Expr count, const Exprs& initial,
   }));
 }
 
+Exprs collect(Expr count, const Exprs& initial, const LoopBody& body) {
+  const auto steps = count.integer();
+  if (!steps || *steps > kMostUnrolledSteps) {
+    const Exprs results = loop(count, initial, body);
+    return {results.begin() + std::ssize(initial), results.end()};
+  }
+  std::vector<Exprs> pieces;
+  Step last{initial, {}, {}};
+  for (int64_t step = 0; step < *steps; ++step) {
+    last = body(step, last.carried);
+    pieces.resize(last.scanned.size());
+    for (size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(last.scanned[i]);
+  }
+  Exprs stacked;
+  for (const Exprs& each : pieces) stacked.push_back(stack(each, 0));
+  return stacked;
+}
+
 }  // namespace oge::formulas

@@ -82,5 +82,7 @@ Expr productOver(Expr x, const Ints& axes, bool keep = false);
 /// Applies `body` `count` times to values whose shapes do not change. A few steps are unrolled.
 Exprs iterate(Expr count, const Exprs& initial,
               const std::function<Exprs(Expr step, const Exprs& carried)>& body);
+/// The same for at least one step, but it gives the scanned values, stacked.
+Exprs collect(Expr count, const Exprs& initial, const LoopBody& body);
 
 }  // namespace oge::formulas

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "ops/blocked.h"
 #include "ops/formulas.h"
 
 namespace oge::matrices {
@@ -37,16 +38,6 @@ Expr swapping(Expr count, Expr k, Expr other) {
 
 /// What LAPACK chooses a pivot by.
 Expr pivotSize(Expr x) { return abs(real(x)) + abs(imag(x)); }
-
-Expr substitute(Expr a, Expr b, bool lower, bool unit) {
-  const Expr size = a.size(-1), rows = rowNumbers(a);
-  return iterate(size, {broadcastOver(b, batchOf(a))}, [&](Expr step, const Exprs& carried) {
-    const Expr k = lower ? step : size - 1 - step, x = carried[0];
-    const Expr solved = unit ? row(x, k) : row(x, k) / row(column(a, k), k);
-    const Expr unsolved = lower ? rows > k : rows < k;
-    return Exprs{where(unsolved, x - column(a, k) * solved, where(eq(rows, k), solved, x))};
-  })[0];
-}
 
 /// (I - scale v v^H) b, for a column v.
 Expr reflect(Expr v, Expr scale, Expr b) { return b - (scale * v) * matmul(adjoint(v), b); }
@@ -113,7 +104,8 @@ Expr solveWithLu(Expr packed, Expr order, Expr b) {
 
 Expr solveTriangular(Expr a, Expr b, Triangle triangle, bool unit) {
   const bool lower = triangle == Triangle::Lower;
-  const Expr value = substitute(stopGradient(a), stopGradient(b), lower, unit);
+  const Expr value =
+      substitute(stopGradient(a), broadcastOver(stopGradient(b), batchOf(a)), lower, unit);
   return withGradient(value, {a, b}, [=](const Exprs& in, Expr x, Expr g) {
     const Triangle opposite = lower ? Triangle::Upper : Triangle::Lower;
     const Expr toB = solveTriangular(adjoint(in[0]), g, opposite, unit);
@@ -139,11 +131,7 @@ Expr inverse(Expr a) {
 }
 
 Expr cholesky(Expr a) {
-  const Expr columns = columnNumbers(a);
-  const Expr packed = iterate(a.size(-1), {stopGradient(a)}, [&](Expr k, const Exprs& carried) {
-    const Expr m = carried[0], l = column(m, k) / sqrt(real(row(column(m, k), k)));
-    return Exprs{where(columns > k, m - l * adjoint(l), where(eq(columns, k), l, m))};
-  })[0];
+  const Expr packed = choleskyTriangle(stopGradient(a));
   // The gradient is symmetric, as if both triangles had been read.
   return withGradient(withRealDiagonal(lowerPart(packed)), {a}, [](const Exprs&, Expr l, Expr g) {
     const Expr product = matmul(adjoint(l), g);

@@ -1,5 +1,5 @@
 // Factorisations and solvers, for batches of matrices. Each takes one step for each row: unrolled
-// for a few rows, and a loop for more or for a dynamic number.
+// for a few rows, and a loop for more or for a dynamic number. See also ops/blocked.h.
 #pragma once
 
 #include "ir/graph.h"

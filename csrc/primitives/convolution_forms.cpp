@@ -80,6 +80,36 @@ Exprs inputWithFixedMargin(const Node& node) {
   return {cropImage(whole, Ints(sizes.size(), 0), sizes)};
 }
 
+/// ONNX Runtime leaves a ConvTranspose with uneven padding to the CPU. This one has none.
+Exprs inputCutAfterwards(const Node& node) {
+  const Window window = Window::of(node);
+  const Shape sizes = node.inputsFrom(2), unread = unreadPositions(node);
+  Ints after = window.after;
+  for (size_t a = 0; a < after.size(); ++a) {
+    after[a] = std::max<int64_t>(after[a] - unread[a].integer().value_or(0), 0);
+  }
+  if (after == window.before) return {};
+  const Expr whole = convInput(node[0], node[1], window.paddedSizes(sizes), window.unpadded(),
+                               node.integer("groups"));
+  return {cropImage(whole, window.before, sizes)};
+}
+
+/// With zeros between the elements of g, the stride is 1, and a convolution gives the whole result.
+Exprs inputBySpacing(const Node& node) {
+  const Window window = Window::of(node);
+  const Shape sizes = node.inputsFrom(2), padded = window.paddedSizes(sizes);
+  Expr g = node[0];
+  for (size_t a = 0; a < window.axes(); ++a) {
+    const Expr reach = window.extent(a, node[1].size(imageAxis(a))) - 1;
+    g = embedSlice(g, imageAxis(a), padded[a] + reach, reach, window.stride[a]);
+  }
+  Window plain = Window::plain(window.axes());
+  plain.dilation = window.dilation;
+  const int64_t groups = node.integer("groups");
+  const Expr whole = conv(g, adjointKernel(node[1], groups), {}, plain, groups);
+  return {reshape(cropImage(whole, window.before, sizes), node.result().shape())};
+}
+
 /// For each tap, in order, the pixels that it reads for all outputs: (batch, channels, outputs).
 Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window) {
   Exprs slices{padImage(x, window)};
@@ -120,11 +150,14 @@ Exprs weightBySlices(const Node& node) {
 
 Exprs legaliseConv(const Node& node, const Target& /*target*/) { return withoutKernel(node); }
 
-Exprs legaliseConvInput(const Node& node, const Target& /*target*/) {
+Exprs legaliseConvInput(const Node& node, const Target& target) {
   if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
   if (Exprs form = inputAsConv(node); !form.empty()) return form;
   if (Exprs form = withoutKernel(node); !form.empty()) return form;
-  return inputWithFixedMargin(node);
+  // WebGPU has no ConvTranspose of volumes.
+  if (target.portable && Window::of(node).axes() > 2) return inputBySpacing(node);
+  if (Exprs form = inputWithFixedMargin(node); !form.empty()) return form;
+  return target.gpu ? inputCutAfterwards(node) : Exprs{};
 }
 
 Exprs legaliseConvWeight(const Node& node, const Target& /*target*/) {

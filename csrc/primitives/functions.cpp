@@ -66,6 +66,23 @@ Exprs legaliseRound(const Node& n, const Target& target) {
   return {below + cast((fraction > 0.5) | (eq(fraction, 0.5) & odd), below.dtype())};
 }
 
+/// ONNX Runtime has no Atan for CUDA. Each step halves the angle, and a short series ends it.
+Expr arctangentByHalving(Expr x) {
+  constexpr int kHalvings = 3;
+  x = clamp(x, -1e17, 1e17);
+  for (int i = 0; i < kHalvings; ++i) x = x / (1 + sqrt(1 + square(x)));
+  const int terms = x.dtype() == DType::Double ? 11 : 5;
+  Expr series = 1.0 / (2 * terms - 1);
+  for (int k = terms - 1; k > 0; --k) series = 1.0 / (2 * k - 1) - square(x) * series;
+  return x * series * (1 << kHalvings);
+}
+
+Exprs legaliseAtan(const Node& n, const Target& target) {
+  if (!target.gpu) return inFloat64<refinedArctangent>(n, target);
+  if (isReducedFloat(n[0].dtype())) return computedIn(n, n[0].dtype(), DType::Float);
+  return {arctangentByHalving(n[0])};
+}
+
 Expr inFloats(const Primitive& op, Expr x) { return applyPromoted(op, {toFloating(x)}); }
 
 Expr normalCdf(Expr x) { return (erf(x * (std::numbers::sqrt2 / 2)) + 1) * 0.5; }
@@ -201,7 +218,7 @@ const Primitive prim::atan = {
     .infer = inferSame,
     .fold = foldReal<atanOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g / (square(n[0]) + 1); },
-    .legalise = inFloat64<refinedArctangent>,
+    .legalise = legaliseAtan,
     .onnx = onnxAs<"Atan">,
     .aten = atenAs<"aten::atan">,
 };

@@ -61,23 +61,61 @@ Expr onnxWeights(const Layer& layer, Expr CellWeights::*which) {
   return stack(directions, 0);
 }
 
-Exprs runFused(const Layer& layer) {
-  const Sequences sequences = layer.sequences();
-  // ONNX Runtime ends the process on an empty batch, so such a one gets a sequence of zeros.
-  const Expr batch = layer.states[0].size(1);
-  const Expr spare = sequences.ragged() ? 0 : largerSize(1 - batch, 0);
-  Exprs operands = {pad(sequences.toSteps(layer.tokens), 1, 0, spare),
-                    onnxWeights(layer, &CellWeights::input),
-                    onnxWeights(layer, &CellWeights::hidden),
+/// `steps` is [steps, batch, features], and `input` the layer's input weights in ONNX's order.
+Exprs emitLayer(const Layer& layer, Expr steps, Expr input) {
+  Exprs operands = {steps, input, onnxWeights(layer, &CellWeights::hidden),
                     concat({onnxWeights(layer, &CellWeights::inputBias),
                             onnxWeights(layer, &CellWeights::hiddenBias)},
                            1)};
-  for (Expr state : layer.states) operands.push_back(pad(state, 1, 0, spare));
-  if (sequences.ragged()) operands.push_back(cast(sequences.lengths(), DType::Int32));
-  Exprs results =
-      emitAll(prim::fused_recurrent, operands, {{"cell", static_cast<int64_t>(layer.cell)}});
+  operands.insert(operands.end(), layer.states.begin(), layer.states.end());
+  return emitAll(prim::fused_recurrent, operands, {{"cell", static_cast<int64_t>(layer.cell)}});
+}
+
+Exprs runEquallyLong(Layer layer) {
+  const Sequences sequences = layer.sequences();
+  // ONNX Runtime ends the process on an empty batch, so such a one gets a sequence of zeros.
+  const Expr batch = layer.states[0].size(1), spare = largerSize(1 - batch, 0);
+  for (Expr& state : layer.states) state = pad(state, 1, 0, spare);
+  Exprs results = emitLayer(layer, pad(sequences.toSteps(layer.tokens), 1, 0, spare),
+                            onnxWeights(layer, &CellWeights::input));
   for (Expr& result : results) result = slice(result, -2, 0, batch);
   results[0] = sequences.toTokens(flatten(transpose(results[0], 1, 2), 2, 3));
+  return results;
+}
+
+/// Some runtimes ignore the operators' `sequence_lens`. So a direction runs forwards, on sequences
+/// that all start at step 0, and its last h is read from its outputs.
+Exprs runRagged(Layer layer, int64_t direction) {
+  const Sequences sequences = layer.sequences();
+  layer.directions = {CellWeights(layer.directions[direction])};
+  for (Expr& state : layer.states) state = slice(state, 0, direction, 1);
+  Expr steps = sequences.toSteps(layer.tokens, direction == 1);
+  Expr input = onnxWeights(layer, &CellWeights::input);
+  if (layer.cell == Cell::Lstm) {
+    // One more feature is 1 past a sequence's end. It shuts the input gate and opens the forget
+    // gate, so that c stays as it is.
+    constexpr double kDecisive = 1e4;
+    const Expr width = layer.states[0].size(2);
+    const Expr push = reshape(floatVector({-kDecisive, 0, kDecisive, 0}, DType::Float), {4, 1});
+    steps = concat({steps, cast(unsqueeze(~sequences.live(), 2), steps.dtype())}, 2);
+    input = concat(
+        {input, cast(reshape(expand(push, {4, width}), {1, 4 * width, 1}), input.dtype())}, 2);
+  }
+  Exprs results = emitLayer(layer, steps, input);
+  const Expr outputs = squeeze(results[0], 1);
+  results[0] = sequences.toTokens(outputs, direction == 1);
+  results[1] = unsqueeze(sequences.atEnd(outputs), 0);
+  return results;
+}
+
+Exprs runFused(const Layer& layer) {
+  if (!layer.sequences().ragged()) return runEquallyLong(layer);
+  Exprs results = runRagged(layer, 0);
+  if (layer.directions.size() == 1) return results;
+  const Exprs backwards = runRagged(layer, 1);
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i] = concat({results[i], backwards[i]}, i == 0 ? 1 : 0);
+  }
   return results;
 }
 
@@ -157,8 +195,7 @@ Names emitFused(const Node& node, OnnxEmitter& onnx) {
   if (cell == Cell::Tanh || cell == Cell::Relu) {
     attributes["activations"] = Names(directions, cell == Cell::Tanh ? "Tanh" : "Relu");
   }
-  const Expr lengths = node.inputs.size() > 4 + states ? node.inputs.back() : Expr();
-  std::vector<OnnxOperand> inputs = {node[0], node[1], node[2], node[3], lengths};
+  std::vector<OnnxOperand> inputs = {node[0], node[1], node[2], node[3], Expr()};
   for (size_t i = 0; i < states; ++i) inputs.emplace_back(node[4 + i]);
   const char* type = cell == Cell::Lstm ? "LSTM" : cell == Cell::Gru ? "GRU" : "RNN";
   return onnx.nodeWithOutputs(type, inputs, std::move(attributes), 1 + states, "");

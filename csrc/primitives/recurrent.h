@@ -11,7 +11,7 @@ namespace prim {
 /// (tokens, timing, states..., weights...), "cell": the operands of a Layer, with the four weights
 /// of each direction in turn. The outputs are those of runLayer.
 extern const Primitive recurrent;
-/// (x, W, R, B, states..., [lengths]), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
+/// (x, W, R, B, states...), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
 extern const Primitive fused_recurrent;
 }  // namespace prim
 

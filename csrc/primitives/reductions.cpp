@@ -103,6 +103,13 @@ Names positionInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.node("Where", {isNanNode(out, nanWitness(n, out)), firstNan, best})};
 }
 
+/// ONNX Runtime's CUDA provider finds positions among floats only.
+Exprs legalisePosition(const Node& n, const Target& target) {
+  if (!target.gpu || isFloating(n[0].dtype())) return widenIntegers(n, target);
+  const Expr best = (n.op == &prim::argmax ? amax : amin)(n[0], axesOf(n), true);
+  return {argmax(cast(eq(n[0], best), DType::Float), n.integer("axis"), true)};
+}
+
 template <Spelling Overload>
 AtenValues extremeInAten(const Node& n, AtenEmitter& out) {
   return out.call(Overload.text, {n[0], n.integers("axes"), true});
@@ -217,7 +224,7 @@ const Primitive prim::argmax = {
     .name = "argmax",
     .infer = inferPosition,
     .batch = batchAlongAxes,
-    .legalise = widenIntegers,
+    .legalise = legalisePosition,
     .onnx = positionInOnnx<"ArgMax">,
     .aten = positionInAten<"aten::argmax">,
 };
@@ -226,7 +233,7 @@ const Primitive prim::argmin = {
     .name = "argmin",
     .infer = inferPosition,
     .batch = batchAlongAxes,
-    .legalise = widenIntegers,
+    .legalise = legalisePosition,
     .onnx = positionInOnnx<"ArgMin">,
     .aten = positionInAten<"aten::argmin">,
 };

@@ -99,8 +99,8 @@ std::vector<std::string> weightNames(const Program& program, const OnnxGraph& gr
   return names;
 }
 
-py::dict lower(const Program& program, int64_t opset, bool portable) {
-  const OnnxModel model = lowerToOnnx(program, {opset, portable});
+py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu) {
+  const OnnxModel model = lowerToOnnx(program, {opset, portable, gpu});
   py::dict result;
   result["opset"] = model.opset;
   result["graph"] = toPython(model.graph);
@@ -111,13 +111,15 @@ py::dict lower(const Program& program, int64_t opset, bool portable) {
       checks.append(py::make_tuple(node->text("message"), node->origin->location));
   }
   result["checks"] = checks;
+  result["warnings"] = model.warnings;
   return result;
 }
 
 }  // namespace
 
 void bindOnnx(py::module_& module) {
-  module.def("lower", &lower, py::arg("program"), py::arg("opset"), py::arg("portable") = false);
+  module.def("lower", &lower, py::arg("program"), py::arg("opset"), py::arg("portable"),
+             py::arg("gpu"));
 }
 
 }  // namespace oge::python

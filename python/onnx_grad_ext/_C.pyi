@@ -207,7 +207,7 @@ def attach_backward(
 
 # onnx.cpp
 
-def lower(program: Program, opset: int, portable: bool = False) -> Lowered: ...
+def lower(program: Program, opset: int, portable: bool, gpu: bool) -> Lowered: ...
 
 # torchscript.cpp
 

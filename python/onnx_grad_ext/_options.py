@@ -15,6 +15,7 @@ class Settings:
     check: bool = True
     state: str = "auto"
     portable: bool = False
+    target: str = "cpu"
     strict: bool = False
     always: bool = False
     unroll: int = 128
@@ -48,6 +49,7 @@ def options(
     check: bool | None = None,
     state: Literal["auto", "drop", "io"] | None = None,
     portable: bool | None = None,
+    target: Literal["cpu", "gpu"] | None = None,
     strict: bool | None = None,
     always: bool | None = None,
     unroll: int | None = None,
@@ -61,6 +63,8 @@ def options(
             NAME.next. With "drop" the file computes one call. The default, "auto", is "io" where a
             later call's outputs depend on such state.
         portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
+        target: With "gpu", choose an opset and forms that ONNX Runtime has CUDA kernels for, and
+            warn of what it would leave to the CPU.
         strict: Refuse a model whose file would need a run-time check to keep the example's way.
         always: Take over a model that takes no gradient too, for its branches and loops.
         unroll: The most steps of a fixed loop that are unrolled. By default 128.
@@ -68,6 +72,8 @@ def options(
     """
     if state not in (None, "auto", "drop", "io"):
         raise ValueError(f"state must be 'auto', 'drop' or 'io', not {state!r}")
+    if target not in (None, "cpu", "gpu"):
+        raise ValueError(f"target must be 'cpu' or 'gpu', not {target!r}")
     if unroll is not None and (type(unroll) is not int or unroll < 0):
         raise ValueError(f"unroll must be a number of steps, not {unroll!r}")
     flags = {"check": check, "portable": portable, "strict": strict, "always": always}
@@ -78,5 +84,5 @@ def options(
     for args in examples or ():
         if not isinstance(args, tuple):
             raise TypeError(f"each of examples is a tuple, as in (x,), not a {type(args).__name__}")
-    given = {**flags, "state": state, "unroll": unroll, "examples": examples}
+    given = {**flags, "state": state, "target": target, "unroll": unroll, "examples": examples}
     return _changed(**{name: value for name, value in given.items() if value is not None})

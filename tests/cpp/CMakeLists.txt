@@ -23,3 +23,9 @@ endforeach()
 list(JOIN primitives "," primitives)
 set_source_files_properties(primitives_test.cpp PROPERTIES
   COMPILE_DEFINITIONS "OGE_PRIMITIVES=${primitives}")
+
+if(ONNX_GRAD_EXT_PYTHON AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_library(stand_in_gpu MODULE ../stand_in_gpu/device.cpp)
+  oge_configure(stand_in_gpu OPTIMISE 0)
+  target_link_libraries(stand_in_gpu PRIVATE onnx_grad_ext::torch)
+endif()

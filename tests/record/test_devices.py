@@ -16,7 +16,7 @@ from torch.autograd import grad
 from torch.nn.utils import rnn
 
 import onnx_grad_ext
-from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, script, session
+from helpers import ROUTES, Fn, assert_close, check, check_calls, export, leaf, run, script, session
 
 
 def cuda(test):
@@ -109,6 +109,112 @@ def test_autocast(dtype):
     model = Fn(mixed, net=nn.Sequential(*layers)).cuda()
     inputs = [(torch.randn(n, 3, 4, 4, device="cuda"),) for n in (2, 5)]
     check(model, inputs, {0: {0: "n"}}, "legacy", 16 * torch.finfo(dtype).eps)
+
+
+COMPOSITES = {
+    "cross_entropy": lambda self, y: F.cross_entropy(y, y.argmax(1) * 0),
+    "nll_loss": lambda self, y: F.nll_loss(y.log_softmax(1), y.argmax(1) * 0),
+    "square": lambda self, y: y.square(),
+    "norm": lambda self, y: torch.linalg.norm(y, dim=1),
+    "normalize": lambda self, y: F.normalize(y),
+    "interpolate": lambda self, y: F.interpolate(y[None], scale_factor=2.0, mode="linear"),
+    "cosine": lambda self, y: F.cosine_similarity(y, y.roll(1, 1)),
+    "einsum": lambda self, y: torch.einsum("ij,kj->ik", y, y.float()),
+    "attention": lambda self, y: F.scaled_dot_product_attention(y[None], y[None], y[None]),
+    "gru": lambda self, y: self.gru(y)[0],
+    "variance": lambda self, y: y.var(1) + y.logsumexp(1),
+    "power_of_a_size": lambda self, y: len(y) ** y.float(),
+}
+
+
+@cuda
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_composites_under_autocast(name):
+    def mixed(self, x):
+        x = leaf(x)
+        with torch.autocast("cuda"):
+            y = COMPOSITES[name](self, self.net(x))
+        return y, grad(y.float().sin().sum(), x)
+
+    torch.manual_seed(0)
+    model = Fn(mixed, net=nn.Linear(4, 4), gru=nn.GRU(4, 4)).train().cuda()
+    inputs = [(torch.randn(n, 4, device="cuda"),) for n in (3, 5)]
+    check(model, inputs, {0: {0: "n"}}, "legacy", 2e-2, **test_training.TRAINING)
+
+
+def relaxing(x):
+    trail = []
+    while x.abs().max() > 0.1:
+        x = leaf(x)
+        (slope,) = grad(x.square().sum() if x.sum() > 0 else x.cosh().sum(), x)
+        x = x.detach() - 0.2 * slope
+        trail.append(x.norm())
+    return x, torch.stack(trail)
+
+
+def through_a_loop(x):
+    y = x = leaf(x)
+    for row in x:
+        y = (y + row).sin()
+    return grad(y.sum(), x)
+
+
+def spectral(x):
+    x = leaf(x)
+    spectrum = torch.fft.rfft(x, dim=0) * torch.tensor(1 + 2j, device=x.device)
+    values = torch.linalg.eigvalsh(x.T @ x + torch.arange(3, device=x.device).diag())
+    return spectrum, grad(spectrum.abs().square().sum() + values.square().sum(), x)
+
+
+def via_numpy(x):
+    x = leaf(x)
+    scale = torch.from_numpy(x.detach().cpu().numpy().mean(0)).to(x.device)
+    return grad((x * scale).sin().sum() * x[0, 0].item(), x)
+
+
+def transformed(x):
+    return torch.func.vmap(torch.func.hessian(lambda row: row.sin().prod()))(x)
+
+
+@cuda
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("function", [relaxing, through_a_loop, spectral, via_numpy, transformed])
+def test_python_and_complex_numbers(function, route):
+    torch.manual_seed(0)
+    inputs = [(torch.randn(n, 3).cuda(),) for n in (4, 7)]
+    check(function, inputs, {0: {0: "n"}}, route, 1e-3)
+
+
+@cuda
+def test_state_on_the_device_and_off_it():
+    def step(self, x):
+        self.count += 1
+        with torch.autocast("cuda"):
+            loss = self.net(x).float().square().mean()
+        self.scaler.scale(loss).backward()
+        if self.count % 2 == 0:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        return loss.detach()
+
+    torch.manual_seed(0)
+    model = Fn(step, net=nn.Linear(3, 2).cuda(), count=0, scaler=torch.amp.GradScaler(init_scale=8))
+    model.optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    calls = [(torch.randn(n, 3).cuda(),) for n in (4, 2, 5, 3, 4)]
+    check_calls(model, calls, {0: {0: "n"}}, tolerance=1e-2)
+
+
+@cuda
+def test_dropout_draws_in_the_file():
+    def noisy(x):
+        x = leaf(x)
+        y = F.dropout(x, 0.25)
+        return y, grad(y.sum(), x)
+
+    x = torch.ones(4000, device="cuda")
+    y, slope = run(session(export(noisy, (x,))), (x,))
+    assert (y == slope).all() and 0.2 < (y == 0).mean() < 0.3
 
 
 @cuda

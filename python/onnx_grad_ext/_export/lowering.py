@@ -19,12 +19,15 @@ from .signature import Input, axis_names
 from .verify import run_beside_graph
 
 _OLDEST_OPSET = 9
+# The CUDA provider of ONNX Runtime 1.24 and earlier lacks several kernels at later opsets.
+_OPSET_FOR_GPUS = 18
 
 
 def _opset(request: Request) -> int:
     import onnx
 
-    opset: int = request.given["opset_version"] or _compat.DEFAULT_OPSET
+    default = _OPSET_FOR_GPUS if settings().target == "gpu" else _compat.DEFAULT_OPSET
+    opset: int = request.given["opset_version"] or default
     newest = onnx.defs.onnx_opset_version()
     if not _OLDEST_OPSET <= opset <= newest:
         raise _C.ExportError(
@@ -69,19 +72,20 @@ def no_collections() -> Iterator[None]:
 
 
 def _finish(request: Request, inputs: list[Input], recording: Recording) -> Lowered:
-    given, opset = request.given, _opset(request)
+    given = request.given
+    target = _opset(request), settings().portable, settings().target == "gpu"
     if given.get("verify"):
-        whole = _C.lower(recording.program, opset, settings().portable)
+        whole = _C.lower(recording.program, *target)
         run_beside_graph(to_onnx_program(whole), recording)
     recording.program.drop_unused_inputs(
         {*recording.unused, *(each.name for each in inputs if each.is_number)}
     )
-    lowered = _C.lower(recording.program, opset, settings().portable)
+    lowered = _C.lower(recording.program, *target)
     declared = [name for name, _, _ in lowered["graph"]["inputs"]]
     request.check_axis_keys([*declared, *recording.output_names])
     _name_output_axes(lowered, recording, given["dynamic_axes"] or {})
     said = notices.about_guards(recording) + notices.about_state(recording)
-    notices.warn(said + request.ignored_arguments())
+    notices.warn(said + lowered["warnings"] + request.ignored_arguments())
     if given["verbose"]:
         print(recording.program)
     return lowered

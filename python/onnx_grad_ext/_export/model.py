@@ -40,6 +40,7 @@ class Lowered(TypedDict):
     graph: Graph
     weights: list[str]  # The initializers that are parameters or buffers.
     checks: list[tuple[str, str]]  # The message and the source of each run-time check.
+    warnings: list[str]
 
 
 _PROTOBUF_LIMIT = 2**31 - 1

@@ -1,0 +1,151 @@
+#include "ops/blocked.h"
+
+#include "ops/formulas.h"
+#include "ops/matrices.h"
+
+namespace oge::matrices {
+namespace {
+
+using namespace formulas;
+
+/// A power of two.
+constexpr int64_t kBlock = 32;
+
+Expr rowsOf(Expr a, Expr start, Expr count) { return slice(a, -2, start, count); }
+Expr columnsOf(Expr a, Expr start, Expr count) { return slice(a, -1, start, count); }
+Expr blockCount(Expr a) { return divideSizes(a.size(-1) + (kBlock - 1), kBlock); }
+Shape withMatrices(Expr a, Expr rows, Expr columns) {
+  return withSize(withSize(a.shape(), -2, rows), -1, columns);
+}
+
+/// With zeros up to a whole number of blocks.
+Expr inWholeBlocks(Expr a) {
+  const Expr missing = blockCount(a) * kBlock - a.size(-1);
+  return pad(pad(a, -1, 0, missing), -2, 0, missing);
+}
+
+/// The inverses of lower or upper triangular blocks. Given the inverses X of the pieces on the
+/// diagonal, X - X C X has those of pieces twice as large, where C holds what joins each pair.
+Expr inverseOfBlocks(Expr blocks, bool lower) {
+  const Expr across = iota(kBlock), down = unsqueeze(across, 1);
+  const Expr one = identity(kBlock, kBlock, partOf(blocks.dtype()));
+  Expr x = one / unsqueeze(diagonalOf(blocks), -1);
+  for (int64_t size = 1; size < kBlock; size *= 2) {
+    const Expr later = floorDivide(lower ? down : across, size);
+    const Expr joins =
+        eq(remainder(later, 2), 1) & eq(floorDivide(lower ? across : down, size), later - 1);
+    x = x - matmul(x, matmul(blocks * cast(joins, one.dtype()), x));
+  }
+  return x;
+}
+
+/// One step of refinement makes a product with the inverse as accurate as substitution.
+Expr solveBlock(Expr block, Expr inverse, Expr b) {
+  const Expr x = matmul(inverse, b);
+  return x + matmul(inverse, b - matmul(block, x));
+}
+
+Expr substituteByRows(Expr a, Expr b, bool lower, bool unit) {
+  const Expr size = a.size(-1), rows = unsqueeze(iota(size), 1);
+  return iterate(size, {b}, [&](Expr step, const Exprs& carried) {
+    const Expr k = lower ? step : size - 1 - step, x = carried[0], column = columnsOf(a, k, 1);
+    const Expr solved = unit ? rowsOf(x, k, 1) : rowsOf(x, k, 1) / rowsOf(column, k, 1);
+    const Expr unsolved = lower ? rows > k : rows < k;
+    return Exprs{where(unsolved, x - column * solved, where(eq(rows, k), solved, x))};
+  })[0];
+}
+
+/// [..., blocks, kBlock, kBlock]: the triangles on the diagonal of `whole`, with ones after `size`.
+Expr diagonalBlocks(Expr whole, Expr count, Expr size, bool lower, bool unit) {
+  const Expr rows = iota(count * kBlock);
+  const Expr strips = reshape(whole, withMatrices(whole, count * count * kBlock, kBlock));
+  const Expr blocks =
+      unflatten(gather(strips, -2, rows * count + floorDivide(rows, kBlock)), -2, {count, kBlock});
+  const Expr one = identity(kBlock, kBlock, partOf(whole.dtype()));
+  const Expr triangles = lower ? lowerPart(blocks, unit ? -1 : 0) : upperPart(blocks, unit ? 1 : 0);
+  if (unit) return triangles + one;
+  return triangles + one * cast(reshape(rows >= size, {count, kBlock, 1}), one.dtype());
+}
+
+/// The solution grows by a block in each step, downwards for a lower triangle and else upwards.
+Expr substituteByBlocks(Expr a, Expr b, bool lower, bool unit) {
+  const Expr size = a.size(-1), count = blockCount(a), whole = inWholeBlocks(a);
+  const Expr given = pad(b, -2, 0, count * kBlock - size);
+  const Expr blocks = diagonalBlocks(whole, count, size, lower, unit);
+  const Expr inverses = inverseOfBlocks(blocks, lower);
+  const auto solved = [&](Expr k, Expr known) {
+    const Expr rest = rowsOf(given, k * kBlock, kBlock);
+    return solveBlock(gather(blocks, -3, k), gather(inverses, -3, k), known ? rest - known : rest);
+  };
+  const Expr first = solved(lower ? Expr(0) : count - 1, {});
+  const Expr all = loop(count - 1, {first}, [&](Expr step, const Exprs& carried) {
+    const Expr k = lower ? step + 1 : count - 2 - step, done = (step + 1) * kBlock;
+    const Expr x = reshape(carried[0], withSize(b.shape(), -2, done));
+    const Expr strip =
+        columnsOf(rowsOf(whole, k * kBlock, kBlock), lower ? 0 : (k + 1) * kBlock, done);
+    const Expr next = solved(k, matmul(strip, x));
+    return Step{{concat(lower ? Exprs{x, next} : Exprs{next, x}, -2)}, {}, {}};
+  })[0];
+  return reshape(rowsOf(all, 0, size), b.shape());
+}
+
+/// Each step takes a column's product with itself from the whole matrix. That spoils only the rows
+/// and columns that are done, so it needs no mask.
+Expr choleskyByColumns(Expr a) {
+  if (a.size(-1).integer() == 0) return a;
+  const auto step = [&](Expr k, const Exprs& carried) {
+    const Expr m = reshape(carried[0], a.shape()), column = columnsOf(m, k, 1);
+    const Expr l = column / sqrt(real(rowsOf(column, k, 1)));
+    return Step{{m - l * adjoint(l)}, {l}, {}};
+  };
+  return reshape(moveAxis(squeeze(collect(a.size(-1), {a}, step)[0], -1), 0, -1), a.shape());
+}
+
+/// Each step factors one column of blocks, and goes on with the smaller matrix that is left.
+Expr choleskyByBlocks(Expr a) {
+  const Expr size = a.size(-1), count = blockCount(a), total = count * kBlock;
+  const Expr one = identity(kBlock, kBlock, partOf(a.dtype()));
+  const Expr panels = loop(count, {inWholeBlocks(a)}, [&](Expr k, const Exprs& carried) {
+    const Expr done = k * kBlock, left = total - done - kBlock;
+    const Expr m = reshape(carried[0], withMatrices(a, total - done, total - done));
+    const Expr corner = columnsOf(rowsOf(m, 0, kBlock), 0, kBlock);
+    const Expr l =
+        lowerPart(choleskyByColumns(corner + one * cast(iota(kBlock) + done >= size, one.dtype())));
+    const Expr below = columnsOf(rowsOf(m, kBlock, left), 0, kBlock);
+    const Expr turned = solveBlock(l, inverseOfBlocks(l, true), adjoint(below));
+    const Expr rest =
+        columnsOf(rowsOf(m, kBlock, left), kBlock, left) - matmul(adjoint(turned), turned);
+    const Expr panel = pad(concat({l, adjoint(turned)}, -2), -2, done, 0);
+    return Step{{rest}, {reshape(panel, withMatrices(a, total, kBlock))}, {}};
+  })[1];
+  const Expr whole = flatten(moveAxis(panels, 0, -2), -2, -1);
+  return reshape(columnsOf(rowsOf(whole, 0, size), 0, size), a.shape());
+}
+
+}  // namespace
+
+Expr substitute(Expr a, Expr b, bool lower, bool unit) {
+  // Blocks would spread an infinity or a NaN to rows that it does not reach.
+  const Exprs tried = branch(
+      a.size(-1) > kBlock,
+      [&] {
+        const Expr x = substituteByBlocks(a, b, lower, unit);
+        return Exprs{x, isFinite(roughSum(real(x) + imag(x), allAxes(x)))};
+      },
+      [&] {
+        return Exprs{b, Expr(false)};
+      });
+  const Expr x = branch(
+      tried[1], [&] { return Exprs{tried[0]}; },
+      [&] { return Exprs{substituteByRows(a, b, lower, unit)}; })[0];
+  return reshape(x, b.shape());
+}
+
+Expr choleskyTriangle(Expr a) {
+  const Expr l = branch(
+      a.size(-1) > kBlock, [&] { return Exprs{choleskyByBlocks(a)}; },
+      [&] { return Exprs{choleskyByColumns(a)}; })[0];
+  return reshape(l, a.shape());
+}
+
+}  // namespace oge::matrices
