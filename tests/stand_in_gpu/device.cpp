@@ -2,6 +2,7 @@
 // relabels its tensors as the CPU's, runs the CPU's kernel, and labels them back. All that comes
 // before the kernel is PyTorch's own code for CUDA.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -49,7 +50,8 @@ class OneDevice final : public at::CUDAHooksInterface {
 };
 
 void relabel(const c10::Storage& memory, c10::Device device) {
-  if (memory) memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+  if (memory)
+    memory.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
 }
 
 /// It derives from TensorImpl only to name a protected member.
@@ -78,11 +80,12 @@ class OnHost {
  public:
   OnHost(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
     std::vector<at::Tensor> all;
-    appendTensors({arguments.data(), arguments.size()}, all);
-    const bool mayMix =
-        isNamed(schema.operator_name(), " copy_ _foreach_copy_ index _index_put_impl_ repeat_interleave ");
+    appendTensors(c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), all);
+    const bool mayMix = isNamed(schema.operator_name(),
+                                " copy_ _foreach_copy_ index _index_put_impl_ repeat_interleave ");
     for (const at::Tensor& tensor : all) {
-      const bool isWritten = tensor.is_same(all[0]) && schema.is_mutable({c10::SchemaArgType::input, 0});
+      const bool isWritten =
+          tensor.is_same(all[0]) && schema.is_mutable({c10::SchemaArgType::input, 0});
       TORCH_CHECK(tensor.is_cuda() || mayMix || (tensor.dim() == 0 && !isWritten),
                   "Expected all tensors to be on the same device, in ", schema.name());
       (tensor.is_cuda() ? borrowed_ : native_).push_back(tensor);
@@ -121,15 +124,16 @@ void viaCpuKernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   OnHost call(schema, std::span(*stack).last(schema.arguments().size()));
   // On a GPU, no observer sees the inside of a kernel, and no mode acts on it.
   const at::DisableRecordFunctionGuard unobserved;
-  const c10::impl::ExcludeDispatchKeyGuard plain(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                                 c10::autocast_dispatch_keyset);
+  const c10::impl::ExcludeDispatchKeyGuard plain(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   call.adopt(torch::jit::last(*stack, schema.returns().size()));
 }
 
-int64_t mathAttention(const at::Tensor& /*query*/, const at::Tensor& /*key*/, const at::Tensor& /*value*/,
-                      const std::optional<at::Tensor>& /*mask*/, double /*dropout*/, bool /*causal*/,
-                      std::optional<double> /*scale*/, bool /*grouped*/) {
+int64_t mathAttention(const at::Tensor& /*query*/, const at::Tensor& /*key*/,
+                      const at::Tensor& /*value*/, const std::optional<at::Tensor>& /*mask*/,
+                      double /*dropout*/, bool /*causal*/, std::optional<double> /*scale*/,
+                      bool /*grouped*/) {
   return static_cast<int64_t>(at::SDPBackend::math);
 }
 
@@ -146,11 +150,12 @@ extern "C" void attachStandInGpu() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
     // These few reach the device without a kernel of their own.
-    const bool isNeeded = op && (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
-                                 isNamed(name, " copy_ convolution _convolution convolution_backward "));
+    const bool isNeeded =
+        op && (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
+               isNamed(name, " copy_ convolution _convolution convolution_backward "));
     if (!isNeeded || !name.name.starts_with("aten::")) continue;
-    kept.push_back(dispatcher.registerImpl(name, c10::DispatchKey::CUDA,
-                                           c10::KernelFunction::makeFromBoxedFunction<&viaCpuKernel>(),
-                                           std::nullopt, nullptr, "the stand-in GPU"));
+    kept.push_back(dispatcher.registerImpl(
+        name, c10::DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedFunction<&viaCpuKernel>(),
+        std::nullopt, nullptr, "the stand-in GPU"));
   }
 }
