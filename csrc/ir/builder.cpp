@@ -8,6 +8,7 @@
 
 #include "ir/leaves.h"
 #include "ir/sizes.h"
+#include "ir/walk.h"
 
 namespace oge {
 namespace {
@@ -205,6 +206,15 @@ Exprs Builder::add(Node node) {
   if (sharable) state_->shared.emplace(hash, &stored);
   for (const Expr x : stored.outputs) state_->completeShape(x);
   return stored.outputs;
+}
+
+void Builder::forgetAllBut(const Exprs& roots) {
+  const std::vector<const Node*> needed = reachableNodes(roots);
+  std::erase_if(state_->shared, [&](const auto& entry) {
+    const Node* node = entry.second;
+    return node->result().rank() > 0 && !node->inputs.empty() &&
+           !std::ranges::binary_search(needed, node->id, {}, &Node::id);
+  });
 }
 
 const Block* Builder::root() const { return state_->open.front(); }

@@ -42,6 +42,10 @@ class Builder {
   /// Whether the current block may use this value.
   bool visible(Expr x) const;
 
+  /// From here on, a tensor that `roots` do not depend on is not found again, but built anew.
+  /// Otherwise work that one side of a branch needs could be taken from outside, and always run.
+  void forgetAllBut(const Exprs& roots);
+
   const Origin& origin() const;
   /// torch.get_default_dtype(), which integer division and float literals promote to.
   DType defaultFloat = DType::Float;

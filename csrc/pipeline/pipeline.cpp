@@ -5,12 +5,14 @@
 #include "ir/walk.h"
 #include "passes/batch.h"
 #include "passes/contract.h"
+#include "passes/narrow_transforms.h"
 #include "passes/simplify/simplify.h"
 #include "passes/split_complex.h"
 #include "pipeline/summaries.h"
 #include "primitives/autograd.h"
 #include "primitives/complex.h"
 #include "primitives/control_nodes.h"
+#include "primitives/recurrent.h"
 
 namespace oge {
 namespace {
@@ -39,6 +41,7 @@ Program optimise(const Program& recorded) {
   raiseLivePoison(program);
   // Batching builds with functions that attach gradient rules.
   program = logged("batch", stripAutograd(batchMaps(program)));
+  program = logged("narrow", narrowTransforms(shareLstmSteps(program)));
   const Exprs batched = program.outputs;
   if (const Program split = splitComplex(program); split.outputs != batched) {
     program = logged("split", neededPart(split));

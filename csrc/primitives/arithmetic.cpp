@@ -2,10 +2,10 @@
 
 #include "primitives/all.h"
 #include "primitives/exact_forms.h"
-#include "primitives/float64.h"
 #include "primitives/nodes.h"
 #include "primitives/promotion.h"
 #include "primitives/rules.h"
+#include "primitives/unfused.h"
 
 namespace oge {
 namespace {
@@ -72,6 +72,17 @@ Names divideInOnnx(const Node& n, OnnxEmitter& out) {
     return {out.node("Reciprocal", {n[1]})};
   }
   return {out.node("Div", {-n[0], out.node("Neg", {n[1]})})};
+}
+
+/// Between convolutions, ONNX Runtime keeps its blocked layout through HardSigmoid, but not through
+/// Sub. For a number from 0 to 1 the two give the same.
+Names subtractInOnnx(const Node& n, OnnxEmitter& out) {
+  const Expr x = n[1];
+  if (isAll(n[0], 1) && n[0].rank() == 0 && x.rank() == 4 && x.dtype() == DType::Float &&
+      x.is(prim::sigmoid) && n.origin->gradient) {
+    return {out.node("HardSigmoid", {x}, {{"alpha", -1.0}, {"beta", 1.0}})};
+  }
+  return {shiftingNode(out, "Sub", n)};
 }
 
 /// ONNX Runtime fails at an integer divisor of 0 even where there is nothing to divide.
@@ -200,7 +211,7 @@ const Primitive prim::subtract = {
     .fold = foldSubtract,
     .gradient = [](const Node&, size_t i, Expr g) { return i == 0 ? g : -g; },
     .legalise = widenIntegers,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Sub", n)}; },
+    .onnx = subtractInOnnx,
     .aten = atenAs<"aten::sub.Tensor">,
     .takesComplex = true,
 };

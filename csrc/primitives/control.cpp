@@ -93,6 +93,7 @@ Types inferLoop(const Node& node) {
 }
 
 Names loopToOnnx(const Node& node, OnnxEmitter& onnx) {
+  if (Names scan = loopAsScan(node, onnx); !scan.empty()) return scan;
   const LoopView view(node);
   if (view.carriedCount() == 0) onnx.needOpset(11);
   std::vector<OnnxOperand> inputs;
@@ -235,6 +236,22 @@ Exprs loop(Expr count, const Exprs& initial, const LoopBody& body, Expr proceed)
     outputs[i] = reshape(outputs[i], withSize(outputs[i].shape(), 0, outputs[i - 1].size(0)));
   }
   return outputs;
+}
+
+Exprs overRows(const Exprs& stacks, const Exprs& initial,
+               const std::function<Step(const Exprs&, const Exprs&)>& body, bool backwards) {
+  const Expr length = stacks.at(0).size(0), count = largerSize(length, 1);
+  Exprs sources;
+  for (const Expr x : stacks) sources.push_back(reshape(x, withSize(x.shape(), 0, count)));
+  Exprs results = loop(count, initial, [&](Expr step, const Exprs& carried) {
+    Exprs rows;
+    for (const Expr x : sources) rows.push_back(gather(x, 0, backwards ? count - 1 - step : step));
+    return body(rows, carried);
+  });
+  for (size_t i = initial.size(); i < results.size(); ++i) {
+    results[i] = reshape(results[i], withSize(results[i].shape(), 0, length));
+  }
+  return results;
 }
 
 }  // namespace oge

@@ -24,4 +24,10 @@ using LoopBody = std::function<Step(Expr step, const Exprs& carried)>;
 /// At most `count` steps, possibly none. Returns the last carried values, then the scanned ones.
 Exprs loop(Expr count, const Exprs& initial, const LoopBody& body, Expr proceed = {});
 
+/// A loop with one step for each row of `stacks`, which must have some. The body gets those rows,
+/// and the carried values. `backwards`, it starts with the last, and so do its scanned values.
+Exprs overRows(const Exprs& stacks, const Exprs& initial,
+               const std::function<Step(const Exprs& rows, const Exprs& carried)>& body,
+               bool backwards = false);
+
 }  // namespace oge

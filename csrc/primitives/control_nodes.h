@@ -42,6 +42,9 @@ bool isInside(Expr x, const Block& block);
 /// The types to give to Builder::makeBlock for a block with the same parameters.
 Types parameterTypes(const Block& block);
 
+/// Emits a `loop` node as a Scan, if that can say it. Otherwise it gives nothing.
+std::vector<std::string> loopAsScan(const Node& node, OnnxEmitter& onnx);
+
 /// Removes the outputs of branches and loops that nothing needs, and with them the values that a
 /// loop keeps for a gradient that was never taken.
 Program pruneControl(const Program& program);

@@ -24,6 +24,18 @@ Exprs withoutKernel(const Node& node) {
   return {cast(emitLike(node, inputs).front(), dtype)};
 }
 
+/// ONNX Runtime's WebGPU provider can get a kernel of one tap wrong if it has a stride.
+Exprs pointwiseWithoutStride(const Node& node) {
+  const Window window = Window::of(node);
+  if (!window.strided() || !isAll(numel(spatialSizes(node[1])), 1)) return {};
+  Expr x = padImage(node[0], window);
+  for (size_t a = 0; a < window.axes(); ++a) {
+    x = slice(x, imageAxis(a), 0, node.result().size(imageAxis(a)), window.stride[a]);
+  }
+  return {conv(x, node[1], node.inputs.size() > 2 ? node[2] : Expr(), Window::plain(window.axes()),
+               node.integer("groups"))};
+}
+
 /// The kernel with its input and output channels exchanged in each group, and its taps reversed.
 Expr adjointKernel(Expr w, int64_t groups) {
   const Expr out = divideSizes(w.size(0), groups);
@@ -78,6 +90,60 @@ Exprs inputWithFixedMargin(const Node& node) {
   if (largest == sizes) return {};
   const Expr whole = convInput(node[0], node[1], largest, window, node.integer("groups"));
   return {cropImage(whole, Ints(sizes.size(), 0), sizes)};
+}
+
+/// The positions of one parity along an axis, which a stride of 2 reaches with every other tap.
+struct Phase {
+  Expr kernel;
+  int64_t before = 0, after = 0;
+};
+
+/// `w` is an adjoint kernel. `extra` is how many more positions a phase has than g.
+Phase phaseOf(Expr w, int64_t axis, int64_t parity, int64_t padding, int64_t extra) {
+  const int64_t taps = w.size(axis).integer().value_or(0), reach = taps - 1 - padding;
+  const int64_t first = (reach + parity) % 2, count = (taps - first + 1) / 2;
+  const int64_t before = (reach - parity - first) / 2;
+  return {slice(w, axis, first, count, 2), before, extra + count - 1 - before};
+}
+
+/// With stride 2, each of the four phases of an image is a convolution with stride 1. Those are
+/// up to three times faster in ONNX Runtime than its ConvTranspose.
+Exprs inputByPhases(const Node& node) {
+  const Window window = Window::of(node);
+  const Expr g = node[0], w = node[1];
+  const int64_t groups = node.integer("groups");
+  const auto kernel = staticSizes(spatialSizes(w)), channels = staticSizes({w.size(0), w.size(1)});
+  if (window.stride != Ints{2, 2} || window.dilated() || !kernel || !channels || !isStored(w) ||
+      g.dtype() != DType::Float || *channels != (groups > 1 ? Ints{groups, 1} : *channels) ||
+      areFew((*channels)[1] * groups / 2)) {
+    return {};
+  }
+  Ints extra;
+  for (size_t a = 0; a < 2; ++a) {
+    const int64_t taps = (*kernel)[a], padding = window.before[a];
+    if (taps < 2 || padding >= taps) return {};
+    // Enough for the largest image that gives g, and for the last tap of each phase.
+    extra.push_back(std::max(taps - padding - window.after[a], int64_t{0}) / 2);
+  }
+  const Expr adjoint = adjointKernel(w, groups);
+  Exprs rows;
+  for (int64_t i = 0; i < 2; ++i) {
+    const Phase down = phaseOf(adjoint, 2, i, window.before[0], extra[0]);
+    Exprs pair;
+    for (int64_t j = 0; j < 2; ++j) {
+      const Phase across = phaseOf(down.kernel, 3, j, window.before[1], extra[1]);
+      if (std::min({down.before, down.after, across.before, across.after}) < 0) return {};
+      const Window plain{{1, 1}, {1, 1}, {down.before, across.before}, {down.after, across.after}};
+      pair.push_back(conv(g, across.kernel, {}, plain, groups));
+    }
+    const Shape& shape = pair[0].shape();
+    const Expr woven =
+        transpose(reshape(concat(pair, 1), {shape[0], 2, shape[1] * shape[2] * shape[3]}));
+    rows.push_back(reshape(woven, withSize(shape, 3, 2 * shape[3])));
+  }
+  const Shape& half = rows[0].shape();
+  const Expr whole = reshape(concat(rows, 3), withSize(half, 2, 2 * half[2]));
+  return {reshape(cropImage(whole, {0, 0}, node.inputsFrom(2)), node.result().shape())};
 }
 
 /// ONNX Runtime leaves a ConvTranspose with uneven padding to the CPU. This one has none.
@@ -148,7 +214,10 @@ Exprs weightBySlices(const Node& node) {
 
 }  // namespace
 
-Exprs legaliseConv(const Node& node, const Target& /*target*/) { return withoutKernel(node); }
+Exprs legaliseConv(const Node& node, const Target& target) {
+  const Exprs form = target.portable ? pointwiseWithoutStride(node) : Exprs{};
+  return form.empty() ? withoutKernel(node) : form;
+}
 
 Exprs legaliseConvInput(const Node& node, const Target& target) {
   if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
@@ -156,6 +225,9 @@ Exprs legaliseConvInput(const Node& node, const Target& target) {
   if (Exprs form = withoutKernel(node); !form.empty()) return form;
   // WebGPU has no ConvTranspose of volumes.
   if (target.portable && Window::of(node).axes() > 2) return inputBySpacing(node);
+  if (Exprs form = target.portable || target.gpu ? Exprs{} : inputByPhases(node); !form.empty()) {
+    return form;
+  }
   if (Exprs form = inputWithFixedMargin(node); !form.empty()) return form;
   return target.gpu ? inputCutAfterwards(node) : Exprs{};
 }

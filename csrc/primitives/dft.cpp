@@ -18,7 +18,9 @@ namespace oge {
 namespace {
 
 /// Up to this many entries of the basis, one product is faster than two stages.
-constexpr int64_t kLargestBasis = 1 << 17;
+constexpr int64_t kLargestBasis = 1 << 15;
+/// Up to this many entries, the second stage has a basis of its own for each k1.
+constexpr int64_t kLargestStack = 1 << 19;
 constexpr int64_t kLargestFactor = 128, kLargestPrime = 1024;
 /// A dynamic length is split at run time by a divisor up to this one.
 constexpr int64_t kLargestSoughtFactor = 2048;
@@ -45,6 +47,12 @@ class Transform {
                  axis);
   }
 
+  Expr between(Expr x, int64_t axis, Expr n, Expr positions, Expr frequencies) const {
+    if (axis == x.rank() - 2) return matmul(powers(unsqueeze(frequencies, 1) * positions, n), x);
+    return moved(matmul(moved(x, axis, -1), powers(unsqueeze(positions, 1) * frequencies, n)), -1,
+                 axis);
+  }
+
  private:
   static Expr moved(Expr z, int64_t from, int64_t to) {
     return onParts(z, [&](Expr x) { return moveAxis(x, from, to); });
@@ -56,10 +64,15 @@ class Transform {
     return complex(sineOfQuarters(4 * exponents + n, n, dtype_), sine);
   }
 
-  /// w^(j k), read from the n powers that there are.
+  /// The same, read from the n powers that there are.
+  Expr powers(Expr exponents, Expr n) const {
+    return onParts(roots(iota(n), n),
+                   [&](Expr all) { return gather(all, 0, remainder(exponents, n)); });
+  }
+
+  /// w^(j k)
   Expr basis(Expr rows, Expr columns, Expr n) const {
-    const Expr exponents = remainder(unsqueeze(iota(rows), 1) * iota(columns), n);
-    return onParts(roots(iota(n), n), [&](Expr powers) { return gather(powers, 0, exponents); });
+    return powers(unsqueeze(iota(rows), 1) * iota(columns), n);
   }
 
   /// Along the last axis, or the one before it.
@@ -80,6 +93,37 @@ class Transform {
     return onParts(rest(turned, n2, count == n1 * n2 ? n2 : roundedUp(count, n1)), [&](Expr part) {
       return slice(flatten(transpose(part), -2, -1), -1, 0, count);
     });
+  }
+
+  /// Two stages that are nothing but long products. The transforms lie side by side along the last
+  /// axis, both parts share one tensor, and the factors between the stages are in the second's
+  /// bases.
+  Expr sideBySide(Expr x, Expr n1, Expr n2, Expr count) const {
+    const Expr n = n1 * n2, many = numel({x.shape().begin(), x.shape().end() - 1});
+    const bool isReal = isAll(imag(x), 0);
+    const Expr rows = x.size(-1).integer() ? roundedUp(x.size(-1), n2) : n1;
+    const auto laidOut = [&](Expr part) {
+      const Expr columns = transpose(reshape(part, {many, x.size(-1)}));
+      return reshape(pad(columns, 0, 0, rows * n2 - x.size(-1)), {rows, n2 * many});
+    };
+    // What gives each part of a product with z, from both parts of the other factor in turn.
+    const auto toReal = [](Expr z) { return concat({real(z), -imag(z)}, -1); };
+    const auto toImag = [](Expr z) { return concat({imag(z), real(z)}, -1); };
+    const Expr b = basis(n1, rows, n1);
+    const Expr first =
+        flatten(isReal ? stack({real(b), imag(b)}, 1) : stack({toReal(b), toImag(b)}, 1), 0, 1);
+    const Expr given = isReal ? laidOut(real(x)) : concat({laidOut(real(x)), laidOut(imag(x))}, 0);
+    const Expr halfway = reshape(matmul(first, given), {n1, 2 * n2, many});
+
+    const Expr kept = count.integer() ? roundedUp(count, n1) : n2, k = iota(count);
+    const Expr second =
+        powers(unsqueeze(unsqueeze(iota(n1), 1) + iota(kept) * n1, 2) * iota(n2), n);
+    const auto finished = [&](Expr bases) {
+      const Expr y = gather(flatten(matmul(bases, halfway), 0, 1), 0,
+                            remainder(k, n1) * kept + floorDivide(k, n1));
+      return reshape(transpose(y), withSize(x.shape(), -1, count));
+    };
+    return complex(finished(toReal(second)), finished(toImag(second)));
   }
 
   Rest byProduct() const {
@@ -114,6 +158,10 @@ class Transform {
     while (points % factor != 0) --factor;
     if (factor == 1)
       return points <= kLargestPrime ? product(x, -1, n, count) : asConvolution(x, n, count);
+    if (points * factor <= kLargestStack && points <= 8 * factor * factor) {
+      return sideBySide(x, points / factor, factor, count);
+    }
+    if (points <= kLargestPrime) return product(x, -1, n, count);
     return inTwoStages(x, factor, points / factor, count, [&](Expr rows, Expr rest, Expr kept) {
       return ofFixedLength(rows, rest, kept);
     });
@@ -165,6 +213,12 @@ const Primitive prim::dft = {
 Expr dft(Expr x, int64_t axis, Expr n, Expr count, Direction direction) {
   return emit(prim::dft, {cast(x, complexOf(x.dtype())), n, count},
               {{"axis", wrapAxis(axis, x.rank())}, {"direction", static_cast<int64_t>(direction)}});
+}
+
+Expr partialDft(Expr x, int64_t axis, int64_t n, const Ints& positions, const Ints& frequencies,
+                Direction direction) {
+  return Transform(x.dtype(), static_cast<int64_t>(direction))
+      .between(x, axis, n, integerVector(positions), integerVector(frequencies));
 }
 
 }  // namespace oge

@@ -16,4 +16,9 @@ enum class Direction : int8_t { Forward = -1, Inverse = 1 };
 /// is complex. Along the axis, x has at most n elements: those that it lacks are zeros.
 Expr dft(Expr x, int64_t axis, Expr n, Expr count, Direction direction);
 
+/// The same for an x that holds just these `positions` of the n, and only at these `frequencies`.
+/// It is one matrix product.
+Expr partialDft(Expr x, int64_t axis, int64_t n, const Ints& positions, const Ints& frequencies,
+                Direction direction);
+
 }  // namespace oge

@@ -37,13 +37,12 @@ Expr draw(const Primitive& op, const Shape& shape, DType dtype) {
 }
 
 /// ONNX has no assertion. An index out of range fails, names the node, and survives the optimisers.
-/// A runtime that takes any index, as OpenVINO does, gets NaN for floats and 0 for the rest.
+/// OpenVINO reads a 0 there instead, which makes floats NaN and the rest 0.
 Names checkInOnnx(const Node& n, OnnxEmitter& out) {
-  const std::string holds = castNode(out, out.name(n[1]), DType::Int64);
-  const std::string one =
-      out.node("Gather", {out.vector({Expr(1)}), out.node("Sub", {Expr(1), holds})},
-               {{kNodeLabel, n.text("message")}});
-  std::string factor = castNode(out, out.node("Mul", {one, holds}), n[0].dtype());
+  const std::string failed = castNode(out, out.name(~n[1]), DType::Int64);
+  std::string factor =
+      out.node("Gather", {out.vector({Expr(1)}), failed}, {{kNodeLabel, n.text("message")}});
+  if (n[0].dtype() != DType::Int64) factor = castNode(out, factor, n[0].dtype());
   if (isFloating(n[0].dtype())) factor = out.node("Div", {factor, factor});
   return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
 }

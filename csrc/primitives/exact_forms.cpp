@@ -13,21 +13,40 @@ namespace {
 constexpr int64_t kLongestStridedSum = 2048, kLongestLastSum = 16384;
 /// PyTorch keeps a running total in float64, so only a short one is close to it without.
 constexpr int64_t kLongestRunningSum = 64;
-/// Below this many elements an If takes longer than the work that it may save.
+/// Below this many elements a choice at run time takes longer than the work that it may save.
 constexpr int64_t kLargeTensor = 1 << 14;
 
-/// A float32 node of `count` terms, computed in float64 if those are more than `most`.
-Exprs withoutDrift(const Node& n, Expr count, int64_t most, const Target& target) {
-  const DType dtype = n[0].dtype();
-  if (dtype == DType::Double || n.has("rough") || provablyAtLeast(most, count)) return {};
-  if (dtype == DType::Half) return computedIn(n, dtype, DType::Float);
-  const auto wide = [&] { return computedIn(n, dtype, DType::Double); };
-  // Not every device has float64, so a portable file uses it only when it must.
+/// A float32 sum, computed in float64 if it has more than `most` terms.
+Exprs withoutDrift(const Node& n, int64_t most, const Target& target) {
+  const Expr x = n[0], count = countOver(x, n.integers("axes"));
+  if (x.dtype() == DType::Double || n.has("rough") || provablyAtLeast(most, count)) return {};
+  if (x.dtype() == DType::Half) return computedIn(n, x.dtype(), DType::Float);
+  // Not every device has float64, so a file for those uses it only when it must.
   const bool mostlyShort =
-      Estimate().elements(n[0]) >= kLargeTensor && exampleOf(count).value_or(0) <= most;
-  if (count.integer() || target.opset < 11 || !(mostlyShort || target.portable)) return wide();
-  return branch(
-      count <= most, [&] { return marked(n, "rough"); }, wide);
+      Estimate().elements(x) >= kLargeTensor && exampleOf(count).value_or(0) <= most;
+  if (count.integer() || target.opset < 11 || !(mostlyShort || target.portable)) {
+    return computedIn(n, x.dtype(), DType::Double);
+  }
+  // Where the sum is short, the one in float64 is over nothing. That needs no If.
+  const int64_t axis = n.integers("axes").front();
+  const Expr taken = slice(x, axis, 0, x.size(axis) * cast(count > most, DType::Int64));
+  const Expr wide = cast(sum(cast(taken, DType::Double), n.integers("axes"), true), x.dtype());
+  return {where(count > most, wide, marked(n, "rough").front())};
+}
+
+/// A long sum along the last axis as two short ones, if its length has a fitting divisor.
+Exprs inTwoSums(const Node& n) {
+  const Expr x = n[0];
+  const int64_t count = x.size(-1).integer().value_or(0);
+  if (x.dtype() != DType::Float || n.has("rough") || count <= kLongestLastSum ||
+      n.integers("axes") != Ints{x.rank() - 1}) {
+    return {};
+  }
+  for (int64_t length = kLongestLastSum; length >= 64; --length) {
+    if (count % length != 0) continue;
+    return {sum(sum(unflatten(x, -1, {count / length, length}), {-1}), {-1}, true)};
+  }
+  return {};
 }
 
 Exprs integerSum(const Node& n, const Target& target) {
@@ -91,10 +110,11 @@ Exprs legaliseSum(const Node& n, const Target& target) {
     last.push_back(axis);
     others.pop_back();
   }
-  if (others.empty()) return withoutDrift(n, count, kLongestLastSum, target);
+  if (Exprs form = inTwoSums(n); !form.empty()) return form;
+  if (others.empty()) return withoutDrift(n, kLongestLastSum, target);
   const bool fine = x.dtype() != DType::Float || n.has("rough") || last.empty() ||
                     provablyAtLeast(kLongestStridedSum, count);
-  if (fine) return withoutDrift(n, count, kLongestStridedSum, target);
+  if (fine) return withoutDrift(n, kLongestStridedSum, target);
   // Two short sums, as for the bias of a convolution.
   return {sum(sum(x, last, true), others, true)};
 }
@@ -103,7 +123,8 @@ Exprs legaliseCumsum(const Node& n, const Target& target) {
   const DType dtype = n[0].dtype();
   if (!isFloating(dtype)) return widenIntegers(n, target);
   if (dtype == DType::Half) return computedIn(n, dtype, DType::Float);
-  return withoutDrift(n, n[0].size(n.integer("axis")), kLongestRunningSum, target);
+  const bool isShort = provablyAtLeast(kLongestRunningSum, n[0].size(n.integer("axis")));
+  return dtype == DType::Double || isShort ? Exprs{} : computedIn(n, dtype, DType::Double);
 }
 
 Exprs legaliseProd(const Node& n, const Target& target) {

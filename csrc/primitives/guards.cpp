@@ -22,8 +22,8 @@ bool noneHasAllOf(const Bytes& bytes, Word exponent) {
 
 }  // namespace
 
-Exprs whileFinite(const Exprs& tested, const Exprs& like, const std::function<Exprs()>& fast,
-                  const std::function<Exprs()>& exact) {
+Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
+                  const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
   Expr finite = true;
   for (Expr x : tested) {
     while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand})) x = x.node()[0];
@@ -35,6 +35,7 @@ Exprs whileFinite(const Exprs& tested, const Exprs& like, const std::function<Ex
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());
     return values;
   };
+  if (target.portable && !finite.integer()) return shaped(exact());
   return shaped(branch(
       finite, [&] { return shaped(fast()); }, [&] { return shaped(exact()); }));
 }

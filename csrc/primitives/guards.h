@@ -9,9 +9,10 @@
 namespace oge {
 
 /// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. Numbers
-/// whose sum overflows count as infinite.
-Exprs whileFinite(const Exprs& tested, const Exprs& like, const std::function<Exprs()>& fast,
-                  const std::function<Exprs()>& exact);
+/// whose sum overflows count as infinite. A portable file has just the exact form, since OpenVINO's
+/// If is not reliable.
+Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
+                  const std::function<Exprs()>& fast, const std::function<Exprs()>& exact);
 
 /// Whether x is a constant or a weight, perhaps rearranged, that holds no infinity and no NaN.
 bool isStoredAndFinite(Expr x);

@@ -1,8 +1,9 @@
+#include "ir/estimate.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
-#include "primitives/float64.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
+#include "primitives/unfused.h"
 
 namespace oge {
 namespace {
@@ -45,6 +46,29 @@ std::string operandName(OnnxEmitter& out, Expr x) {
   return transposedSquare && isStored(x) ? secondCopy(out, x) : matmulOperand(out, x);
 }
 
+/// [rows, columns, matrices]
+Expr withBatchLast(Expr x) {
+  const bool turned = x.is(prim::permute) && transpose(x.node()[0]) == x;
+  const Expr source = turned ? x.node()[0] : x, rows = x.size(-2), columns = x.size(-1);
+  const Expr elements = transpose(reshape(source, {numel(batchOf(x)), rows * columns}));
+  if (!turned) return unflatten(elements, 0, {rows, columns});
+  return gather(elements, 0, unsqueeze(iota(rows), 1) + iota(columns) * rows);
+}
+
+/// A call of the matrix kernel takes as long as hundreds of products along a long axis.
+Exprs legaliseMatmul(const Node& n, const Target& target) {
+  constexpr int64_t kMostProducts = 64, kLeastMatrices = 128;
+  const Expr a = n[0], b = n[1];
+  const auto products = (a.size(-2) * a.size(-1) * b.size(-1)).integer();
+  if (!products || *products > kMostProducts || batchOf(a) != batchOf(b) ||
+      a.dtype() < DType::Float || target.gpu || target.portable ||
+      Estimate().size(numel(batchOf(a))) < kLeastMatrices) {
+    return widenIntegers(n, target);
+  }
+  const Expr product = sum(unsqueeze(withBatchLast(a), 2) * withBatchLast(b), {1});
+  return {reshape(transpose(flatten(product, 0, 1)), n.result().shape())};
+}
+
 Exprs batchMatmul(const Batch& b) {
   const int64_t rank = b.node.result().rank();
   // Against one matrix, the samples are just more rows.
@@ -68,7 +92,7 @@ const Primitive prim::matmul = {
     .infer = inferMatmul,
     .gradient = matmulGradient,
     .batch = batchMatmul,
-    .legalise = widenIntegers,
+    .legalise = legaliseMatmul,
     .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
       return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};
     },

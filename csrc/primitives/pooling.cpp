@@ -93,7 +93,8 @@ Exprs legaliseMaxPool(const Node& n, const Target& target) {
   if (!hasOnnxForm(n, target)) return n.op->expand(n);
   if (n.has("finite")) return {};
   return whileFinite(
-      {n[0]}, n.outputs, [&] { return marked(n, "finite"); }, [&] { return n.op->expand(n); });
+      target, {n[0]}, n.outputs, [&] { return marked(n, "finite"); },
+      [&] { return n.op->expand(n); });
 }
 
 }  // namespace

@@ -75,9 +75,9 @@ Exprs offsetsFromIndices(const Node& node) {
   return {reshape(cast(offsets, DType::Float), largest.shape())};
 }
 
-Exprs legaliseMaxPoolOffsets(const Node& node, const Target& /*target*/) {
+Exprs legaliseMaxPoolOffsets(const Node& node, const Target& target) {
   return whileFinite(
-      {node[0]}, node.outputs, [&] { return Exprs{offsetsByPooling(node)}; },
+      target, {node[0]}, node.outputs, [&] { return Exprs{offsetsByPooling(node)}; },
       [&] { return offsetsFromIndices(node); });
 }
 

@@ -153,7 +153,7 @@ Exprs legaliseRecurrent(const Node& node, const Target& target) {
   Exprs fused = runFused(layer), tested = node.inputs;
   tested.erase(tested.begin() + 1);
   return whileFinite(
-      tested, node.outputs, [&] { return fused; },
+      target, tested, node.outputs, [&] { return fused; },
       [&] { return target.portable ? withNanPassedOn(layer, fused) : runAsLoops(layer); });
 }
 

@@ -11,6 +11,9 @@ namespace prim {
 /// (tokens, timing, states..., weights...), "cell": the operands of a Layer, with the four weights
 /// of each direction in turn. The outputs are those of runLayer.
 extern const Primitive recurrent;
+/// The same operands, "cell", "direction": all that an LSTM computes in one direction, which its
+/// gradient reads. The outputs are those of LstmSteps.
+extern const Primitive lstm_steps;
 /// (x, W, R, B, states...), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
 extern const Primitive fused_recurrent;
 }  // namespace prim
@@ -48,6 +51,18 @@ Exprs runLayer(const Layer& layer);
 Exprs stepCell(Cell cell, const CellWeights& weights, Expr inputGates, const Exprs& states);
 /// One of `count` equal parts of the last axis.
 Expr gateOf(Expr gates, int64_t which, int64_t count);
+
+/// Each is [steps, batch, width], laid out by Sequences::toSteps. `kept` is the forget gate times
+/// the c of the step before, and `squashed` is tanh(c).
+struct LstmSteps {
+  Expr h, c, in, forget, fresh, out, kept, squashed;
+
+  /// For the operands of a `recurrent` node.
+  static LstmSteps of(const Node& recurrent, int64_t direction);
+};
+
+/// Where the gradient of an LSTM needs its steps, the layer's outputs are read from those too.
+Program shareLstmSteps(const Program& program);
 
 /// The pullback of prim::recurrent.
 Exprs pullBackRecurrent(const Node& node, const Exprs& g, const std::vector<bool>& wanted);

@@ -1,7 +1,9 @@
-// The gradient of a recurrent layer. Its outputs give the state before every step, so all gates are
-// recomputed at once, for real tokens only. That leaves the loop one product and a few scalings.
+// The gradient of a recurrent layer. All slopes are computed at once, which leaves the loop one
+// product and a few scalings. An LSTM keeps its gates for that. For the others, the outputs give
+// the state before every step, from which the gates are computed again.
 #include "primitives/all.h"
 #include "primitives/recurrent.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -43,13 +45,11 @@ Exprs runBackwards(const Pass& pass, const Exprs& factors, const BackwardStep& b
   const bool reversed = !pass.reversed;
   Exprs laidOut;
   for (Expr factor : factors) laidOut.push_back(sequences.toSteps(factor, reversed));
-  const Expr gOutput = pass.gOutput ? sequences.toSteps(pass.gOutput, reversed) : Expr();
+  if (pass.gOutput) laidOut.push_back(sequences.toSteps(pass.gOutput, reversed));
 
   const size_t states = pass.gLast.size();
-  const Exprs results = loop(sequences.steps(), pass.gLast, [&](Expr step, Exprs g) {
-    Exprs present;
-    for (Expr factor : laidOut) present.push_back(gather(factor, 0, step));
-    if (gOutput) g[0] = g[0] + gather(gOutput, 0, step);
+  const Exprs results = overRows(laidOut, pass.gLast, [&](const Exprs& present, Exprs g) {
+    if (pass.gOutput) g[0] = g[0] + present.back();
     Step next = body(present, g);
     next.scanned.insert(next.scanned.begin(), next.carried.begin(), next.carried.end());
     return next;
@@ -65,34 +65,36 @@ Exprs runBackwards(const Pass& pass, const Exprs& factors, const BackwardStep& b
   return found;
 }
 
-/// The cell state after every step, which the layer does not give.
-Expr cellSteps(const Pass& pass, Expr forget, Expr written) {
-  const Expr kept = pass.sequences.toSteps(forget, pass.reversed);
-  const Expr added = pass.sequences.toSteps(written, pass.reversed);
-  return loop(pass.sequences.steps(), {pass.initial[1]}, [&](Expr step, const Exprs& c) {
-    const Expr next = gather(kept, 0, step) * c[0] + gather(added, 0, step);
-    return Step{{next}, {next}, {}};
-  })[1];
+/// As steps: the cotangent of a last state where each sequence ends, and zeros elsewhere.
+Expr atEnds(const Sequences& sequences, Expr g) {
+  const Expr last =
+      (sequences.ragged() ? unsqueeze(sequences.lengths(), 1) : sequences.steps()) - 1;
+  return masked(g, eq(alongAxis(iota(sequences.steps()), 0, 3), last));
 }
 
-Cotangents throughLstm(const Pass& pass) {
-  const Expr gates = pass.weights.inputGates(pass.x) + pass.weights.hiddenGates(pass.previous);
-  const Expr in = sigmoid(gateOf(gates, 0, 4)), forget = sigmoid(gateOf(gates, 1, 4));
-  const Expr fresh = tanh(gateOf(gates, 2, 4)), out = sigmoid(gateOf(gates, 3, 4));
-  const Expr written = in * fresh, cells = cellSteps(pass, forget, written);
-  const Expr kept = forget * before(pass, pass.initial[1], cells);
-  const Expr squashed = tanh(pass.sequences.toTokens(cells, pass.reversed)), h = out * squashed;
-
+/// It keeps the layout of the forward pass. Past a sequence's end all cotangents are zero.
+Cotangents throughLstm(const Pass& pass, const LstmSteps& s) {
+  const Sequences& sequences = pass.sequences;
+  const Expr written = s.in * s.fresh;
   // The slopes of c by the first three gates, and of h by the last.
-  const Expr slopes =
-      concat({written * (1 - in), kept * (1 - forget), in - written * fresh, h * (1 - out)}, 1);
-  const Exprs found = runBackwards(
-      pass, {slopes, out - h * squashed, forget}, [&](const Exprs& at, const Exprs& g) {
-        const Expr gCell = g[1] + g[0] * at[1];
-        const Expr gGates = at[0] * concat({gCell, gCell, gCell, g[0]}, 1);
-        return Step{{matmul(gGates, pass.weights.hidden), gCell * at[2]}, {gGates}, {}};
-      });
-  return {found[2], found[2], {found[0], found[1]}};
+  const Expr slopes = concat(
+      {written * (1 - s.in), s.kept * (1 - s.forget), s.in - written * s.fresh, s.h * (1 - s.out)},
+      2);
+  Expr toH = pass.gOutput ? sequences.toSteps(pass.gOutput, pass.reversed) : zerosLike(s.h);
+  if (!isAll(pass.gLast[0], 0)) toH = toH + atEnds(sequences, pass.gLast[0]);
+  Exprs stacks{slopes, s.out - s.h * s.squashed, s.forget, toH};
+  if (!isAll(pass.gLast[1], 0)) stacks.push_back(atEnds(sequences, pass.gLast[1]));
+
+  const auto step = [&](const Exprs& at, const Exprs& g) {
+    const Expr gOutput = g[0] + at[3],
+               gCell = (at.size() > 4 ? g[1] + at[4] : g[1]) + gOutput * at[1];
+    const Expr gGates = at[0] * concat({gCell, gCell, gCell, gOutput}, 1);
+    return Step{{matmul(gGates, pass.weights.hidden), gCell * at[2]}, {gGates}, {}};
+  };
+  const Expr none = zerosLike(pass.initial[0]);
+  const Exprs found = overRows(stacks, {none, none}, step, true);
+  const Expr gGates = sequences.toTokens(flip(found[2], 0), pass.reversed);
+  return {gGates, gGates, {found[0], found[1]}};
 }
 
 Cotangents throughGru(const Pass& pass) {
@@ -151,7 +153,8 @@ Exprs pullBackRecurrent(const Node& node, const Exprs& g, const std::vector<bool
   std::vector<Exprs> gInitial(layer.states.size());
   for (int64_t direction = 0; direction < std::ssize(layer.directions); ++direction) {
     const Pass pass = passOf(layer, direction, node.outputs[0], g);
-    const Cotangents found = layer.cell == Cell::Lstm  ? throughLstm(pass)
+    const Cotangents found = layer.cell == Cell::Lstm
+                                 ? throughLstm(pass, LstmSteps::of(node, direction))
                              : layer.cell == Cell::Gru ? throughGru(pass)
                                                        : throughElman(pass, layer.cell);
     const Expr gTokens = matmul(found.inputGates, pass.weights.input);

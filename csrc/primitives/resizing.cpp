@@ -87,7 +87,7 @@ Exprs legaliseAdjoint(const Node& n, const Target& target) {
     return adjointByProduct(emitLike(n, {g, n[1], n[2], n[3]}).front().node());
   };
   return whileFinite(
-      {n[0]}, n.outputs, [&] { return adjointByProduct(n); }, exact);
+      target, {n[0]}, n.outputs, [&] { return adjointByProduct(n); }, exact);
 }
 
 }  // namespace

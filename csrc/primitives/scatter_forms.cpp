@@ -81,7 +81,8 @@ Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size) {
   const Expr rows = gather(pad(order, 0, 0, 1, count), 0, places);
   // Both parts read the padded rows, so that only one copy of them lives.
   const Expr padded = pad(updates, axis, 0, 1);
-  const Expr totals = sum(gather(padded, axis, rows), {axis + 1});
+  // PyTorch adds them one by one too.
+  const Expr totals = roughSum(gather(padded, axis, rows), {axis + 1});
 
   const Expr rank = iota(count) - gather(starts, 0, gather(index, 0, order));
   const Expr rest = gather(order, 0, nonzero(rank >= slots));

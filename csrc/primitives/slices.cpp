@@ -25,9 +25,13 @@ Expr endOf(const Node& slice) {
   return end == slice[0].size(slice.integer("axis")) ? Expr(kToTheEnd) : end;
 }
 
-/// Before opset 10, Slice takes constants only, and no step.
 Exprs legaliseSlice(const Node& n, const Target& target) {
   const int64_t step = n.integer("step");
+  // In a loop, the bounds of a Slice would be more nodes than the Slice itself.
+  if (isAll(n[2], 1) && n[1].node().block->depth > 0) {
+    return {unsqueeze(gather(n[0], n.integer("axis"), n[1]), n.integer("axis"))};
+  }
+  // Before opset 10, Slice takes constants only, and no step.
   if (target.opset >= 10 || (step == 1 && n[1].integer() && endOf(n).integer())) return {};
   return {gather(n[0], n.integer("axis"), n[1] + iota(n[2]) * step)};
 }

@@ -7,6 +7,7 @@
 #include "backends/onnx/cleanup.h"
 #include "backends/onnx/order.h"
 #include "backends/onnx/portable.h"
+#include "backends/onnx/slopes.h"
 #include "ir/estimate.h"
 #include "ir/leaves.h"
 #include "ir/onnx_emitter.h"
@@ -53,11 +54,14 @@ class Emitter final : public OnnxEmitter {
     taken_.insert(program.outputNames.begin(), program.outputNames.end());
     for (const Expr x : program.inputs) declareInput(x);
     emitNeeded(program.outputs);
+    std::unordered_set<std::string> early;
+    for (const Node* node : earlySlopes(program)) early.insert(name(node->result()));
     declareOutputs(program);
     removeUnused(model.graph);
     const double peakBytes = orderForMemory(
         model.graph,
         {.isGradient = [&](const OnnxNode& node) { return origins_.at(node.name)->gradient; },
+         .isEarly = [&](const OnnxNode& node) { return early.contains(node.outputs[0]); },
          .bytes = [&](const std::string& value) { return bytes_[value]; }});
     if (target_.portable) {
       forEachOnnxNode(model.graph, [&](const OnnxNode& node) {

@@ -77,7 +77,8 @@ const Primitive prim::where_by_product = {
       const auto product = [&] { return Exprs{kept(n[1], n[0]) + kept(n[2], ~n[0])}; };
       // Unmarked, it would be the node that this one has replaced, outside the branch.
       const auto choice = [&] { return marked(oge::where(n[0], n[1], n[2]).node(), "exact"); };
-      return {out.name(whileFinite({n[1], n[2]}, n.outputs, product, choice).front())};
+      return {
+          out.name(whileFinite(out.target(), {n[1], n[2]}, n.outputs, product, choice).front())};
     },
 };
 

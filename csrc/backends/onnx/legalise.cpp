@@ -7,6 +7,7 @@
 #include "ir/sizes.h"
 #include "primitives/autograd.h"
 #include "primitives/nodes.h"
+#include "primitives/pooling.h"
 #include "primitives/rules.h"
 
 namespace oge {
@@ -45,6 +46,12 @@ Program legalise(const Program& program, const Target& target) {
       const Node& node = outputs.front().node();
       if (node.op != old.op || node.outputs != outputs || node.inputs != inputs) {
         changed = true;  // It folded into something that has yet to be looked at.
+        return outputs;
+      }
+      // The form of a pooling's gradient reads the pooling, whose own form is a branch. Equal
+      // branches are not merged, so that one waits.
+      if (pass == 0 && node.op == &prim::max_pool) {
+        changed = true;
         return outputs;
       }
       Exprs form = legalForm(node, target);

@@ -7,8 +7,10 @@
 #include "backends/onnx/legalise.h"
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
+#include "passes/hoist.h"
 #include "passes/simplify/simplify.h"
 #include "primitives/complex.h"
+#include "primitives/control_nodes.h"
 
 namespace oge {
 namespace {
@@ -19,10 +21,11 @@ constexpr double kMostPeakAfterRecomputing = 0.9;
 
 Program inLegalForms(Program program, const Target& target) {
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
+  Builder::current().forgetAllBut(program.outputs);
   program = logged("choose forms", checkSharedAxes(separateDraws(sharpenSigmoids(program))));
   program = logged("legalise", legalise(program, target));
   program = logged("simplify", legalise(simplify(program, true), target));
-  program = roundBeforeComparing(program);
+  program = logged("hoist", hoistInvariants(roundBeforeComparing(pruneControl(program))));
   // On a GPU, Where is fast and If is slow.
   return logged("masks", target.portable || target.gpu ? program : multiplyByMasks(program));
 }

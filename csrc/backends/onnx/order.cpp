@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include <limits>
 #include "backends/onnx/cleanup.h"
 
 namespace oge {
@@ -26,7 +27,7 @@ struct Place {
   int64_t depth = 0, products = 0;
   /// How far the forward pass must have got, in products.
   int64_t progress = 0;
-  bool used = false;
+  bool used = false, early = false;
   /// A product with a transposed operand, which the runtime replaces with a node of its own.
   bool fused = false;
 };
@@ -41,6 +42,7 @@ Places placesOf(OnnxGraph& graph, const GraphFacts& facts) {
   std::unordered_map<std::string, size_t> producers;
   for (OnnxNode& node : graph.nodes) {
     Place place;
+    place.early = facts.isEarly(node);
     const auto readInputs = [&](const OnnxNode& reader) {
       for (const std::string& input : reader.inputs) {
         const auto found = producers.find(input);
@@ -58,7 +60,7 @@ Places placesOf(OnnxGraph& graph, const GraphFacts& facts) {
       place.products = std::max(place.products, before.products);
       place.progress = std::max(place.progress, before.progress);
     }
-    if (isOneOf(node, {"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Loop"})) {
+    if (isOneOf(node, {"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Loop", "Scan"})) {
       ++place.products;
       if (!facts.isGradient(node)) place.progress = place.products;
     }
@@ -70,6 +72,14 @@ Places placesOf(OnnxGraph& graph, const GraphFacts& facts) {
       place.bytes += views ? 0 : facts.bytes(output);
     }
     places.push_back(std::move(place));
+  }
+  // An early slope stands with its first user.
+  std::vector<int64_t> firstUse(places.size(), std::numeric_limits<int64_t>::max());
+  for (size_t i = places.size(); i-- > 0;) {
+    if (places[i].early && places[i].used) places[i].progress = firstUse[i];
+    for (const size_t operand : places[i].operands) {
+      firstUse[operand] = std::min(firstUse[operand], places[i].progress);
+    }
   }
   return places;
 }
@@ -104,12 +114,13 @@ Positions depthFirst(const Places& places, const Key& key) {
 }
 
 /// An order for the file in which a cotangent is computed before the slope that multiplies it, so
-/// that the slope lives only briefly. With `branchesFirst`, a branch of the backward pass is
-/// finished before the trunk goes on, which frees what the branch reads.
+/// that the slope lives only briefly, unless that is an early one. With `branchesFirst`, a branch
+/// of the backward pass is finished before the trunk goes on, which frees what the branch reads.
 Positions withLateSlopes(const Places& places, bool branchesFirst) {
   Positions order = depthFirst(places, [&](size_t node) {
     const Place& place = places[node];
-    return std::tuple(place.progress, branchesFirst ? -place.products : 0, place.depth);
+    return std::tuple(place.progress, place.early, branchesFirst ? -place.products : 0,
+                      place.depth);
   });
   // A cotangent that another user had written early must still stand behind its slope.
   std::stable_sort(order.begin(), order.end(),

@@ -9,6 +9,8 @@ namespace oge {
 
 struct GraphFacts {
   std::function<bool(const OnnxNode&)> isGradient;
+  /// Whether a node of the gradient should run as soon as it can: see earlySlopes.
+  std::function<bool(const OnnxNode&)> isEarly;
   /// An estimate for the value of this name.
   std::function<double(const std::string&)> bytes;
 };

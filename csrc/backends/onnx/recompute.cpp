@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "backends/onnx/recompute_plan.h"
+#include "backends/onnx/slopes.h"
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
 #include "primitives/rules.h"
@@ -40,7 +41,8 @@ bool canAlias(Expr x) { return !isStored(x) && x.rank() > 0; }
 }  // namespace
 
 Program recomputeCheapValues(const Program& legalised) {
-  const std::unordered_set<Expr> planned = planRecomputation(legalised);
+  const std::unordered_set<const Node*> early = earlySlopes(legalised);
+  const std::unordered_set<Expr> planned = planRecomputation(legalised, early);
   if (planned.empty()) return legalised;
   std::unordered_map<Expr, Expr> copies;
   const auto readCopies = [&](const Node& old, Exprs inputs) {
@@ -53,7 +55,8 @@ Program recomputeCheapValues(const Program& legalised) {
   return Rewriter([&](const Node& old, const Exprs& inputs) -> Exprs {
     if (!old.blocks.empty() || old.inputs.empty()) return {};
     Exprs operands = readCopies(old, inputs);
-    if (old.origin->gradient) return operands == inputs ? Exprs{} : emitLike(old, operands);
+    if (old.origin->gradient && !early.contains(&old))
+      return operands == inputs ? Exprs{} : emitLike(old, operands);
     if (old.block != root || !planned.contains(beforeReshapes(old.result()))) return {};
 
     Origin backwards = *old.origin;

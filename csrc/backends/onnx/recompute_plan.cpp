@@ -125,7 +125,7 @@ double workOf(const Node& node, Estimate& estimate) {
     const double taps = estimate.elements(node[1]) / std::max(estimate.size(node[1].size(0)), 1.0);
     return kUnitsPerNode + written + pixels * taps / kMultiplyAddsPerUnit;
   }
-  if (isOneOf(node, {&prim::sin, &prim::cos, &prim::atan, &prim::log, &prim::pow})) {
+  if (isOneOf(node, {&prim::sin, &prim::cos, &prim::atan, &prim::log, &prim::pow, &prim::erf})) {
     return kUnitsPerNode + written * kUnitsPerSlowFunction;
   }
   return kUnitsPerNode + (node.op == &prim::sum ? estimate.elements(node[0]) : written);
@@ -149,7 +149,7 @@ struct Group {
 
 class Planner {
  public:
-  explicit Planner(const Program& program) {
+  Planner(const Program& program, const std::unordered_set<const Node*>& early) {
     const std::vector<const Node*> nodes = schedule(program.outputs, Builder::current().root());
     const std::unordered_set<Expr> exact = exactValues(reachableNodes(program.outputs));
     // Outputs live to the end in any case.
@@ -164,7 +164,7 @@ class Planner {
         const auto found = indices.find(beforeReshapes(x));
         if (found != indices.end()) operands.push_back(found->second);
       }
-      if (node->origin->gradient) {
+      if (node->origin->gradient && !early.contains(node)) {
         for (const size_t operand : operands) activations_[operand].readBackwards = true;
         continue;
       }
@@ -272,8 +272,9 @@ Expr beforeReshapes(Expr x) {
   return x;
 }
 
-std::unordered_set<Expr> planRecomputation(const Program& program) {
-  return Planner(program).plan();
+std::unordered_set<Expr> planRecomputation(const Program& program,
+                                           const std::unordered_set<const Node*>& early) {
+  return Planner(program, early).plan();
 }
 
 }  // namespace oge

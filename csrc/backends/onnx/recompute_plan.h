@@ -10,7 +10,8 @@ namespace oge {
 Expr beforeReshapes(Expr x);
 
 /// The forward values that the backward pass should compute again rather than keep. None of them is
-/// a reshape.
-std::unordered_set<Expr> planRecomputation(const Program& program);
+/// a reshape. The `early` nodes of the gradient count as forward ones.
+std::unordered_set<Expr> planRecomputation(const Program& program,
+                                           const std::unordered_set<const Node*>& early);
 
 }  // namespace oge

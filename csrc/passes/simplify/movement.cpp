@@ -62,6 +62,45 @@ Expr acrossReshape(const Node& outer, const Usage& usage) {
   return tidied(reshape(permute(split, order), outer.result().shape()), usage);
 }
 
+/// Runtimes copy whole blocks where a permutation only takes one axis to another place.
+bool movesOneAxis(const Ints& order) {
+  return std::ranges::any_of(order, [&](int64_t moved) {
+    Ints others = order;
+    std::erase(others, moved);
+    return std::ranges::is_sorted(others);
+  });
+}
+
+/// permute(x, order), by way of a tensor that lacks the axes of size 1.
+Expr permuteWithoutUnits(Expr x, const Ints& order, const Usage& usage) {
+  const Ints kept = axesAboveOne(x.shape());
+  Shape sizes, result;
+  Ints fewer;
+  for (const int64_t axis : kept) sizes.push_back(x.size(axis));
+  for (const int64_t axis : order) {
+    result.push_back(x.size(axis));
+    const auto found = std::ranges::find(kept, axis);
+    if (found != kept.end()) fewer.push_back(found - kept.begin());
+  }
+  return tidied(reshape(tidied(permute(tidied(reshape(x, sizes), usage), fewer), usage), result),
+                usage);
+}
+
+/// A permutation of a stack, as a stack of permutations, if those are simple and it is not.
+Expr intoStack(const Node& n, const Usage& usage) {
+  const Node& stacked = n[0].node();
+  const int64_t axis = stacked.integer("axis");
+  Ints order = n.integers("order"), others = order;
+  std::erase_if(others, [&](int64_t each) { return each == axis || isAll(n[0].size(each), 1); });
+  if (order.back() == axis || movesOneAxis(order) || !movesOneAxis(others) ||
+      !std::ranges::all_of(stacked.inputs, [&](Expr x) { return isAll(x.size(axis), 1); })) {
+    return {};
+  }
+  Exprs parts;
+  for (const Expr part : stacked.inputs) parts.push_back(permuteWithoutUnits(part, order, usage));
+  return concat(parts, std::ranges::find(order, axis) - order.begin());
+}
+
 Expr mergePermute(const Node& n, const Usage& usage) {
   const Expr x = n[0];
   Ints order = n.integers("order"), moved = order;
@@ -73,7 +112,9 @@ Expr mergePermute(const Node& n, const Usage& usage) {
     for (int64_t& axis : order) axis = x.node().integers("order")[axis];
     return permute(x.node()[0], order);
   }
+  if (!movesOneAxis(order) && movesOneAxis(moved)) return permuteWithoutUnits(x, order, usage);
   if (!usage.single(x)) return {};
+  if (x.is(prim::concat)) return intoStack(n, usage);
   if (x.is(prim::reshape) && x.node()[0].is(prim::permute) && usage.single(x.node()[0])) {
     return acrossReshape(n, usage);
   }

@@ -1,0 +1,104 @@
+// A loop as ONNX's Scan, which hands each step its rows and stores its results in place. A Loop
+// gathers the first and allocates the second, and takes up to twice as long for small tensors.
+#include <algorithm>
+
+#include "ir/onnx_emitter.h"
+#include "ir/rewriter.h"
+#include "ir/walk.h"
+#include "primitives/all.h"
+#include "primitives/control_nodes.h"
+#include "primitives/nodes.h"
+
+namespace oge {
+namespace {
+
+/// Scan takes at least one step, cannot stop early, and keeps all sizes.
+bool fitsScan(const LoopView& view, const Target& target) {
+  const Block& body = view.body();
+  const auto isSteady = [&](Expr x) {
+    return x.dtype() != DType::BFloat16 &&
+           std::ranges::none_of(x.shape(), [&](Expr size) { return isInside(size, body); });
+  };
+  return target.opset >= 11 && !target.portable && !target.gpu && view.scannedCount() > 0 &&
+         !view.mayStopEarly() && provablyAtLeast(view.count(), 1) &&
+         std::ranges::all_of(body.results, isSteady);
+}
+
+/// What a step reads of an outer value: one row in each step, from the first or from the last.
+struct Row {
+  Expr value, source;
+  bool backwards = false;
+};
+
+/// A copy of the body, and its rows. If it needs the step's number otherwise, that is one too.
+std::pair<const Block*, std::vector<Row>> rowsOf(const LoopView& view) {
+  std::vector<Row> rows;
+  Builder& builder = Builder::current();
+  const Expr numbers = iota(view.count());
+  const Block* copy = builder.makeBlock(parameterTypes(view.body()), [&](const Exprs& parameters) {
+    const Expr step = parameters[0], fromEnd = view.count() - 1 - step;
+    step.value()->isSize = true;
+    Exprs results = Rewriter().inlineBlock(view.body(), parameters);
+    nodesBehind(results, [&](Expr x) {
+      const Node& n = x.node();
+      if (n.block != builder.block()) return false;
+      const bool isRow = n.op == &prim::gather && n.integer("axis") == 0 &&
+                         n[0].node().block != n.block && n[0].size(0) == view.count() &&
+                         n[0].dtype() != DType::BFloat16 && (n[1] == step || n[1] == fromEnd);
+      if ((isRow || x == step) && std::ranges::find(rows, x, &Row::value) == rows.end()) {
+        rows.push_back(isRow ? Row{x, n[0], n[1] != step} : Row{x, numbers});
+      }
+      return !isRow;
+    });
+    if (rows.empty()) rows.push_back({step, numbers});
+    return results;
+  });
+  return {copy, rows};
+}
+
+}  // namespace
+
+Names loopAsScan(const Node& node, OnnxEmitter& onnx) {
+  const LoopView view(node);
+  if (!fitsScan(view, onnx.target())) return {};
+  const auto found = rowsOf(view);
+  const Block& copy = *found.first;
+  const std::vector<Row>& rows = found.second;
+
+  std::vector<OnnxOperand> inputs;
+  Types types;
+  Ints directions;
+  for (size_t i = 0; i < view.carriedCount(); ++i) {
+    inputs.emplace_back(onnx.name(view.initial(i)));
+    types.push_back(typeOf(view.parameter(i)));
+  }
+  for (const Row& row : rows) {
+    inputs.emplace_back(onnx.name(row.source));
+    types.push_back(
+        {row.source.dtype(), {row.source.shape().begin() + 1, row.source.shape().end()}});
+    directions.push_back(row.backwards ? 1 : 0);
+  }
+  const Block* body = Builder::current().makeBlock(types, [&](const Exprs& parameters) {
+    const auto firstRow = parameters.begin() + static_cast<ptrdiff_t>(view.carriedCount());
+    Exprs arguments{integerScalar(0), Expr(true)};
+    arguments.insert(arguments.end(), parameters.begin(), firstRow);
+    Rewriter rewriter;
+    auto parameter = firstRow;
+    for (const Row& row : rows) {
+      if (row.value == copy.parameters[0]) {
+        arguments[0] = *parameter;
+        parameter->value()->isSize = true;
+      }
+      rewriter.substitute(row.value, *parameter++);
+    }
+    const Exprs results = rewriter.inlineBlock(copy, arguments);
+    return Exprs(results.begin() + 1, results.end());
+  });
+  return onnx.nodeWithOutputs("Scan", inputs,
+                              {{"body", onnx.subgraph(*body)},
+                               {"num_scan_inputs", static_cast<int64_t>(rows.size())},
+                               {"scan_input_directions", directions}},
+                              node.outputs.size(), "");
+}
+
+}  // namespace oge
