@@ -32,6 +32,10 @@ Flags uniformFlags(Expr x, int64_t axis, bool value) {
   return Flags(size <= kLongestAxis ? size : 0, value);
 }
 
+bool isEmpty(Expr x) {
+  return std::ranges::any_of(x.shape(), [](Expr size) { return isAll(size, 0); });
+}
+
 /// Raises to[i + shift] for each raised from[i], where there is such a place.
 void raise(Flags& to, const Flags& from, int64_t shift) {
   for (int64_t i = std::max<int64_t>(-shift, 0); i < std::ssize(from) && i + shift < std::ssize(to);
@@ -91,7 +95,7 @@ class Support {
   static bool isZero(Expr x) {
     const Node& n = x.node();
     if (n.op == &prim::complex) return isZero(n[0]) && isZero(n[1]);
-    return isAll(x, 0) || (n.op == &prim::expand && isZero(n[0]));
+    return isAll(x, 0) || isEmpty(x) || (n.op == &prim::expand && isZero(n[0]));
   }
 
   /// The operands that are zero wherever the result is. None, if that is not known.
@@ -160,7 +164,7 @@ std::unordered_map<Expr, std::vector<Flags>> demandOf(const Program& program,
   for (auto it = nodes.rbegin(); it != nodes.rend(); ++it) {
     const Node& n = **it;
     for (size_t i = 0; i < n.inputs.size() && follows(n.result()); ++i) {
-      if (!follows(n[i])) continue;
+      if (!follows(n[i]) || isEmpty(n.result())) continue;
       std::vector<Flags> read = flagsFor(n[i], true);
       for (int64_t axis = 0; axis < n.result().rank(); ++axis) {
         const Flags& wanted = demand[n.result()][axis];

@@ -246,7 +246,10 @@ Exprs overRows(const Exprs& stacks, const Exprs& initial,
   Exprs results = loop(count, initial, [&](Expr step, const Exprs& carried) {
     Exprs rows;
     for (const Expr x : sources) rows.push_back(gather(x, 0, backwards ? count - 1 - step : step));
-    return body(rows, carried);
+    Step next = body(rows, carried);
+    for (size_t i = 0; i < initial.size(); ++i)
+      next.carried[i] = reshape(next.carried[i], initial[i].shape());
+    return next;
   });
   for (size_t i = initial.size(); i < results.size(); ++i) {
     results[i] = reshape(results[i], withSize(results[i].shape(), 0, length));

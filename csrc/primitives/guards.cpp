@@ -4,6 +4,7 @@
 
 #include "primitives/all.h"
 #include "primitives/nodes.h"
+#include "primitives/resizing.h"
 
 namespace oge {
 namespace {
@@ -26,7 +27,8 @@ Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
                   const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
   Expr finite = true;
   for (Expr x : tested) {
-    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand})) x = x.node()[0];
+    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::enlarge}))
+      x = x.node()[0];
     if (isStoredAndFinite(x)) continue;
     const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
     finite = finite & (abs(total) < largestOf(total.dtype()));

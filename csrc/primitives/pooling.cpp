@@ -92,9 +92,10 @@ Expr spreadGradient(const Node& n, size_t i, Expr g) {
 Exprs legaliseMaxPool(const Node& n, const Target& target) {
   if (!hasOnnxForm(n, target)) return n.op->expand(n);
   if (n.has("finite")) return {};
+  // Outside the branch, it reads a convolution's result in the runtime's own layout.
+  const Exprs fast = marked(n, "finite");
   return whileFinite(
-      target, {n[0]}, n.outputs, [&] { return marked(n, "finite"); },
-      [&] { return n.op->expand(n); });
+      target, {n[0]}, n.outputs, [&] { return fast; }, [&] { return n.op->expand(n); });
 }
 
 }  // namespace

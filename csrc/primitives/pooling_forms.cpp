@@ -76,8 +76,9 @@ Exprs offsetsFromIndices(const Node& node) {
 }
 
 Exprs legaliseMaxPoolOffsets(const Node& node, const Target& target) {
+  const Expr fast = offsetsByPooling(node);
   return whileFinite(
-      target, {node[0]}, node.outputs, [&] { return Exprs{offsetsByPooling(node)}; },
+      target, {node[0]}, node.outputs, [&] { return Exprs{fast}; },
       [&] { return offsetsFromIndices(node); });
 }
 

@@ -84,17 +84,97 @@ def test_portable_forms_have_the_same_values():
         check(function, [(torch.tensor([-4.5, -0.5, 1.5, 2.5, 7.2]),)])
 
 
+def in_openvino(proto, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # Or the import reports itself.
+    core = pytest.importorskip("openvino").Core()
+    model = core.read_model(proto.SerializeToString())
+    return core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+
+
 @pytest.mark.parametrize("portable", [False, True])
 def test_openvino_agrees_with_eager(case, portable, monkeypatch):
-    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # Or the import reports itself.
-    openvino = pytest.importorskip("openvino")
     model, inputs = case
     with onnx_grad_ext.options(portable=portable):
         proto = export(model, inputs[0], BATCH)
-    core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    compiled = core.compile_model(core.read_model(proto.SerializeToString()), "CPU", settings)
+    compiled = in_openvino(proto, monkeypatch)
     for (x,) in inputs:
         got = compiled([x.numpy()]).to_tuple()
         for k, (each, want) in enumerate(zip(got, eager(model, (x,)), strict=True)):
             assert_close(each, want, label=f"output {k}")
+
+
+def test_a_portable_file_has_no_if_of_our_own(monkeypatch):
+    def run(self, x):
+        x = leaf(x)
+        y = F.interpolate(F.max_pool2d(x, 2), (5, 4), mode="bilinear").flatten(1)
+        y = (y - y.mean(0)).square().mean(0, True) + self.net(y)[0].detach().cumsum(0)
+        return y, grad(y.sum(), x)[0]
+
+    model, inputs = Fn(run, net=nn.GRU(40, 40)), [(torch.randn(n, 2, 6, 6),) for n in (3, 70)]
+    with onnx_grad_ext.options(portable=True):
+        proto = check(model, inputs, BATCH)
+    assert "If" not in operator_types(proto)
+    compiled = in_openvino(proto, monkeypatch)
+    for (x,) in inputs:
+        for got, want in zip(compiled([x.numpy()]).to_tuple(), model(x), strict=True):
+            assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    ("function", "caveat"),
+    [
+        (lambda x: x.double().sin(), "float64.*OpenVINO"),
+        (lambda x: x.sin() if x.sum() > 0 else x, "If.*OpenVINO"),
+        (lambda x: x.long().cumsum(0), "TensorRT.*CumSum of int64"),
+    ],
+)
+def test_what_a_runtime_gets_wrong_is_warned_of(function, caveat):
+    with onnx_grad_ext.options(portable=True), pytest.warns(match=f"^onnx_grad_ext.*{caveat}"):
+        check(function, [(torch.randn(3),)], BATCH)
+
+
+@pytest.mark.parametrize("options", [{"portable": True}, {"target": "gpu"}])
+@pytest.mark.parametrize(
+    ("net", "sizes"),
+    [
+        (nn.Conv3d(2, 3, (3, 2, 1), 2, 1, (2, 1, 1)), (5, 6, 7)),
+        (nn.Conv2d(2, 3, 3, 2, 1), (6, 7)),
+        (nn.Conv2d(2, 3, 1, (2, 3), 1), (6, 7)),
+    ],
+)
+def test_convolutions_for_other_devices(net, sizes, options):
+    inputs = [(torch.randn(2, 2, *sizes[:-1], sizes[-1] + k),) for k in range(2)]
+    with onnx_grad_ext.options(**options):
+        proto = check(with_gradients(net), inputs, {0: {1 + len(sizes): "width"}})
+    for node in (node for node in proto.graph.node if node.op_type == "ConvTranspose"):
+        (pads,) = (list(each.ints) for each in node.attribute if each.name == "pads")
+        assert pads[: len(sizes)] == pads[len(sizes) :] if "target" in options else len(sizes) == 2
+
+
+@pytest.mark.filterwarnings("error:onnx_grad_ext")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float, 3e-7), (torch.double, 1e-15)])
+def test_forms_for_a_gpu(dtype, tolerance):
+    x = torch.cat([torch.logspace(-30, 30, 500), torch.tensor([0, -2, -torch.inf, torch.nan])])
+    function = lambda x, k: (x.atan(), (x.atan() / x)[:250], k.argmax(), k.argmin())
+    with onnx_grad_ext.options(target="gpu", always=True):
+        proto = check(
+            function, [(x.to(dtype), torch.tensor([3, 2**60, 2**60 + 1, 3]))], tolerance=tolerance
+        )
+    assert proto.opset_import[0].version == 18 and "Atan" not in operator_types(proto)
+
+
+def test_what_a_gpu_leaves_to_the_cpu_is_warned_of():
+    with (
+        onnx_grad_ext.options(target="gpu", always=True),
+        pytest.warns(match="^onnx_grad_ext.*CUDA.*CPU: MatMul of int64"),
+    ):
+        check(lambda x: x @ x, [(torch.randint(5, (3, 3)),)])
+
+
+def test_small_constants_survive_the_optimiser():
+    model = Fn(lambda x: (x / (x + 1e-8), x * (1 + 2**-20) - x, 1e-9 + x, x - 1e-9))
+    x = torch.tensor([0.0, 1e-8, 1])
+    with onnx_grad_ext.options(always=True):
+        program = torch.onnx.export(model, (x,))
+    program.optimize()
+    torch.testing.assert_close(program(x), model(x), rtol=1e-6, atol=0)

@@ -113,7 +113,7 @@ def test_the_pass_by_name():
 
 def test_a_pytorch_without_that_exporter():
     code = """
-import sys, torch
+import sys, torch.onnx
 sys.modules["torch.onnx._internal.torchscript_exporter.utils"] = None
 from helpers import Fn, check, leaf
 slope = Fn(lambda x: torch.autograd.grad((x := leaf(x)).sin().sum(), x))

@@ -154,7 +154,7 @@ def test_dropout_between_layers():
 def test_graph_keeps_the_fused_operator():
     model = With(LAYERS["lstm"](num_layers=2, bidirectional=True), packed_outputs)
     types = operator_types(export(model, batches()[0], AXES), while_finite=True)
-    assert (types.count("LSTM"), types.count("Loop")) == (2, 0)
+    assert (types.count("LSTM"), types.count("Loop")) == (4, 0)  # One for each direction.
 
 
 def test_unbatched_input():

@@ -108,7 +108,9 @@ def laplacian():
         (slope,) = grad(self.net(x).sum(), x, create_graph=True)
         return sum(grad(slope[:, i].sum(), x, retain_graph=True)[0][:, i] for i in range(2))
 
-    return Program(Fn(run, net=nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))), batches(2))
+    return Program(
+        Fn(run, net=nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))), batches(2)
+    )
 
 
 @program

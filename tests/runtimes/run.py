@@ -85,7 +85,9 @@ def export_all(folder, files):
                     continue
                 raise
         said[name] = " ".join(str(each.message) for each in caught)
-        pairs = [(args, list(map(as_in_file, eager(program.model, args)))) for args in program.inputs]
+        pairs = [
+            (args, list(map(as_in_file, eager(program.model, args)))) for args in program.inputs
+        ]
         pairs += [(args, None) for args in program.invalid]
         calls = [({f"in{i}": as_in_file(x) for i, x in enumerate(args)}, y) for args, y in pairs]
         path.with_suffix(".pickle").write_bytes(pickle.dumps(calls))
@@ -99,24 +101,36 @@ def verdicts_of(name, folder):
         subprocess.run([*install, installed, *runtime.packages.split()], check=True)
     command = [sys.executable, HERE / "consumers.py", runtime.consumer, folder / runtime.files]
     environment = {**os.environ, "PYTHONPATH": str(installed)}
-    return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
+    return json.loads(
+        subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    )
 
 
 def row_of(name, folder):
     """The row of the table, and whether the runtime has kept what the docs promise."""
     runtime = RUNTIMES[name]
     said = export_all(folder, runtime.files)
-    promised = [each for each, text in said.items() if not runtime.warned or runtime.warned not in text]
+    promised = [
+        each for each, text in said.items() if not runtime.warned or runtime.warned not in text
+    ]
     counts = [len(PROGRAMS) - len(said), len(said) - len(promised)]
     if runtime.consumer is None:
-        cells = [runtime.packages, runtime.files, *counts, f"{len(promised)}, read from its table", "not run", "not run"]
+        cells = [
+            runtime.packages,
+            runtime.files,
+            *counts,
+            f"{len(promised)}, read from its table",
+            "not run",
+            "not run",
+        ]
         return [runtime.title, *cells], True
     verdicts = verdicts_of(name, folder)
     for each in promised:
         if verdicts[each] != "right":
             print(f"{name}, {each}: {verdicts[each]}")
     right, fails, wrong = (
-        sum(verdicts[each].startswith(word) for each in promised) for word in ("right", "fails", "wrong")
+        sum(verdicts[each].startswith(word) for each in promised)
+        for word in ("right", "fails", "wrong")
     )
     package, _, version = runtime.packages.split()[0].partition("==")
     version = version or importlib.metadata.version(package)
@@ -133,7 +147,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         rows, held = zip(*(row_of(name, Path(folder)) for name in names or RUNTIMES), strict=True)
     head = ["Runtime", "Version", "Files", "Refused", "Warned of", "Right", "Fail", "Wrong"]
-    table = "".join(f"| {' | '.join(map(str, row))} |\n" for row in [head, ["---"] * len(head), *rows])
+    table = "".join(
+        f"| {' | '.join(map(str, row))} |\n" for row in [head, ["---"] * len(head), *rows]
+    )
     print(table, end="")
     if not names and all(held):
         before, _, after = re.split("(?s)(?<=<!-- results -->\n)(.*)(?=<!-- end)", PAGE.read_text())

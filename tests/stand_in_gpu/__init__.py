@@ -63,10 +63,14 @@ def _widening(name):
     """The CPU's softmax cannot read float16 and write float32."""
 
     def forward(x, dim, to_float):
-        return getattr(aten, name)(x.to("cpu", torch.float if to_float else None), dim, False).cuda()
+        return getattr(aten, name)(
+            x.to("cpu", torch.float if to_float else None), dim, False
+        ).cuda()
 
     def backward(g, y, dim, dtype):
-        return getattr(aten, f"{name}_backward_data")(g.cpu(), y.cpu(), dim, y.dtype).to(g.device, dtype)
+        return getattr(aten, f"{name}_backward_data")(g.cpu(), y.cpu(), dim, y.dtype).to(
+            g.device, dtype
+        )
 
     return {name: forward, f"{name}_backward_data": backward}
 

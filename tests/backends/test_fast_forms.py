@@ -1,0 +1,193 @@
+"""The rewrites that exist for speed give the same values."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import grad
+from torch.nn.utils import rnn
+
+import onnx_grad_ext
+from helpers import Fn, check, check_gradients, check_values, leaf, operator_types
+
+BATCH = {0: {0: "n"}}
+
+
+def slope_of(function, **members):
+    def run(self, x, *others):
+        x = leaf(x)
+        return grad(function(self, x, *others).sin().sum(), x)
+
+    return Fn(run, unused=None, **members)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize(
+    ("kernel", "padding"),
+    [(2, 0), (2, 1), (3, 0), (3, 1), (3, 2), (4, 1), (5, 2), (7, 3), ((3, 4), (1, 0))],
+)
+def test_a_strided_gradient_by_phases(kernel, padding, groups):
+    model = slope_of(
+        lambda self, x: self.net(x), net=nn.Conv2d(16, 16, kernel, 2, padding, 1, groups)
+    )
+    inputs = [(torch.randn(2, 16, *sizes),) for sizes in itertools.product((8, 9), (10, 7))]
+    proto = check(model, inputs, {0: {2: "height", 3: "width"}})
+    if padding == 0 or kernel != 2 and (kernel, padding) != (3, 2):
+        assert "ConvTranspose" not in operator_types(proto)
+
+
+@pytest.mark.parametrize("margin", [0, 1])
+def test_a_transposed_convolution_by_phases(margin):
+    check_values(nn.ConvTranspose2d(4, 16, 3, 2, 1, margin), [(torch.randn(2, 4, 5, 1),)])
+
+
+def test_the_exact_form_of_max_pooling_stays_in_its_branch():
+    model = slope_of(lambda _, x: F.max_pool2d(x, 3, 2, 1))
+    proto = check(model, [(torch.randn(2, 3, 9, 9),)], BATCH)
+    assert "ArgMax" not in operator_types(proto, while_finite=True)
+    assert operator_types(proto).count("If") == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.double, torch.cdouble])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_cholesky_and_solves_by_blocks(dtype, dynamic):
+    def solve(a, b):
+        factor = torch.linalg.cholesky(a @ a.mH / a.shape[-1] + torch.eye(a.shape[-1]))
+        unit = torch.linalg.solve_triangular(a / 20, b, upper=True, unitriangular=True)
+        return factor, torch.cholesky_solve(b, factor), unit
+
+    sizes = (70, 0, 1, 32, 33, 64) if dynamic else (70,)
+    inputs = [(torch.randn(2, n, n, dtype=dtype), torch.randn(n, 3, dtype=dtype)) for n in sizes]
+    axes = {0: {1: "n", 2: "n"}, 1: {0: "n"}} if dynamic else None
+    tolerance = 1e-3 if dtype == torch.float else 1e-10
+    check_gradients(solve, inputs, axes, order=1, tolerance=tolerance)
+
+
+def test_blocks_do_not_spread_nan():
+    a, b = torch.eye(40) + torch.randn(40, 40) / 40, torch.randn(40, 2)
+    b[20, 0] = torch.nan
+    check_values(lambda a, b: torch.linalg.solve_triangular(a, b, upper=False), [(a, b)])
+
+
+def test_blocks_find_the_first_pivot_that_is_not_positive():
+    a = torch.eye(70).repeat(3, 1, 1)
+    a[1, 40, 40], a[2, 3, 3] = -1, 0
+    check_values(lambda a: torch.linalg.cholesky_ex(a)[1], [(a,)])
+
+
+def test_blocks_under_vmap():
+    factors = torch.func.vmap(lambda a: torch.linalg.cholesky(a @ a.T + torch.eye(40)).inverse())
+    check_values(factors, [(torch.randn(n, 40, 40).double(),) for n in (2, 3)], BATCH)
+
+
+def test_many_tiny_products():
+    inputs = [(torch.randn(n, 2, 3, 4), torch.randn(n, 2, 3, 2)) for n in (200, 1, 0)]
+    proto = check_gradients(lambda a, b: a.mT @ b, inputs, {0: {0: "n"}, 1: {0: "n"}})
+    assert "MatMul" not in operator_types(proto)
+
+
+def low_modes(x):
+    spectrum = torch.fft.rfft2(x)
+    kept = torch.zeros_like(spectrum)
+    kept[:, :3, :4] = spectrum[:, :3, :4] * (1 + 2j)
+    kept[:, -3:, :4] = spectrum[:, -3:, :4].conj()
+    return torch.fft.irfft2(kept)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        low_modes,
+        lambda x: torch.fft.fftn(x, dim=(1, 2))[:, 5:7, 20:].abs(),
+        lambda x: torch.fft.ifft(F.pad(x[..., :5], (9, 10)), dim=-1, norm="ortho")[:, ::2].imag,
+        lambda x: (y := torch.fft.fft(x))[..., :2].real + y.imag.sum(-1, True),
+        lambda x: torch.fft.fft2(torch.cat([x[:, :2], torch.zeros_like(x), x[:, 2:3]], 1)).real,
+    ],
+)
+def test_transforms_of_which_little_is_needed(function):
+    check_gradients(
+        function, [(torch.randn(n, 16, 24).double(),) for n in (2, 3)], BATCH, tolerance=1e-10
+    )
+
+
+def test_zeros_times_infinity_still_reach_a_transform():
+    scale = torch.ones(16).index_fill(0, torch.tensor(9), torch.inf)
+    check_values(
+        lambda x: torch.fft.fft(F.pad(x, (0, 13)) * scale).real.isnan(), [(torch.randn(3),)]
+    )
+
+
+@pytest.mark.parametrize("n", [256, 400, 1024, 1155])
+def test_transforms_side_by_side(n):
+    def function(x):
+        return (
+            torch.fft.rfft(x),
+            torch.fft.ifft(x[:, 7:] * (1 + 2j), n),
+            torch.fft.irfft(x[:, :50], n),
+        )
+
+    inputs = [(torch.randn(rows, n).double(),) for rows in (3, 1)]
+    check_gradients(function, inputs, BATCH, order=1, tolerance=1e-10)
+
+
+def test_an_lstm_runs_once_for_its_values_and_its_gradient():
+    def run(self, x, lengths):
+        x = leaf(x)
+        y, (h, c) = self.net(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        score = y.data.sin().sum() + (h * c).sum()
+        return y.data, h, c, *grad(score, [x, *self.parameters()])
+
+    inputs = [(torch.randn(5, 3, 2), torch.tensor(n)) for n in ([2, 5, 1], [1, 1, 1])]
+    types = operator_types(check(Fn(run, net=nn.LSTM(2, 4, bidirectional=True)), inputs))
+    assert (types.count("Scan"), types.count("Loop"), types.count("LSTM")) == (4, 0, 0)
+
+
+def test_what_does_not_change_leaves_a_loop():
+    def run(x, a, steps):
+        for _ in range(steps):
+            x = leaf(x)
+            x = x.detach() - 0.1 * grad((x @ (a @ a.T).tanh()).cos().sum(), x)[0]
+        return x
+
+    inputs = [(torch.randn(2, 3), torch.randn(3, 3), torch.tensor(n)) for n in (3, 0, 6)]
+    (loop,) = (node for node in check(run, inputs).graph.node if node.op_type == "Loop")
+    assert "Tanh" not in operator_types(loop.attribute[0].g)
+
+
+def test_what_could_fail_stays_in_a_loop_that_may_take_no_step():
+    def run(x):
+        total = x.new_zeros(2)
+        for row in x:
+            total = total + row * x[0] + x.amax(0)
+        return total
+
+    check_values(run, [(torch.randn(n, 2),) for n in (3, 0, 1)], BATCH)
+
+
+def test_the_gradient_of_a_long_fixed_loop():
+    def run(_, x):
+        for step in range(9):
+            x = (x * 1.1 + step).sin()
+        return x
+
+    with onnx_grad_ext.options(unroll=0):
+        proto = check(slope_of(run), [(torch.randn(n, 2),) for n in (3, 0, 1)], BATCH)
+    assert "Scan" in operator_types(proto)
+
+
+def test_the_gradient_of_split_heads():
+    def attend(_, x):
+        return F.scaled_dot_product_attention(*x.unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4))
+
+    proto = check(slope_of(attend), [(torch.randn(n, 5, 24),) for n in (2, 1)], BATCH)
+    orders = [
+        list(node.attribute[0].ints) for node in proto.graph.node if node.op_type == "Transpose"
+    ]
+    assert [1, 3, 0, 2, 4] not in orders
