@@ -2,6 +2,7 @@
 
 #include "ops/formulas.h"
 #include "ops/matrices.h"
+#include "primitives/batching.h"
 
 namespace oge::matrices {
 namespace {
@@ -122,9 +123,9 @@ Expr choleskyByBlocks(Expr a) {
   return reshape(columnsOf(rowsOf(whole, 0, size), 0, size), a.shape());
 }
 
-}  // namespace
-
-Expr substitute(Expr a, Expr b, bool lower, bool unit) {
+Exprs expandSubstitution(const Node& n) {
+  const Expr a = n[0], b = n[1];
+  const bool lower = n.integer("lower") != 0, unit = n.integer("unit") != 0;
   // Blocks would spread an infinity or a NaN to rows that it does not reach.
   const Exprs tried = branch(
       a.size(-1) > kBlock,
@@ -138,7 +139,26 @@ Expr substitute(Expr a, Expr b, bool lower, bool unit) {
   const Expr x = branch(
       tried[1], [&] { return Exprs{tried[0]}; },
       [&] { return Exprs{substituteByRows(a, b, lower, unit)}; })[0];
-  return reshape(x, b.shape());
+  return {reshape(x, b.shape())};
+}
+
+/// (a, b), "lower", "unit". Its branch goes by the data, and so must wait for the batch of a vmap.
+const Primitive substitution = {
+    .name = "substitution",
+    .infer = [](const Node& n) -> Types { return {typeOf(n[1])}; },
+    .batch =
+        [](const Batch& b) {
+          return emitLike(b.node, {b.aligned(0, b.node[1].rank()), b.whole(1)});
+        },
+    .expand = expandSubstitution,
+    .takesComplex = true,
+    .composite = true,
+};
+
+}  // namespace
+
+Expr substitute(Expr a, Expr b, bool lower, bool unit) {
+  return emit(substitution, {a, b}, {{"lower", lower ? 1 : 0}, {"unit", unit ? 1 : 0}});
 }
 
 Expr choleskyTriangle(Expr a) {

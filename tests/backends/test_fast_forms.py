@@ -119,9 +119,7 @@ def test_transforms_of_which_little_is_needed(function):
 
 def test_zeros_times_infinity_still_reach_a_transform():
     scale = torch.ones(16).index_fill(0, torch.tensor(9), torch.inf)
-    check_values(
-        lambda x: torch.fft.fft(F.pad(x, (0, 13)) * scale).real.isnan(), [(torch.randn(3),)]
-    )
+    check_values(lambda x: torch.fft.fft(F.pad(x, (0, 13)) * scale).isnan(), [(torch.randn(3),)])
 
 
 @pytest.mark.parametrize("n", [256, 400, 1024, 1155])

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 
 import pytest
 import torch
@@ -48,8 +49,13 @@ def test_a_size_that_leaks_is_found_with_its_line(route, tmp_path):
 
 
 def test_check_false_skips_it():
+    by_the_clock = lambda x: x * (time.perf_counter_ns() % 2**20)
+    with pytest.raises(ExportError, match="differs from eager"):
+        export_values(by_the_clock, (torch.randn(3, 2),), ROWS)
     with onnx_grad_ext.options(check=False):
-        assert export_values(averaged, (torch.randn(3, 2),), ROWS).graph.node
+        assert export_values(by_the_clock, (torch.randn(3, 2),), ROWS).graph.node
+        with pytest.raises(ExportError, match="differs from eager"):  # It has seen the memory.
+            export_values(averaged, (torch.randn(3, 2),), ROWS)
 
 
 def test_an_output_with_noise_is_checked_too():

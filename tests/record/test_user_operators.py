@@ -87,7 +87,7 @@ def test_a_decomposition_of_a_pytorch_operator_can_be_removed():
     def eigenvalues(a):
         middle, half = (a[0, 0] + a[1, 1]) / 2, (a[0, 0] - a[1, 1]) / 2
         radius = torch.hypot(half, (a[0, 1] + a[1, 0]) / 2)
-        return torch.stack([middle - radius, middle + radius]) + 0j
+        return middle + torch.stack([radius, -radius]) * half.sign() + 0j  # In LAPACK's order.
 
     def spectrum(x):
         return torch.linalg.eigvals(x @ x.T).real.sort().values

@@ -301,7 +301,7 @@ def test_a_long_fixed_loop_stays_small(function):
 def test_what_is_unrolled(options, looped):
     with onnx_grad_ext.options(**options):
         proto = check(lambda x: dynamics(x, 6), [(x.float(),) for (x,) in INPUTS], ROWS)
-    assert ("Loop" in operator_types(proto)) == looped
+    assert bool({"Loop", "Scan"} & set(operator_types(proto))) == looped
 
 
 def test_a_long_loop_whose_index_reaches_python_is_unrolled():

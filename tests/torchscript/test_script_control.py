@@ -361,7 +361,7 @@ def test_example_with_no_step(program):
 
 def test_long_fixed_loop_stays_a_loop():
     types = operator_types(export(script(long_fixed_loop), stepped()[0], BATCH))
-    assert types.count("Loop") == 2
+    assert types.count("Loop") + types.count("Scan") == 2
     assert len(types) < 60
 
 

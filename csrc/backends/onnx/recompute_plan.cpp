@@ -175,7 +175,10 @@ class Planner {
         }
         indices[x] = activations_.size();
         activations_.push_back({.value = x, .bytes = estimate.bytes(x), .operands = operands});
-        if (isRepeatable(*node) && !exact.contains(x)) activations_.back().work = work;
+        if (isRepeatable(*node) && !exact.contains(x)) {
+          // An early slope is not computed twice, but only later.
+          activations_.back().work = early.contains(node) ? 1 : work;
+        }
       }
     }
     for (const Activation& each : activations_) keptBytes_ += each.readBackwards ? each.bytes : 0;
