@@ -27,8 +27,6 @@ double Estimate::sizeWithin(Expr size, int depth) {
     guess = inner(node[0]) / std::max(inner(node[1]), 1.0);
   } else if (depth > 0 && (size.is(prim::size_relu) || size.is(prim::size_broadcast))) {
     for (const Expr x : node.inputs) guess = std::max(guess, inner(x));
-  } else if (node.inputs.size() == 1 && node[0].dtype() == DType::Bool && node[0].rank() == 0) {
-    guess = static_cast<double>(exampleOf(size).value_or(0));  // A condition, as a number.
   } else {
     guess = static_cast<double>(std::max(exampleOf(size).value_or(0), kLeastDynamicSize));
   }

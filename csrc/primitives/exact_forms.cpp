@@ -29,7 +29,8 @@ Exprs withoutDrift(const Node& n, int64_t most, const Target& target) {
   }
   // Where the sum is short, the one in float64 is over nothing. That needs no If.
   const int64_t axis = n.integers("axes").front();
-  const Expr taken = slice(x, axis, 0, x.size(axis) * cast(count > most, DType::Int64));
+  const Expr taken =
+      slice(x, axis, 0, largerSize(x.size(axis) - most * largerSize(most + 1 - count, 0), 0));
   const Expr wide = cast(sum(cast(taken, DType::Double), n.integers("axes"), true), x.dtype());
   return {where(count > most, wide, marked(n, "rough").front())};
 }

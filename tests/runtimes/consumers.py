@@ -6,10 +6,12 @@ Beside each X.onnx lies X.pickle, with pairs of inputs and of eager PyTorch's ou
 are None, the file must fail, or at least give NaN.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -18,6 +20,17 @@ import numpy as np
 
 os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
 sys.modules["openvino_telemetry"] = None  # Or the import reports itself.
+
+MOST_SECONDS = 20
+MODULES = {
+    "onnxruntime": "onnxruntime",
+    "webgpu": "onnxruntime",
+    "openvino": "openvino",
+    "tract": "tract",
+    "optimize": "onnxruntime onnxscript.optimizer",
+    "onnxsim": "onnxruntime onnxsim",
+    "onnxslim": "onnxruntime onnxslim",
+}
 
 
 def in_onnxruntime(model, options=None):
@@ -80,6 +93,7 @@ def agrees(got, want):
 
 
 def judge(consumer, path):
+    signal.alarm(MOST_SECONDS)
     os.dup2(2, 1)  # Standard output is for the verdicts.
     run = globals()[f"in_{consumer}"](str(path))
     for feeds, expected in pickle.loads(path.with_suffix(".pickle").read_bytes()):
@@ -99,6 +113,8 @@ def judge(consumer, path):
 
 
 def main(consumer, folder):
+    for module in MODULES[consumer].split():
+        importlib.import_module(module)  # Once, for all the processes below.
     verdicts = {}
     for path in sorted(Path(folder).glob("*.onnx")):
         # A runtime may end its process.

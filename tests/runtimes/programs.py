@@ -1,4 +1,4 @@
-"""The programs that run.py tries in each runtime. The first axis of their first input is dynamic."""
+"""The programs that run.py tries in each runtime. Their first input's first axis is dynamic."""
 
 import dataclasses
 

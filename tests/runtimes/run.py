@@ -40,8 +40,8 @@ class Runtime:
     # The first has the version. One that is pinned is installed, and the others must be there.
     packages: str
     files: str = "default"
-    # A file whose export warns with this word is not promised to be right.
-    warned: str | None = None
+    # A file whose export's warning matches this is not promised to be right.
+    warned: str = "run time"
     may_fail: bool = False
 
 
@@ -59,11 +59,11 @@ RUNTIMES = {
     "optimize": Runtime("After `ONNXProgram.optimize()`", "optimize", "onnxscript"),
     "onnxsim": Runtime("After onnxsim", "onnxsim", "onnxsim==0.8.1"),
     "onnxslim": Runtime("After onnxslim", "onnxslim", "onnxslim==0.1.99 colorama==0.4.6"),
-    "openvino": Runtime("OpenVINO, CPU", "openvino", "openvino", "portable", "OpenVINO"),
+    "openvino": Runtime("OpenVINO, CPU", "openvino", "openvino", "portable", "run time|OpenVINO"),
     "webgpu": Runtime("ONNX Runtime, WebGPU", "webgpu", "onnxruntime-ep-webgpu==0.4.0", "portable"),
     "tract": Runtime("tract", "tract", "tract==0.23.9", "portable", may_fail=True),
     "cuda": Runtime("ONNX Runtime, CUDA", None, "1.32", "gpu", "CUDA"),
-    "tensorrt": Runtime("TensorRT", None, "10.0", "portable", "TensorRT"),
+    "tensorrt": Runtime("TensorRT", None, "10.0", "portable", "run time|TensorRT"),
 }
 
 
@@ -110,9 +110,7 @@ def row_of(name, folder):
     """The row of the table, and whether the runtime has kept what the docs promise."""
     runtime = RUNTIMES[name]
     said = export_all(folder, runtime.files)
-    promised = [
-        each for each, text in said.items() if not runtime.warned or runtime.warned not in text
-    ]
+    promised = [each for each in said if not re.search(runtime.warned, said[each])]
     counts = [len(PROGRAMS) - len(said), len(said) - len(promised)]
     if runtime.consumer is None:
         cells = [
@@ -124,10 +122,11 @@ def row_of(name, folder):
             "not run",
         ]
         return [runtime.title, *cells], True
+    print(f"{name} ...", flush=True)
     verdicts = verdicts_of(name, folder)
     for each in promised:
         if verdicts[each] != "right":
-            print(f"{name}, {each}: {verdicts[each]}")
+            print(f"{name}, {each}: {verdicts[each]}", flush=True)
     right, fails, wrong = (
         sum(verdicts[each].startswith(word) for each in promised)
         for word in ("right", "fails", "wrong")

@@ -23,6 +23,7 @@ Program inLegalForms(Program program, const Target& target) {
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
   Builder::current().forgetAllBut(program.outputs);
   program = logged("choose forms", checkSharedAxes(separateDraws(sharpenSigmoids(program))));
+  if (target.portable) program = spoilOutputsOfFailures(program);
   program = logged("legalise", legalise(program, target));
   program = logged("simplify", legalise(simplify(program, true), target));
   program = logged("hoist", hoistInvariants(roundBeforeComparing(pruneControl(program))));

@@ -55,6 +55,6 @@ def explain(found: Contradiction, example: Job, lessons: Lessons) -> _C.ExportEr
         f"cannot export this model: {found}.\n"
         + (f"  {line}\n" if line else "")
         + "Something reaches that line unseen, such as a tensor's memory that other code reads or "
-        "writes. Compute it with PyTorch's operators. If the difference is harmless, export under "
-        "onnx_grad_ext.options(check=False)."
+        "writes. Compute it with PyTorch's operators. If the difference is harmless, and the model "
+        "takes no tensor's memory, export under onnx_grad_ext.options(check=False)."
     )
