@@ -29,8 +29,9 @@ Exprs withoutDrift(const Node& n, int64_t most, const Target& target) {
   }
   // Where the sum is short, the one in float64 is over nothing. That needs no If.
   const int64_t axis = n.integers("axes").front();
-  const Expr taken =
-      slice(x, axis, 0, largerSize(x.size(axis) - most * largerSize(most + 1 - count, 0), 0));
+  // tract can take neither this length as a size, nor a Slice of it.
+  const Expr length = cast(x.size(axis), DType::Double) * cast(count > most, DType::Double);
+  const Expr taken = gather(x, axis, iota(cast(length, DType::Int64)));
   const Expr wide = cast(sum(cast(taken, DType::Double), n.integers("axes"), true), x.dtype());
   return {where(count > most, wide, marked(n, "rough").front())};
 }

@@ -21,7 +21,7 @@ import numpy as np
 os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
 sys.modules["openvino_telemetry"] = None  # Or the import reports itself.
 
-MOST_SECONDS = 20
+MOST_SECONDS = 15
 MODULES = {
     "onnxruntime": "onnxruntime",
     "webgpu": "onnxruntime",
