@@ -1,4 +1,4 @@
-"""The ways to get a workload's derivative as an ONNX file."""
+"""The ways to get a workload's derivative, as an ONNX file or as compiled PyTorch."""
 
 from __future__ import annotations
 
@@ -104,6 +104,15 @@ def onnx_ad(workload: Workload, path: str) -> Adapter:
     model.graph.output.extend(outputs[name] for name in wanted)
     onnx.save(model, path)
     return adapter
+
+
+def inductor(workload: Workload) -> Callable[[], tuple[Tensor, ...]]:
+    """torch.compile cannot follow `grad`, so it gets the graph that make_fx records."""
+    from torch.fx.experimental import proxy_tensor
+
+    graph = proxy_tensor.make_fx(lambda *inputs: workload.model(*inputs))(*workload.timed)
+    compiled = torch.compile(graph, dynamic=False, options={"freezing": True})
+    return torch.no_grad()(lambda: compiled(*workload.timed))
 
 
 CONTENDERS: dict[str, Callable[[Workload, str], Adapter]] = {

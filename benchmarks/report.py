@@ -15,6 +15,7 @@ import numpy as np
 LABELS = {
     "eager": "eager PyTorch",
     "ours": "onnx_grad_ext",
+    "inductor": "Inductor",
     "make_fx": "make_fx",
     "onnx-ad": "onnx-ad",
     "forward": "forward alone",
@@ -82,14 +83,15 @@ def _machine(threads: int) -> str:
 def markdown(results: Results, threads: int) -> str:
     names = _contenders(results)
     exported = [name for name in names if name != "eager"]
+    files = [name for name in exported if name != "inductor"]
     pair = [name for name in names if name in ("eager", "ours")]
     parts = [
         _machine(threads),
         _table(results, "milliseconds", "Time, ms", names),
-        _table(results, "peak_megabytes", "Peak memory, MB", names),
+        _table(results, "peak_megabytes", "Peak memory, MB", ["eager", *files]),
         _table(results, "unpatterned_megabytes", "With `enable_mem_pattern` off, MB", pair),
         _table(results, "export_seconds", "Export, s", exported),
-        _table(results, "file_megabytes", "File, MB", exported),
+        _table(results, "file_megabytes", "File, MB", files),
     ]
     if any(result.fixed_sizes for row in results.values() for result in row.values()):
         parts.append("† Only with every size fixed.")
@@ -107,9 +109,15 @@ def update_page(page: Path, tables: str) -> None:
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    colours = {"ours": "#0072b2", "make_fx": "#e69f00", "onnx-ad": "#cc79a7", "forward": "#bbbbbb"}
+    colours = {
+        "ours": "#0072b2",
+        "make_fx": "#e69f00",
+        "onnx-ad": "#cc79a7",
+        "forward": "#bbbbbb",
+        "inductor": "#009e73",
+    }
     names = [name for name in _contenders(results) if name != "eager"]
-    figure = Figure(figsize=(8, 1.4 + 0.18 * len(results) * (len(names) + 1)), layout="constrained")
+    figure = Figure(figsize=(8, 1.4 + 0.13 * len(results) * (len(names) + 1)), layout="constrained")
     axes = figure.subplots()
     limit, height = 2.0, 1 / (len(names) + 1)
     for k, name in enumerate(names):

@@ -23,7 +23,7 @@ import torch
 import memory
 import report
 import workloads
-from contenders import CONTENDERS, input_names
+from contenders import CONTENDERS, inductor, input_names
 from report import Result
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -35,6 +35,24 @@ def agrees(got: list[np.ndarray], expected: tuple[torch.Tensor, ...], tolerance:
         g.shape == e.shape and np.abs(g - e.detach().numpy()).max() <= tolerance * e.abs().max()
         for g, e in zip(got, expected, strict=True)
     )
+
+
+def failed(error: Exception) -> Result:
+    return Result(
+        failure="fails", reason=f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+    )
+
+
+def attempt_inductor(name: str) -> tuple[Result, Run | None]:
+    workload, start = workloads.build(name), time.perf_counter()
+    try:
+        run = inductor(workload)
+        got = [x.numpy() for x in run()]
+    except Exception as error:
+        return failed(error), None
+    if not agrees(got, workload.model(*workload.timed), workload.tolerance):
+        return Result(failure="wrong", reason="it differs from eager PyTorch"), None
+    return Result(export_seconds=time.perf_counter() - start, fixed_sizes=True), run
 
 
 def attempt(
@@ -59,8 +77,7 @@ def attempt(
             if not agrees(adapter.outputs(session.run(None, feeds)), expected, workload.tolerance):
                 return Result(failure="wrong", reason="it differs from eager PyTorch"), None
     except Exception as error:
-        reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
-        return Result(failure="fails", reason=reason[:200]), None
+        return failed(error), None
     np.savez(f"{path}.npz", **feeds)
     size = path.stat().st_size / 1e6
     result = Result(export_seconds=seconds, file_megabytes=size, fixed_sizes=fixed_sizes)
@@ -85,6 +102,10 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, R
     runs: dict[str, Run] = {"eager": functools.partial(workload.model, *workload.timed)}
     subjects = {"eager": name}
     for contender in options.contenders:
+        if contender == "inductor":
+            row[contender], run = attempt_inductor(name)
+            runs |= {contender: run} if run else {}
+            continue
         path = folder / f"{name}.{contender}.onnx"
         export = functools.partial(attempt, name, contender, path, options.threads)
         row[contender], run = export(fixed_sizes=False)
@@ -110,7 +131,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[str, R
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-k", default="", help="only the workloads that match this pattern")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    known = [name for name in report.LABELS if name != "eager"]
+    parser.add_argument("--contenders", nargs="+", choices=known, default=known)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--keep", type=Path, help="leave the .onnx files in this folder")

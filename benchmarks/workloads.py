@@ -225,8 +225,111 @@ def lstm() -> Workload:
     return Workload(InputGradient(Recogniser()), timed, other, axes)
 
 
+class DepthwiseNetwork(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Conv2d(3, 16, 3, 2, 1))
+        for before, after in ((16, 32), (32, 48), (48, 96)):
+            wide = 4 * before
+            self.extend([nn.Conv2d(before, wide, 1), nn.SiLU()])
+            self.extend([nn.Conv2d(wide, wide, 3, 2, 1, groups=wide), nn.SiLU()])
+            self.append(nn.Conv2d(wide, after, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images).sin().sum()
+
+
+def alone(score: nn.Module, timed: Tensor, other: Tensor, *axes: str) -> Workload:
+    return Workload(InputGradient(score), (timed,), (other,), [dict(enumerate(axes))])
+
+
+def mobile() -> Workload:
+    """Saliency of a network of depthwise convolutions, 1 image of 224 x 224"""
+    return alone(DepthwiseNetwork(), *(torch.randn(n, 3, 224, 224) for n in (1, 2)), "batch")
+
+
+class FourierLayers(nn.Module):
+    def __init__(self, width: int = 16, modes: int = 10) -> None:
+        super().__init__()
+        self.mixing = nn.Parameter(torch.randn(3, modes, modes, width, width, 2) / width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for weights in torch.view_as_complex(self.mixing):
+            modes = len(weights)
+            low = torch.fft.rfft2(x)[..., :modes, :modes]
+            mixed = torch.einsum("bixy,xyio->boxy", low, weights)
+            x = F.gelu(x + torch.fft.irfft2(mixed, x.shape[2:]))
+        return x.square().sum()
+
+
+def fourier() -> Workload:
+    """Sensitivity of a Fourier neural operator, 4 fields of 16 x 64 x 64"""
+    return alone(FourierLayers(), *(torch.randn(n, 16, 64, 64) for n in (4, 1)), "batch")
+
+
+class SpectralLoss(nn.Module):
+    def forward(self, audio: Tensor) -> Tensor:
+        spectrum = torch.stft(audio, 512, 128, window=torch.hann_window(512), return_complex=True)
+        return (spectrum.abs() + 0.1).log().sum()
+
+
+def spectrogram() -> Workload:
+    """Gradient of a loss on a spectrogram, 8 clips of 32,000 samples"""
+    return alone(SpectralLoss(), torch.randn(8, 32000), torch.randn(2, 2000), "batch", "samples")
+
+
+class StrainEnergy(nn.Module):
+    def forward(self, deformations: Tensor) -> Tensor:
+        return torch.linalg.eigvalsh(deformations.mT @ deformations).pow(1.3).sum()
+
+
+def stresses() -> Workload:
+    """Stresses from the eigenvalues of 8,192 matrices of 3 x 3"""
+    cells = (torch.eye(3) + torch.randn(n, 3, 3) / 8 for n in (8192, 5))
+    return alone(StrainEnergy(), *cells, "cells")
+
+
+class Evidence(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        lengths = x.square().sum(1)
+        kernel = torch.exp(x @ x.T - (lengths + lengths[:, None]) / 2) + 0.1 * torch.eye(len(x))
+        factor = torch.linalg.cholesky(kernel)
+        fit = torch.linalg.solve_triangular(factor, x[:, :1].sin(), upper=False)
+        return fit.square().sum() / 2 + factor.diagonal().log().sum()
+
+
+def gaussian() -> Workload:
+    """Gradient of a Gaussian process's evidence, 400 points in float64"""
+    return alone(Evidence(), *(torch.randn(n, 4).double() for n in (400, 9)), "points")
+
+
+class Well(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = perceptron(3, 64, 64, 1)
+
+    def forward(self, x: Tensor, steps: Tensor) -> Tensor:
+        return self.net(x).sum() + x.square().sum()
+
+
+class Descent(InputGradient):
+    def forward(self, x: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+        for _ in range(steps):
+            x = x - 0.01 * super().forward(x, steps)[0]
+        return (x,)
+
+
+def loop() -> Workload:
+    """100 steps of gradient descent for 64 points, with the count as an input"""
+    timed, other = ((torch.randn(n, 3), torch.tensor(steps)) for n, steps in ((64, 100), (3, 4)))
+    return Workload(Descent(Well()), timed, other, [{0: "points"}, {}])
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    make.__name__: make for make in (transformer, resnet, unet, forces, pinn, cnn_training, lstm)
+    each.__name__: each
+    for each in (
+        *(transformer, resnet, unet, mobile, forces, pinn, cnn_training, lstm),
+        *(fourier, spectrogram, stresses, gaussian, loop),
+    )
 }
 
 

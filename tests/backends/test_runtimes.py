@@ -156,7 +156,7 @@ def test_convolutions_for_other_devices(net, sizes, options):
 def test_forms_for_a_gpu(dtype, tolerance):
     x = torch.cat([torch.logspace(-30, 30, 500), torch.tensor([0, -2, -torch.inf, torch.nan])])
     function = lambda x, k: (x.atan(), (x.atan() / x)[:250], k.argmax(), k.argmin())
-    with onnx_grad_ext.options(target="gpu", always=True):
+    with onnx_grad_ext.options(target="gpu"):
         proto = check(
             function, [(x.to(dtype), torch.tensor([3, 2**60, 2**60 + 1, 3]))], tolerance=tolerance
         )
@@ -165,7 +165,7 @@ def test_forms_for_a_gpu(dtype, tolerance):
 
 def test_what_a_gpu_leaves_to_the_cpu_is_warned_of():
     with (
-        onnx_grad_ext.options(target="gpu", always=True),
+        onnx_grad_ext.options(target="gpu"),
         pytest.warns(match="^onnx_grad_ext.*CUDA.*CPU: MatMul of int64"),
     ):
         check(lambda x: x @ x, [(torch.randint(5, (3, 3)),)])

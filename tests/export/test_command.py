@@ -79,6 +79,17 @@ def test_other_method_with_scalars(model):
     assert verify(model.scaled, "m.onnx", (torch.tensor(1.5), 3)).rows
 
 
+def test_what_a_gpu_leaves_to_the_cpu_is_said(model):
+    class Squares(nn.Module):
+        def forward(self, x):
+            return x.atan(), x.long() @ x.long()
+
+    script(Squares()).save("squares.pt")
+    done = command("squares.pt", "m.onnx", "--input", "x:float32:2,2", "--target", "gpu")
+    assert done.returncode == 0 and done.stderr.endswith("to the CPU: MatMul of int64.\n")
+    assert "cpu or gpu" in command("squares.pt", "m.onnx", "--target", "tpu").stderr
+
+
 def test_exports_what_trace_made(model):
     def curvature(self, x):
         x = leaf(x)

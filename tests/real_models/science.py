@@ -238,7 +238,7 @@ def cepstral_loss_gradient():
 def filter_gradient():
     """The gradient through a recursive low-pass filter
 
-    Its compiled loop has no rule. `register_decomposition` can give it one.
+    Its compiled loop has no rule. Write the recursion as a Python loop.
     """
     from torchaudio.functional import lowpass_biquad
 

@@ -121,6 +121,7 @@ def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
         settings().always
         or settings().state == "io"
         or settings().portable
+        or settings().target == "gpu"
         or script.needs_us(request.model)
     ):
         raise Reroute
