@@ -1,6 +1,7 @@
 #include "passes/hoist.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "ir/rewriter.h"
 #include "ir/walk.h"
@@ -8,6 +9,7 @@
 #include "primitives/control_nodes.h"
 #include "primitives/convolution.h"
 #include "primitives/nodes.h"
+#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -16,7 +18,9 @@ namespace {
 constexpr int kMostRounds = 3;
 
 /// A loop may take no step just because its body would fail, as x[0] does for an empty x.
-bool isSafeAhead(const Node& n) {
+bool isSafeAhead(const Node& old, Rewriter& outside) {
+  Node n = old;
+  n.inputs = outside(old.inputs);
   if (isOneOf(n, {&prim::divide, &prim::remainder}))
     return isFloating(n[0].dtype()) || n[1].integer();
   if (n.op == &prim::slice) {
@@ -45,25 +49,28 @@ class Hoist {
   bool changed = false;
 
  private:
-  /// Builds them outside, where the builder finds them when the body is copied.
+  /// Builds them outside, where the builder finds them when the body is copied. What comes from
+  /// weights alone stays, since runtimes compute it when they load the file.
   void ahead(const LoopView& loop) {
     const Block& body = loop.body();
     const bool runs = loop.proceed().integer() == 1 && provablyAtLeast(loop.count(), 1);
-    std::unordered_map<Expr, Expr> outside;
-    for (const Expr x : body.captures) outside[x] = rewriter(x);
+    std::unordered_set<Expr> shared(body.captures.begin(), body.captures.end());
+    Rewriter outside;
+    for (const Expr x : body.captures) outside.substitute(x, rewriter(x));
+    const auto isShared = [&](Expr x) { return shared.contains(x); };
+    const auto isKnown = [&](Expr size) { return !isInside(size, body); };
     for (const Node* node : schedule(body.results, &body)) {
       if (node->inputs.empty() || !node->blocks.empty() || node->op->unique ||
-          !std::ranges::all_of(node->inputs, [&](Expr x) { return outside.contains(x); })) {
+          !std::ranges::all_of(node->inputs, isShared)) {
         continue;
       }
-      Node copy = *node;
-      for (Expr& x : copy.inputs) x = outside.at(x);
-      const OriginScope origin(*node);
-      const auto isKnown = [&](Expr size) { return Builder::current().visible(size); };
-      if (!runs && !(std::ranges::all_of(node->result().shape(), isKnown) && isSafeAhead(copy)))
+      if (!runs && !(isStored(node->result()) && node->op != &prim::check) &&
+          !(std::ranges::all_of(node->result().shape(), isKnown) && isSafeAhead(*node, outside))) {
         continue;
-      const Exprs outputs = emitLike(*node, copy.inputs);
-      for (size_t i = 0; i < outputs.size(); ++i) outside[node->outputs[i]] = outputs[i];
+      }
+      shared.insert(node->outputs.begin(), node->outputs.end());
+      if (isStored(node->result())) continue;
+      outside(node->outputs);
       changed = true;
     }
   }

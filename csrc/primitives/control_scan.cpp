@@ -94,6 +94,9 @@ Names loopAsScan(const Node& node, OnnxEmitter& onnx) {
     const Exprs results = rewriter.inlineBlock(copy, arguments);
     return Exprs(results.begin() + 1, results.end());
   });
+  // OpenVINO loads no Scan that reads anything else from outside.
+  const auto isLeaf = [](Expr x) { return x.is(prim::weight) || x.is(prim::constant); };
+  if (!std::ranges::all_of(body->captures, isLeaf)) return {};
   return onnx.nodeWithOutputs("Scan", inputs,
                               {{"body", onnx.subgraph(*body)},
                                {"num_scan_inputs", static_cast<int64_t>(rows.size())},

@@ -24,16 +24,15 @@ Exprs withoutKernel(const Node& node) {
   return {cast(emitLike(node, inputs).front(), dtype)};
 }
 
-/// ONNX Runtime's WebGPU provider can get a kernel of one tap wrong if it has a stride.
-Exprs pointwiseWithoutStride(const Node& node) {
-  const Window window = Window::of(node);
-  if (!window.strided() || !isAll(numel(spatialSizes(node[1])), 1)) return {};
-  Expr x = padImage(node[0], window);
-  for (size_t a = 0; a < window.axes(); ++a) {
-    x = slice(x, imageAxis(a), 0, node.result().size(imageAxis(a)), window.stride[a]);
-  }
-  return {conv(x, node[1], node.inputs.size() > 2 ? node[2] : Expr(), Window::plain(window.axes()),
-               node.integer("groups"))};
+/// ONNX Runtime's WebGPU provider reads 6, 9, 15, ... channels three at a time, and gets that
+/// wrong.
+Exprs withChannelsInFours(const Node& node) {
+  const int64_t channels = node[1].size(1).integer().value_or(0);
+  if (node.integer("groups") != 1 || channels <= 3 || channels % 3 != 0 || channels % 4 == 0)
+    return {};
+  Exprs inputs = node.inputs;
+  for (size_t i = 0; i < 2; ++i) inputs[i] = pad(inputs[i], 1, 0, 4 - channels % 4);
+  return emitLike(node, inputs);
 }
 
 /// The kernel with its input and output channels exchanged in each group, and its taps reversed.
@@ -215,7 +214,7 @@ Exprs weightBySlices(const Node& node) {
 }  // namespace
 
 Exprs legaliseConv(const Node& node, const Target& target) {
-  const Exprs form = target.portable ? pointwiseWithoutStride(node) : Exprs{};
+  const Exprs form = target.portable ? withChannelsInFours(node) : Exprs{};
   return form.empty() ? withoutKernel(node) : form;
 }
 

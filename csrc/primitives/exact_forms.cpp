@@ -27,10 +27,11 @@ Exprs withoutDrift(const Node& n, int64_t most, const Target& target) {
   if (count.integer() || target.opset < 11 || !(mostlyShort || target.portable)) {
     return computedIn(n, x.dtype(), DType::Double);
   }
-  // Where the sum is short, the one in float64 is over nothing. That needs no If.
+  // Where the sum is short, the one in float64 is over one row. That needs no If. tract can take
+  // neither this length as a size, nor a Slice of it.
   const int64_t axis = n.integers("axes").front();
-  // tract can take neither this length as a size, nor a Slice of it.
-  const Expr length = cast(x.size(axis), DType::Double) * cast(count > most, DType::Double);
+  const Expr size = cast(x.size(axis), DType::Double);
+  const Expr length = where(count > most, size, minimum(size, 1));
   const Expr taken = gather(x, axis, iota(cast(length, DType::Int64)));
   const Expr wide = cast(sum(cast(taken, DType::Double), n.integers("axes"), true), x.dtype());
   return {where(count > most, wide, marked(n, "rough").front())};

@@ -30,7 +30,7 @@ struct Cotangents {
 
 /// As tokens, what a state was before each step, given what it was after each.
 Expr before(const Pass& pass, Expr initial, Expr steps) {
-  const Expr shifted = concat({unsqueeze(initial, 0), slice(steps, 0, 0, steps.size(0) - 1)}, 0);
+  const Expr shifted = slice(concat({unsqueeze(initial, 0), steps}, 0), 0, 0, steps.size(0));
   return pass.sequences.toTokens(shifted, pass.reversed);
 }
 

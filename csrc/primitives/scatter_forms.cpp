@@ -74,8 +74,8 @@ Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size) {
   index = nonNegative(index, size);
   const Expr order = topIndices(index, 0, count, false);
   // Enough for the busiest target, unless that would take more than twice the rows' memory.
-  const Expr slots =
-      minimum(amax(pad(sizes, 0, 0, 1, 1), {0}), floorDivide(2 * count, maximum(size, 1)) + 1);
+  const Expr slots = minimum(amax(pad(sizes, 0, 0, 1, 1), {0}),
+                             cast(2.0 * count / maximum(size, 1), DType::Int64) + 1);
   const Expr places =
       where(iota(slots) < unsqueeze(sizes, 1), unsqueeze(starts, 1) + iota(slots), count);
   const Expr rows = gather(pad(order, 0, 0, 1, count), 0, places);

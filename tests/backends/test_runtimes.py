@@ -139,7 +139,7 @@ def test_what_a_runtime_gets_wrong_is_warned_of(function, caveat):
     [
         (nn.Conv3d(2, 3, (3, 2, 1), 2, 1, (2, 1, 1)), (5, 6, 7)),
         (nn.Conv2d(2, 3, 3, 2, 1), (6, 7)),
-        (nn.Conv2d(2, 3, 1, (2, 3), 1), (6, 7)),
+        (nn.Conv2d(2, 6, 1, (2, 3), 1), (6, 7)),
     ],
 )
 def test_convolutions_for_other_devices(net, sizes, options):

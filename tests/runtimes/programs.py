@@ -62,8 +62,8 @@ def transformer():
 
 @program
 def convolutions():
-    first = nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
-    return layers(*first, nn.Conv2d(16, 8, 3, 2), nn.GroupNorm(2, 8), sizes=[3, 20, 20])
+    first = nn.Conv2d(3, 18, 3, 2, 1), nn.BatchNorm2d(18), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    return layers(*first, nn.Conv2d(18, 8, 3, 2), nn.GroupNorm(2, 8), sizes=[3, 20, 20])
 
 
 @program
