@@ -41,7 +41,7 @@ environment() {
   export VIRTUAL_ENV PATH=$VIRTUAL_ENV/bin:$PATH
   # uv installs PyTorch's gigabytes several times faster than pip.
   [[ -x $folder/bin/uv ]] || python -m pip install --quiet --disable-pip-version-check uv
-  uv pip install --quiet --system-certs --group "$group" "$@"
+  uv pip install --quiet --system-certs --compile-bytecode --group "$group" "$@"
 }
 
 # build_package [--editable]: compiles what has changed, and installs into the active environment.

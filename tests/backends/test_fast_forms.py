@@ -189,3 +189,15 @@ def test_the_gradient_of_split_heads():
         list(node.attribute[0].ints) for node in proto.graph.node if node.op_type == "Transpose"
     ]
     assert [1, 3, 0, 2, 4] not in orders
+
+
+def test_the_gradient_of_cross_entropy_scatters_into_no_zeros():
+    def loss(_, x, classes):
+        return (
+            F.cross_entropy(x / 3, classes, ignore_index=2)
+            + x.gather(1, classes[:, None] // 2).sum()
+        )
+
+    inputs = [(torch.randn(n, 5), torch.arange(n) % 5) for n in (4, 9)]
+    proto = check(slope_of(loss), inputs, {0: {0: "n"}, 1: {0: "n"}})
+    assert "ConstantOfShape" not in operator_types(proto)

@@ -47,6 +47,8 @@ Expr joinPaddedTerms(const Node& node, const Usage& usage);
 Expr regroupArithmetic(const Node& node, const Usage& usage);
 /// Applies the mask of a ReLU to the gradient of the max pooling after it, which is smaller.
 Expr maskBeforeSpreading(const Node& node, const Usage& usage);
+/// Adds a scatter's few updates to the other term of a sum, rather than to zeros.
+Expr spareScatteredZeros(const Node& node, const Usage& usage);
 /// Reads or writes whole rows where an index is the same along them.
 Expr indexByRows(const Node& node);
 
