@@ -35,7 +35,7 @@ _SETTERS = {
 
 def parse(given: Mapping[str, Any]) -> Request:
     """The caller has put the model in its mode, and a last dict is an argument like any other."""
-    own = {"kwargs": {}, "training": None, "opset_version": legacy.opset()}
+    own: dict[str, Any] = {"kwargs": {}, "training": None, "opset_version": legacy.opset()}
     args = tuple(given["args"]) if isinstance(given["args"], list) else given["args"]
     return requests.parse({**given, **own, "args": args}, legacy=True)
 
