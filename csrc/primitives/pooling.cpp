@@ -93,7 +93,7 @@ Exprs legaliseMaxPool(const Node& n, const Target& target) {
   if (!hasOnnxForm(n, target)) return n.op->expand(n);
   if (n.has("finite")) return {};
   // Outside the branch, it reads a convolution's result in the runtime's own layout.
-  const Exprs fast = marked(n, "finite");
+  Exprs fast = marked(n, "finite");
   return whileFinite(
       target, {n[0]}, n.outputs, [&] { return fast; }, [&] { return n.op->expand(n); });
 }

@@ -50,6 +50,14 @@ class Slope(nn.Module):
         return slope if slope.sum() > 0 else slope.sin()
 
 
+def test_the_gradient_of_an_lstm():
+    def slope(self, x):
+        return grad(self.net(x := leaf(x))[0].sin().sum(), x)
+
+    model = Fn(slope, net=nn.LSTM(3, 4, bidirectional=True))
+    check_graph(model, [(torch.randn(n, 2, 3),) for n in (2, 5)], {"in0": {0: "n"}})
+
+
 @pytest.mark.parametrize("prepare", [lambda model: model, script])
 def test_gradients_with_branches_and_loops(prepare):
     model, inputs = prepare(Slope()), [(torch.randn(n, 3),) for n in (2, 5, 1)]

@@ -57,7 +57,8 @@ Ranges::Interval Ranges::ofComparison(const Node& n) const {
 }
 
 Ranges::Interval Ranges::intervalOf(Expr x) const {
-  if (const auto value = x.integer()) return {1.0 * *value, 1.0 * *value};
+  if (const auto value = x.integer())
+    return {static_cast<double>(*value), static_cast<double>(*value)};
   if (const Declared* own = find(x)) return own->range;
   const Node& n = x.node();
   if (isOneOf(n, {&prim::less, &prim::less_equal, &prim::equal})) return ofComparison(n);
@@ -65,7 +66,8 @@ Ranges::Interval Ranges::intervalOf(Expr x) const {
   if (x.is(prim::polynomial)) {
     Interval total{0, 0};
     for (const Term& term : termsOf(n)) {
-      Interval product{1.0 * term.coefficient, 1.0 * term.coefficient};
+      const auto coefficient = static_cast<double>(term.coefficient);
+      Interval product{coefficient, coefficient};
       for (const Expr factor : term.factors) {
         const auto times = [](double a, double b) { return a == 0 || b == 0 ? 0 : a * b; };
         const auto [low, high] = intervalOf(factor);

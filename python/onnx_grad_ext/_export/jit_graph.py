@@ -46,6 +46,40 @@ def _tensor(code: int, sizes: Any, data: npt.NDArray[Any]) -> torch.Tensor:
     return made
 
 
+def _as_loop(scan: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """The exporter can write the blocks of If and Loop only."""
+    make, info = onnx.helper.make_node, onnx.helper.make_tensor_value_info
+    given = {each.name: onnx.helper.get_attribute_value(each) for each in scan.attribute}
+    body, states = given["body"], len(scan.input) - given["num_scan_inputs"]
+    names = "zero minus true sizes count step back go again".split()
+    zero, minus, true, sizes, count, step, back, go, again = (
+        f"{scan.output[0]}_{name}" for name in names
+    )
+    nodes = [make("Identity", [go], [again]), make("Sub", [minus, step], [back])]
+    for source, row, backwards in zip(
+        scan.input[states:], body.input[states:], given["scan_input_directions"], strict=True
+    ):
+        nodes.append(make("Gather", [source, back if backwards else step], [row.name]))
+    inputs = [info(step, onnx.TensorProto.INT64, []), info(go, onnx.TensorProto.BOOL, [])]
+    looped = onnx.helper.make_graph(
+        [*nodes, *body.node],
+        body.name,
+        [*inputs, *body.input[:states]],
+        [info(again, onnx.TensorProto.BOOL, []), *body.output],
+        value_info=body.value_info,
+    )
+    constants = {zero: np.array(0), minus: np.array(-1), true: np.array(True)}
+    return [
+        *(
+            make("Constant", [], [k], value=onnx.numpy_helper.from_array(x))
+            for k, x in constants.items()
+        ),
+        make("Shape", [scan.input[states]], [sizes]),
+        make("Gather", [sizes, zero], [count]),
+        make("Loop", [count, true, *scan.input[:states]], scan.output, scan.name, body=looped),
+    ]
+
+
 class _Builder:
     def __init__(self, symbolics: Mapping[str, Callable[..., Any]]) -> None:
         self.graph = legacy.new_graph()
@@ -97,7 +131,8 @@ class _Builder:
         for each in proto.input:
             self._bind(each.name, block.addInputToBlock())
         for node in proto.node:
-            self._add(block, node)
+            for part in _as_loop(node) if node.op_type == "Scan" else [node]:
+                self._add(block, part)
         for each in proto.output:
             block.registerOutput(self._values[each.name])
 
