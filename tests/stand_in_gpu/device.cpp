@@ -17,8 +17,12 @@ namespace {
 
 c10::Device fakeDevice() { return {c10::kCUDA, 0}; }
 
-class OneStream final : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
+class OneStream final : public c10::impl::DeviceGuardImplInterface {
  public:
+  c10::DeviceType type() const override { return c10::kCUDA; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  void setDevice(c10::Device /*device*/) const override {}
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
   c10::Device getDevice() const override { return fakeDevice(); }
   c10::Device exchangeDevice(c10::Device /*next*/) const override { return fakeDevice(); }
   c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream_; }
@@ -27,6 +31,8 @@ class OneStream final : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   // All work is done when a call returns, so events have nothing to wait for.
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
+  bool queryStream(const c10::Stream& /*stream*/) const override { return true; }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
 
  private:
@@ -140,7 +146,7 @@ int64_t mathAttention(const at::Tensor& /*query*/, const at::Tensor& /*key*/,
 }  // namespace
 
 extern "C" void attachStandInGpu() {
-  c10::impl::registerDeviceGuard(c10::kCUDA, new OneStream());
+  const c10::impl::DeviceGuardImplRegistrar registered(c10::kCUDA, new OneStream());
   // PyTorch makes its hooks once, and has no way to exchange them. Both objects are one vtable.
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) OneDevice();
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(mathAttention);
