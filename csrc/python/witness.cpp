@@ -15,6 +15,7 @@
 #include "ir/walk.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/self_check.h"
+#include "primitives/nodes.h"
 #include "python/bindings.h"
 
 namespace oge::python {
@@ -81,6 +82,23 @@ std::vector<std::pair<size_t, std::string>> outline(const Program& program) {
   return lines;
 }
 
+/// An operator from outside PyTorch may not test its indices, and write out of bounds. If the graph
+/// tests them for it, it shows first whether these inputs are safe.
+bool isUnsafe(const Program& program, const Tensors& inputs) {
+  const auto isForeignCheck = [](const Node* node) {
+    const std::string& op = node->origin->op;
+    return node->op == &prim::check && op.find("::") != std::string::npos &&
+           !op.starts_with("aten::") && !op.starts_with("prim::");
+  };
+  if (std::ranges::none_of(reachableNodes(program.outputs), isForeignCheck)) return false;
+  try {
+    evaluate(program, inputs);
+    return false;
+  } catch (const onnx_grad_ext::ExportError&) {
+    return true;
+  }
+}
+
 void shareProfile(const py::object& profile) {
 #if PY_VERSION_HEX < 0x030c0000
   // Later releases have threading.setprofile_all_threads.
@@ -140,6 +158,7 @@ void bindWitness(py::module_& module) {
   });
 
   module.def("example_inputs", [] { return recorder().exampleInputs(); });
+  module.def("is_unsafe", &isUnsafe);
   module.def("outline", &outline);
   module.def("line_of_output", [](const Program& program, size_t output) {
     return program.outputs.at(output).node().origin->location;

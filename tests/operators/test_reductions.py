@@ -100,8 +100,11 @@ def test_first_derivatives(row):
 def test_aminmax():
     """Older releases of PyTorch have no derivative to compare with."""
     lowest = torch.zeros(1, requires_grad=True).aminmax().min
-    order = 0 if lowest.grad_fn.name().endswith("NotImplemented") else 1
-    check_row(lambda x: (x.aminmax(), x.aminmax(dim=1)), MATRIX, order=order)
+    extremes = lambda x: (x.aminmax(), x.aminmax(dim=1))
+    if lowest.grad_fn.name().endswith("NotImplemented"):
+        check_row_values(extremes, MATRIX)
+    else:
+        check_row(extremes, MATRIX, order=1)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.ops import nms, roi_align
 
-from helpers import check_gradients, check_values
+from helpers import check_gradients, check_values, export_values
 
 
 def boxes(count):
@@ -32,3 +32,19 @@ def test_nms():
     torch.manual_seed(0)
     inputs = [(boxes(n), torch.rand(n, dtype=torch.float64)) for n in (9, 60, 1, 0)]
     check_values(lambda x, score: nms(x, score, 0.2), inputs, {0: {0: "n"}, 1: {0: "n"}})
+
+
+def test_no_probe_names_an_image_that_is_not_there(tmp_path):
+    """torchvision would read, and its gradient write, out of bounds."""
+    seen = (tmp_path / "seen").open("w+")  # An export restores lists, but not files.
+
+    def pooled(x, regions):
+        if not torch._C._len_torch_function_stack():
+            seen.write(f"{int(regions[:, 0].max()) - len(x)} {-int(regions[:, 0].min()) - 1} ")
+        return roi_align(x, regions, 2) * (2 if x.sum() > 0 else 3)
+
+    regions = torch.cat([torch.full((3, 1), 7.0), boxes(3).float()], 1)
+    with seen:
+        export_values(pooled, (torch.rand(8, 1, 5, 5), regions))
+        seen.seek(0)
+        assert max(map(int, seen.read().split())) < 0

@@ -22,7 +22,7 @@ def scalar_attributes():
             F.leaky_relu(x, self.rate),
             torch.tensor(self.rate) * x,
             torch.full((2,), self.rate),
-            x.roll(self.count, 1),
+            x.roll((self.count,), (1,)),
         )
 
     for route in ROUTES:

@@ -63,7 +63,8 @@ _ON_NUMBERS: dict[str, Function] = {
     "aten::Bool.int": functools.partial(operator.ne, 0),
     "aten::Int.Tensor": _item,
     "aten::Float.Tensor": _item,
-    "aten::Bool.Tensor": _item,
+    # PyTorch 2.9 cannot save the item of a bool.
+    "aten::Bool.Tensor": lambda flag: flag.long().item() != 0,
     "aten::append.t": _append,
     "aten::len.t": len,
 }

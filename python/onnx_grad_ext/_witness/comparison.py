@@ -54,6 +54,13 @@ def _is_finite(run: Run) -> bool:
     return not has_nan and all(torch.as_tensor(x).isfinite().all() for x in leaves)
 
 
+def _graph_inputs(job: Job) -> list[torch.Tensor]:
+    inputs = _C.example_inputs()
+    for i, value in enumerate(job.values):
+        inputs[i] = torch.as_tensor(value, dtype=inputs[i].dtype).detach()
+    return inputs
+
+
 class Witness:
     """It is only valid while the recorder that made the program lives."""
 
@@ -99,9 +106,7 @@ class Witness:
             raise Contradiction(
                 job, where, "the graph's outputs differ from eager PyTorch's in number or dtype"
             )
-        inputs = _C.example_inputs()
-        for i, value in enumerate(job.values):
-            inputs[i] = torch.as_tensor(value, dtype=inputs[i].dtype).detach()
+        inputs = _graph_inputs(job)
         if earlier is not None and earlier.state:
             inputs[len(job.values) :] = earlier.state
         try:
@@ -128,6 +133,9 @@ class Witness:
 
     def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
         """Whether the probe is a valid input."""
+        with torch.random.fork_rng(devices=[]):
+            if _C.is_unsafe(self._program, _graph_inputs(job)):
+                return False
         try:
             with environment.quiet():
                 run = run_plainly(job, like=example)
