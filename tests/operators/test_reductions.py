@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from domains import CUBE, INF, MATRIX, NAN, each_of, with_slopes
-from named_sizes import check_row, doubles, with_ties
+from named_sizes import check_row, check_row_values, doubles, with_ties
 from torch import linalg
 
 from helpers import check, check_gradients, check_values
