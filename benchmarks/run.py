@@ -134,7 +134,7 @@ def main() -> int:
     known = [name for name in report.LABELS if name != "eager"]
     parser.add_argument("--contenders", nargs="+", choices=known, default=known)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--keep", type=Path, help="leave the .onnx files in this folder")
     parser.add_argument("--update-docs", action="store_true", help="rewrite the tables and plot")
     options = parser.parse_args()
