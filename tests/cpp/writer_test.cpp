@@ -1,4 +1,5 @@
-// What save() does to the file system. tests/export/test_command.py runs such files in ONNX Runtime.
+// What save() does to the file system. tests/export/test_command.py runs such files in ONNX
+// Runtime.
 #include "onnx_grad_ext/writer.h"
 
 #include <fstream>
