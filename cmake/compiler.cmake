@@ -22,10 +22,25 @@ if(ONNX_GRAD_EXT_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
-# oge_configure(TARGET OPTIMISE 0|1|2 [PRECOMPILE HEADER])
-# The level applies unless a CMAKE_BUILD_TYPE is chosen.
+# Even precompiled, libtorch's headers cost several seconds in each file that includes them.
+function(oge_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
+
+# oge_configure(TARGET OPTIMISE 0|1|2 [PRECOMPILE HEADER] [BY_FOLDER])
+# The level applies unless a CMAKE_BUILD_TYPE is chosen. BY_FOLDER compiles each folder's files as
+# one, so their private names must differ.
 function(oge_configure target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "OPTIMISE;PRECOMPILE" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "BY_FOLDER" "OPTIMISE;PRECOMPILE" "")
+  if(arg_BY_FOLDER)
+    oge_compile_by_folder(${target})
+  endif()
   target_include_directories(${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/csrc ${PROJECT_SOURCE_DIR}/csrc/include)
   # In a debug build too: libtorch is built so, and the layout of RecordFunction depends on it.

@@ -20,7 +20,7 @@ py::list toPython(const Arguments& arguments) {
   return list;
 }
 
-Tensors toTensors(const py::object& sequence) {
+Tensors tensorsIn(const py::object& sequence) {
   Tensors tensors;
   for (const py::handle item : sequence) {
     tensors.push_back(item.is_none() ? at::Tensor() : item.cast<at::Tensor>());
@@ -34,7 +34,7 @@ void setDecomposition(const std::string& name, bool present) {
     const py::gil_scoped_acquire gil;
     const py::object call =
         py::module_::import("onnx_grad_ext._record.operators").attr("decompose");
-    return toTensors(call(name, toPython(arguments)));
+    return tensorsIn(call(name, toPython(arguments)));
   });
 }
 
@@ -45,7 +45,7 @@ void setGradient(const std::string& name, bool present) {
         const py::gil_scoped_acquire gil;
         const py::object call =
             py::module_::import("onnx_grad_ext._record.operators").attr("differentiate");
-        return toTensors(call(name, gradients, results, toPython(arguments)));
+        return tensorsIn(call(name, gradients, results, toPython(arguments)));
       });
 }
 

@@ -5,7 +5,7 @@ if(NOT TARGET oge_writer)
   list(FILTER sources EXCLUDE REGEX writer_test)
 endif()
 add_executable(onnx_grad_ext_tests ${sources})
-oge_configure(onnx_grad_ext_tests OPTIMISE 0 PRECOMPILE cmake/precompiled_torch.h)
+oge_configure(onnx_grad_ext_tests OPTIMISE 0 BY_FOLDER)
 target_link_libraries(onnx_grad_ext_tests PRIVATE
   oge_internals $<TARGET_NAME_IF_EXISTS:oge_writer> GTest::gmock_main)
 add_test(NAME gtest COMMAND onnx_grad_ext_tests)

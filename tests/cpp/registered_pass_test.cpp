@@ -9,7 +9,7 @@ namespace {
 using testing::HasSubstr;
 
 constexpr const char* kOperator = "onnx_grad_ext::_call";
-constexpr const char* kForces = R"(
+constexpr const char* kForcesOfACopy = R"(
 def forward(self, x):
     x = x.detach().requires_grad_()
     energy = torch.tanh(x @ self.w).square().sum()
@@ -37,7 +37,7 @@ class RegisteredPass : public Seeded {
 };
 
 TEST_F(RegisteredPass, ModuleRunsUnderInferenceModeAtAnySize) {
-  const auto module = scriptModule(kForces);
+  const auto module = scriptModule(kForcesOfACopy);
   for (const int64_t batch : {2, 2, 5, 1, 0, 2}) {
     const Tensor x = normal({batch, 3});
     expectClose(infer(module, {x}), forcesOf(module, x));
@@ -91,7 +91,7 @@ def forward(self, factors: List[Tensor]):
 }
 
 TEST_F(RegisteredPass, LaterCallsWithAutogradStillHaveIt) {
-  const auto module = scriptModule(kForces);
+  const auto module = scriptModule(kForcesOfACopy);
   const Tensor x = normal({2, 3}), w = module.attr("w").toTensor();
   infer(module, {x});
   expectClose(forward(module, {x}), forcesOf(module, x));
@@ -101,7 +101,7 @@ TEST_F(RegisteredPass, LaterCallsWithAutogradStillHaveIt) {
 TEST_F(RegisteredPass, ChangesNoGraphThatDoesNotNeedIt) {
   const Tensor x = normal({2, 3});
   const auto plain = scriptModule("def forward(self, x):\n    return x @ self.w\n");
-  const auto withAutograd = scriptModule(kForces), without = scriptModule(kForces);
+  const auto withAutograd = scriptModule(kForcesOfACopy), without = scriptModule(kForcesOfACopy);
   infer(plain, {x});
   EXPECT_THAT(lastGraph(), testing::Not(HasSubstr(kOperator)));
   forward(withAutograd, {x});
@@ -170,7 +170,7 @@ def forward(self, y, x):
 
 // The reason why docs/cpp.md asks for the other executor.
 TEST(ProfilingExecutor, FailsBeforeItRunsAnyPass) {
-  const auto module = scriptModule(kForces);
+  const auto module = scriptModule(kForcesOfACopy);
   const Tensor x = normal({2, 3});
   for (int call = 0; call < 3; ++call) EXPECT_ANY_THROW(infer(module, {x}));
   for (int call = 0; call < 3; ++call) expectClose(forward(module, {x}), forcesOf(module, x));

@@ -26,7 +26,7 @@
 namespace oge {
 namespace {
 
-thread_local CallListener* innermost = nullptr;
+thread_local CallListener* innermostListener = nullptr;
 
 void flattenTensors(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   if (value.isTensor()) tensors.push_back(value.toTensor());
@@ -160,7 +160,7 @@ void matchExample(Expr value, const at::Tensor& tensor) {
 
 CallListener::CallListener(Recorder& recorder)
     : recorder_(recorder),
-      outer_(std::exchange(innermost, this)),
+      outer_(std::exchange(innermostListener, this)),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(beforeCall, afterCall)
                                                .needsInputs(true)
                                                .needsOutputs(true)
@@ -168,12 +168,12 @@ CallListener::CallListener(Recorder& recorder)
 
 CallListener::~CallListener() {
   at::removeCallback(callback_);
-  innermost = outer_;
+  innermostListener = outer_;
 }
 
 // PyTorch swallows what these two callbacks throw, so each hands its faults to the recorder.
 std::unique_ptr<at::ObserverContext> CallListener::beforeCall(const at::RecordFunction& function) {
-  CallListener* self = innermost;
+  CallListener* self = innermostListener;
   auto schema = self != nullptr && self->listening_ ? function.operator_schema() : std::nullopt;
   // Fake tensors have no values, and cannot be asked for their sizes.
   using Modes = c10::impl::TorchDispatchModeTLS;

@@ -11,7 +11,7 @@
 namespace oge {
 namespace {
 
-thread_local const RealCall* innermost = nullptr;
+thread_local const RealCall* innermostCall = nullptr;
 
 c10::IValue mapTensors(const c10::IValue& value,
                        const std::function<at::Tensor(const at::Tensor&)>& function) {
@@ -101,21 +101,21 @@ RealCall::RealCall(const Call& call, const Arguments& arguments, const Tensors& 
     : call_(call),
       arguments_(arguments),
       results_(results),
-      outer_(std::exchange(innermost, this)) {}
+      outer_(std::exchange(innermostCall, this)) {}
 
-RealCall::~RealCall() { innermost = outer_; }
+RealCall::~RealCall() { innermostCall = outer_; }
 
 ConcreteCall concreteCall(const c10::OperatorHandle& op, const Call& call) {
-  const bool real = innermost != nullptr && innermost->call_.name == call.name &&
-                    innermost->call_.overload == call.overload;
+  const bool real = innermostCall != nullptr && innermostCall->call_.name == call.name &&
+                    innermostCall->call_.overload == call.overload;
   ConcreteCall concrete{op, {}, {}, {}};
   for (const c10::Argument& declared : op.schema().arguments()) {
     concrete.arguments.push_back(
         toValue(call.argument(declared.name().c_str()), declared.type(), concrete.operands, !real));
   }
   if (real) {
-    concrete.arguments = innermost->arguments_;
-    concrete.results = innermost->results_;
+    concrete.arguments = innermostCall->arguments_;
+    concrete.results = innermostCall->results_;
   }
   return concrete;
 }

@@ -15,7 +15,7 @@
 namespace oge {
 namespace {
 
-thread_local Observer* innermost = nullptr;
+thread_local Observer* innermostObserver = nullptr;
 
 /// Layers are tagged as random too, but what they draw shows in the calls that they make.
 bool drawsItself(const c10::OperatorHandle& op) {
@@ -80,7 +80,7 @@ struct Observer::OpenCall : at::ObserverContext {
 };
 
 Observer::Observer(bool applyRules)
-    : outer_(std::exchange(innermost, this)),
+    : outer_(std::exchange(innermostObserver, this)),
       callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(beforeCall, afterCall)
                                                .needsInputs(true)
                                                .needsOutputs(true)
@@ -90,13 +90,13 @@ Observer::Observer(bool applyRules)
 Observer::~Observer() {
   if (calls_ > mostCalls) haltCalls(false);
   at::removeCallback(callback_);
-  innermost = outer_;
+  innermostObserver = outer_;
 }
 
-Observer* Observer::current() { return innermost; }
+Observer* Observer::current() { return innermostObserver; }
 
 std::unique_ptr<at::ObserverContext> Observer::beforeCall(const at::RecordFunction& function) {
-  Observer* self = innermost;
+  Observer* self = innermostObserver;
   const auto name = self == nullptr || self->drawing_ ? std::nullopt : function.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
   if (!op) return nullptr;

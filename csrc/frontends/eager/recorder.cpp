@@ -13,13 +13,13 @@
 namespace oge {
 namespace {
 
-thread_local Recorder* innermost = nullptr;
+thread_local Recorder* innermostRecorder = nullptr;
 
 }  // namespace
 
 struct Recorder::State {
   State(Recorder& recorder, std::shared_ptr<Journal> given)
-      : outer(innermost), journal(std::move(given)), listener(recorder) {}
+      : outer(innermostRecorder), journal(std::move(given)), listener(recorder) {}
 
   Recorder* outer;
   Builder builder;
@@ -44,14 +44,16 @@ Recorder::Recorder() : Recorder(std::make_shared<Journal>()) {}
 Recorder::Recorder(std::shared_ptr<Journal> journal)
     : state_(std::make_unique<State>(*this, std::move(journal))) {
   prepareOperators();
-  innermost = this;
+  innermostRecorder = this;
 }
-Recorder::~Recorder() { innermost = state_->outer; }
+Recorder::~Recorder() { innermostRecorder = state_->outer; }
 
-Recorder* Recorder::current() { return innermost; }
+Recorder* Recorder::current() { return innermostRecorder; }
 
 Recorder* Recorder::listening() {
-  return innermost != nullptr && innermost->state_->listener.listening() ? innermost : nullptr;
+  return innermostRecorder != nullptr && innermostRecorder->state_->listener.listening()
+             ? innermostRecorder
+             : nullptr;
 }
 
 void Recorder::start() { state_->listener.setListening(true); }

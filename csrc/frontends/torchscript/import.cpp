@@ -33,7 +33,7 @@ jit::Function* calleeOf(const jit::Node& node) {
   return type ? type->findMethod(node.s(c10::attr::name)) : nullptr;
 }
 
-bool needsRewriting(const jit::Block& block, std::set<const jit::Function*>& seen) {
+bool blockNeedsRewriting(const jit::Block& block, std::set<const jit::Function*>& seen) {
   static const std::set<std::string> names = {"aten::grad", "aten::backward", "prim::grad",
                                               "aten::_pack_padded_sequence",
                                               "aten::_pad_packed_sequence"};
@@ -43,7 +43,7 @@ bool needsRewriting(const jit::Block& block, std::set<const jit::Function*>& see
   if (self && self->annotation_str().starts_with("__torch__.onnx_grad_ext.")) return true;
   return std::ranges::any_of(block.nodes(), [&](const jit::Node* node) {
     if (names.contains(node->kind().toQualString())) return true;
-    const auto inside = [&](const jit::Block* inner) { return needsRewriting(*inner, seen); };
+    const auto inside = [&](const jit::Block* inner) { return blockNeedsRewriting(*inner, seen); };
     if (node->hasAttribute(c10::attr::Subgraph))
       return inside(node->g(c10::attr::Subgraph)->block());
     jit::Function* callee = calleeOf(*node);
@@ -196,7 +196,7 @@ Stateful importFunction(const jit::Graph& graph, const std::vector<c10::Argument
 
 bool needsRewriting(const jit::Graph& graph) {
   std::set<const jit::Function*> seen;
-  return needsRewriting(*graph.block(), seen);
+  return blockNeedsRewriting(*graph.block(), seen);
 }
 
 Stateful importMethod(const jit::Module& module, const std::string& method, const Exprs& inputs,
