@@ -117,6 +117,28 @@ def appended(x):
     return torch.cat(parts).cos() / len(parts)
 
 
+def unlike_items(x):
+    parts = [x]
+    for each in (x.sum(1), x.argmax(1)):
+        if each.sum() > 0:
+            parts.append(each)
+    return sum((part / 2).sin().sum() * part.dim() for part in parts)
+
+
+def items_of_two_dtypes(x):
+    parts = [(x * 9).long()]
+    if x.sum() > 0:
+        parts.append(x.sin())
+    return sum([part * (2 if part.is_floating_point() else 3) for part in parts]) * x
+
+
+def a_float_among_ints(x):
+    factors = [0.5]
+    if x.sum() > 0:
+        factors.append(len(x))
+    return (x * sum(factors)).sin()
+
+
 Pair = collections.namedtuple("Pair", ["first", "rest"])
 
 
@@ -175,7 +197,7 @@ BRANCHES = {
         for each in (
             *(chain, early_return, recovers, numbers, none_on_one_side, text_on_each_side),
             *(written_in_place, attribute, appended, structures, empty_on_the_example),
-            gradient_inside,
+            *(gradient_inside, unlike_items, items_of_two_dtypes, a_float_among_ints),
         )
     },
     "function": lambda x: Bent.apply(x) if x.sum() > 0 else x.cos(),

@@ -37,15 +37,20 @@ def _parts(items: Any, *, must_be_even: bool = True) -> list[Any]:
 
 def stacked(items: Any, *, must_be_even: bool = True) -> Tensor:
     parts = _parts(items, must_be_even=must_be_even)
-    like = next(each.tensor for each in parts if type(each) is Run)
+    run = next(each for each in parts if type(each) is Run)
+    like = run.tensor
+    wide = like.dtype if like.is_floating_point() else torch.float64
     rows = [
         each.tensor
         if type(each) is Run
         else each[None]
         if isinstance(each, Tensor)
-        else like.new_tensor([each])
+        else like.new_tensor([each], dtype=wide if isinstance(each, float) else None)
         for each in parts
     ]
+    with _compat.no_torch_function():
+        if must_be_even and len({(each.dtype, each.shape[1:]) for each in rows}) > 1:
+            sites.fail(run.site)
     return rows[0].clone() if len(rows) == 1 else torch.cat(rows)
 
 
