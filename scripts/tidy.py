@@ -26,7 +26,7 @@ PRIVATE_PART = re.compile(r"^namespace \{$(.*?)^\}  // namespace$", re.M | re.S)
 # be repeated.
 DEFINITION = re.compile(
     r"^(?:struct|class|enum class|enum) (\w+)"
-    r"|^(?!template|using|namespace|TEST)\w[^(={\n]*?(\w+) ?[(={\[]",
+    r"|^(?!template|using|namespace|TEST|def )\w[^(={\n]*?(?<![<\w])(\w+) ?[(={\[]",
     re.M,
 )
 
@@ -68,25 +68,24 @@ def group(paths: list[Path]) -> list[list[Path]]:
     return [members for members, _ in groups]
 
 
-def run_tidy(paths: list[Path], *options: str) -> str:
+def run_tidy(paths: list[Path]) -> str:
     """Returns the findings."""
     with tempfile.TemporaryDirectory() as folder:
         unit = Path(folder, "group.cpp")
         unit.write_text("".join(f'#include "{path.as_posix()}"\n' for path in paths))
         program = shutil.which("clang-tidy-14") or "clang-tidy"
-        command = [program, "--quiet", f"--config-file={ROOT}/.clang-tidy", *options, str(unit)]
+        command = [program, "--quiet", f"--config-file={ROOT}/.clang-tidy", str(unit)]
         command += ["--", "-ferror-limit=0", *flags_for(kind_of(paths[0]))]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     return (done.stdout or done.stderr) if done.returncode else ""
 
 
 def check(paths: list[Path]) -> str:
-    # A file may fail to compile only in company, as when a private name hides a public one. A run
-    # with one cheap check finds that out.
-    errors = run_tidy(paths, "--checks=-*,modernize-use-override") if len(paths) > 1 else ""
-    failing = re.findall(r"^(\S+):\d+:\d+: error: .*\[clang-diagnostic-error", errors, re.M)
-    if not failing:
-        return run_tidy(paths)
+    findings = run_tidy(paths)
+    # A file may fail to compile only in company, as when a private name hides a public one.
+    failing = re.findall(r"^(\S+):\d+:\d+: error: .*\[clang-diagnostic-error", findings, re.M)
+    if not failing or len(paths) == 1:
+        return findings
     apart = [path for path in paths if path.as_posix() in failing]
     if not 0 < len(apart) < len(paths):
         apart = paths[: len(paths) // 2]

@@ -16,14 +16,6 @@ bool later(Expr a, Expr b) {
   return std::pair(a.node().id, a.value()->index) > std::pair(b.node().id, b.value()->index);
 }
 
-// Overflow wraps, as it does in the graph.
-int64_t wrappingSum(int64_t a, int64_t b) {
-  return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
-}
-int64_t wrappingProduct(int64_t a, int64_t b) {
-  return static_cast<int64_t>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
-}
-
 }  // namespace
 
 bool Polynomial::Before::operator()(const Monomial& a, const Monomial& b) const {

@@ -8,6 +8,14 @@
 
 namespace oge {
 
+// Signed integers wrap around in PyTorch and in the graph; in C++ only unsigned ones may.
+inline int64_t wrappingSum(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
+}
+inline int64_t wrappingProduct(int64_t a, int64_t b) {
+  return static_cast<int64_t>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
+}
+
 class Polynomial {
  public:
   /// A product of atoms, the latest first.

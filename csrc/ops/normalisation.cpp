@@ -118,22 +118,6 @@ Exprs rmsNorm(const Call& c) {
 }
 
 /// The p-norm over all axes but one. A `dim` of -1 means over all, not all but the last.
-Expr normExcept(Expr v, double p, int64_t dim) {
-  Ints axes = allAxes(v);
-  if (dim != -1) std::erase(axes, wrapAxis(dim, v.rank()));
-  const Expr total = sum(p == 2 ? square(v) : pow(abs(v), p), axes, dim != -1);
-  // A norm of 0 passes no gradient.
-  const Expr nonzero = ne(total, 0);
-  const Expr safe = where(nonzero, total, 1);
-  return masked(p == 2 ? sqrt(safe) : pow(safe, 1 / p), nonzero);
-}
-
-Exprs weightNorm(const Call& c) {
-  const Expr v = inWorkingPrecision(c["v"]);
-  const Expr norm = normExcept(v, 2, c.integer("dim"));
-  return {cast(v * (c["g"] / norm), c["v"].dtype()), stopGradient(norm)};
-}
-
 }  // namespace
 
 void addNormalisation(OpTable& ops) {
@@ -153,8 +137,6 @@ void addNormalisation(OpTable& ops) {
   ops.add("native_layer_norm", layerNorm);
   ops.add("rms_norm", [](const Call& c) { return rmsNorm(c).front(); });
   ops.add("_fused_rms_norm", rmsNorm);
-
-  ops.add("_weight_norm_interface", weightNorm);
 }
 
 }  // namespace oge

@@ -5,6 +5,7 @@
 #include "ops/families.h"
 #include "ops/formulas.h"
 #include "ops/matrices.h"
+#include "ops/spatial.h"
 
 namespace oge {
 namespace {
@@ -151,6 +152,10 @@ void addNorms(OpTable& ops) {
   ops.add("norm_except_dim",
           [](const Call& c) { return normExcept(c["v"], c.number("pow"), c.integer("dim")); });
   ops.add("_weight_norm", weightNorm);
+  ops.add("_weight_norm_interface", [](const Call& c) {
+    const Expr norm = normExcept(inWorkingPrecision(c["v"]), 2, c.integer("dim"));
+    return Exprs{weightNorm(c), stopGradient(norm)};
+  });
   ops.add("renorm", realFunction([](Expr x, const Call& c) {
             const Expr norm = vectorNorm(x, c.number("p"), axesExcept(x, c.integer("dim")), true);
             return x * where(norm > c["maxnorm"], c["maxnorm"] / (norm + 1e-7), 1);

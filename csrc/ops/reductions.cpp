@@ -10,9 +10,9 @@ namespace {
 
 using namespace formulas;
 
-using Reduction = Expr (*)(Expr x, const Ints& axes, bool keep);
+using Reducer = Expr (*)(Expr x, const Ints& axes, bool keep);
 
-Expr reduce(Reduction reduction, Expr x, const Call& c) {
+Expr reduce(Reducer reduction, Expr x, const Call& c) {
   return reduction(x, reducedAxes(c, x), c.flag("keepdim"));
 }
 
@@ -23,7 +23,7 @@ Expr accumulated(const Call& c) {
   return cast(x, c.dtype("dtype", c.has("out") ? c["out"].dtype() : plain));
 }
 
-Rule accumulating(Reduction reduction) {
+Rule accumulating(Reducer reduction) {
   return [reduction](const Call& c) {
     const Expr x = accumulated(c);
     return cast(reduce(reduction, x, c), x.dtype());
@@ -37,7 +37,7 @@ Expr nanMean(Expr x, const Ints& axes, bool keep) {
 }
 
 /// any or all. Unlike other reductions, they take an empty list of axes literally.
-Rule logical(Reduction reduction) {
+Rule logical(Reducer reduction) {
   return [reduction](const Call& c) {
     const Expr x = cast(c["self"], DType::Bool);
     const Expr result = c.has("dim") && c.list("dim").empty() ? x : reduce(reduction, x, c);

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ir/polynomial.h"
 #include "primitives/all.h"
 #include "primitives/exact_forms.h"
 #include "primitives/nodes.h"
@@ -14,14 +15,6 @@ bool onSizes(const Node& n) { return isSizeLike(n[0]) && isSizeLike(n[1]); }
 
 /// x in the shape of the node's result.
 Exprs spread(const Node& n, Expr x) { return {expand(x, broadcastOperands(n.inputs))}; }
-
-// Signed integers wrap around in PyTorch; in C++ only unsigned ones may.
-int64_t wrappingSum(int64_t a, int64_t b) {
-  return static_cast<int64_t>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
-}
-int64_t wrappingProduct(int64_t a, int64_t b) {
-  return static_cast<int64_t>(static_cast<uint64_t>(a) * static_cast<uint64_t>(b));
-}
 
 Exprs foldAdd(const Node& n) {
   if (onSizes(n)) return {addSizes(n[0], n[1])};

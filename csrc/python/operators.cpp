@@ -14,7 +14,7 @@ namespace {
 
 namespace py = pybind11;
 
-py::list toPython(const Arguments& arguments) {
+py::list argumentList(const Arguments& arguments) {
   py::list list;
   for (const c10::IValue& value : arguments) list.append(torch::jit::toPyObject(value));
   return list;
@@ -34,7 +34,7 @@ void setDecomposition(const std::string& name, bool present) {
     const py::gil_scoped_acquire gil;
     const py::object call =
         py::module_::import("onnx_grad_ext._record.operators").attr("decompose");
-    return tensorsIn(call(name, toPython(arguments)));
+    return tensorsIn(call(name, argumentList(arguments)));
   });
 }
 
@@ -45,7 +45,7 @@ void setGradient(const std::string& name, bool present) {
         const py::gil_scoped_acquire gil;
         const py::object call =
             py::module_::import("onnx_grad_ext._record.operators").attr("differentiate");
-        return tensorsIn(call(name, gradients, results, toPython(arguments)));
+        return tensorsIn(call(name, gradients, results, argumentList(arguments)));
       });
 }
 
@@ -54,7 +54,7 @@ std::optional<std::string> translate(const c10::OperatorHandle& op, const Argume
   const py::gil_scoped_acquire gil;
   const py::object call = py::module_::import("onnx_grad_ext._export.symbolics").attr("translate");
   try {
-    return call(c10::toString(op.operator_name()), toPython(arguments), dynamic, opset)
+    return call(c10::toString(op.operator_name()), argumentList(arguments), dynamic, opset)
         .cast<std::optional<std::string>>();
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;

@@ -176,3 +176,113 @@ def guided_sampling():
     scheduler.set_timesteps(4)
     model = Model(sample, net=net, judge=classifier(), scheduler=scheduler)
     return Job(model, labelled_images(), [IMAGES, BATCH])
+
+
+@job("normflows")
+def flow_score():
+    """The score of a neural spline flow"""
+    import normflows as nf
+
+    layers = []
+    for _ in range(2):
+        layers += [
+            nf.flows.AutoregressiveRationalQuadraticSpline(2, 1, 16, init_identity=False),
+            nf.flows.LULinearPermute(2),
+        ]
+    flow = nf.NormalizingFlow(nf.distributions.DiagGaussian(2), layers)
+    return Job(
+        with_slope(lambda self, x: self.flow.log_prob(x), flow=flow),
+        [(torch.randn(5, 2),), (2.5 * torch.randn(9, 2),)],
+        [BATCH],
+    )
+
+
+@job("torchcam")
+def class_activation():
+    """Grad-CAM++ for the predicted class"""
+    from torchcam.methods import GradCAMpp
+
+    def heat(self, x):
+        with GradCAMpp(self.net, "2") as extractor:
+            scores = self.net(x)
+            return extractor(scores.squeeze(0).argmax().item(), scores)[0]
+
+    inputs = [(torch.rand(1, 3, h, w),) for h, w in ((16, 16), (20, 13), (12, 14))]
+    return Job(Model(heat, net=classifier()), inputs, [{2: "height", 3: "width"}])
+
+
+@job("backpack-for-pytorch")
+def curvature():
+    """Each sample's gradient, the variance and the diagonal of the Gauss-Newton matrix"""
+    from backpack import backpack, extend, extensions
+
+    def quantities(self, x, y):
+        self.net.zero_grad()
+        loss = self.loss(self.net(x), y)
+        with backpack(extensions.BatchGrad(), extensions.Variance(), extensions.DiagGGNExact()):
+            loss.backward()
+        return [(p.grad_batch, p.variance, p.diag_ggn_exact) for p in self.net.parameters()]
+
+    model = Model(quantities, net=extend(mlp(4, 8, 3)), loss=extend(nn.CrossEntropyLoss()))
+    return Job(model, [(torch.randn(n, 4), torch.randint(3, (n,))) for n in (5, 8)], [BATCH] * 2)
+
+
+@job("posteriors")
+def laplace_fisher():
+    """The diagonal Fisher information of a Laplace approximation"""
+    import posteriors
+
+    net = mlp(4, 8, 3)
+
+    def log_posterior(params, batch):
+        logits = torch.func.functional_call(net, params, batch[0])
+        return -nn.functional.cross_entropy(logits, batch[1]) + posteriors.diag_normal_log_prob(
+            params
+        ) / 100, logits
+
+    def precision(self, x, y):
+        transform = posteriors.laplace.diag_fisher.build(log_posterior)
+        state = transform.update(transform.init(dict(self.net.named_parameters())), (x, y))
+        state = state[0] if isinstance(state, tuple) and len(state) == 2 else state
+        return [state.prec_diag[k] for k, _ in self.net.named_parameters()]
+
+    return Job(
+        Model(precision, net=net),
+        [(torch.randn(n, 4), torch.randint(3, (n,))) for n in (5, 8)],
+        [BATCH] * 2,
+    )
+
+
+@job("torchjd")
+def jacobian_descent():
+    """The gradients that Jacobian descent aggregates from two losses"""
+    from torchjd import aggregation, autojac
+
+    def step(self, x, y):
+        self.net.zero_grad()
+        out = self.net(x)
+        losses = [nn.functional.mse_loss(out[:, i], y[:, i]) for i in range(2)]
+        autojac.backward(losses)
+        autojac.jac_to_grad(self.net.parameters(), aggregation.ConFIG())
+        return [p.grad for p in self.net.parameters()]
+
+    return Job(
+        Model(step, net=mlp(4, 8, 2)),
+        [(torch.randn(n, 4), torch.randn(n, 2)) for n in (5, 8)],
+        [BATCH] * 2,
+    )
+
+
+@job("pytorch-metric-learning")
+def mined_triplets():
+    """The gradient of a triplet loss on mined pairs"""
+    from pytorch_metric_learning import losses, miners
+
+    def loss(self, x, labels):
+        embeddings = self.net(x)
+        return self.loss(embeddings, labels, self.miner(embeddings, labels))
+
+    model = with_slope(
+        loss, net=mlp(4, 8, 5), loss=losses.TripletMarginLoss(), miner=miners.MultiSimilarityMiner()
+    )
+    return Job(model, [(torch.randn(n, 4), torch.arange(n) % 3) for n in (8, 13)], [BATCH] * 2)

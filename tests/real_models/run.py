@@ -22,6 +22,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import science  # noqa: F401
+import signals  # noqa: F401
+import solvers  # noqa: F401
 import torch
 from job import JOBS, restore_torchscript
 from torch.utils import _pytree as pytree
