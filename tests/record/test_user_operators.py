@@ -197,3 +197,34 @@ def test_an_operator_without_a_rule_is_refused_by_name():
 def test_bad_registrations(op, function, error):
     with pytest.raises(error):
         register_decomposition(op, function)
+
+
+@torch.library.custom_op("user::smooth_into", mutates_args=["out"])
+def smooth_into(x: torch.Tensor, out: torch.Tensor) -> None:
+    for t in range(len(x)):
+        out.numpy()[t + 1] = x.numpy(force=True)[t] + 0.5 * out.numpy()[t]
+
+
+def smooth_in_steps(x, out):
+    for t, row in enumerate(x):
+        out[t + 1] = row + 0.5 * out[t]
+
+
+@pytest.mark.parametrize("op", [smooth_into, torch.ops.user.smooth_into])
+def test_an_operator_that_writes_to_an_argument(op):
+    def forward(x):
+        x, out = leaf(x), x.new_zeros(len(x) + 1, 3)
+        op(x.detach().sin(), out)
+        return torch.autograd.grad((x * out[1:]).sin().sum(), x)
+
+    with pytest.raises(ExportError, match=r"(?s)smooth_into.*register_decomposition"):
+        export(forward, INPUTS[0], BATCH)
+    try:
+        register_decomposition(op, smooth_in_steps)
+        for route in ROUTES:
+            check(forward, INPUTS, BATCH, route)
+        register_decomposition(op, lambda x, out: smooth_in_steps(2 * x, out))
+        with pytest.raises(ExportError, match="output_0"):
+            export(forward, INPUTS[0], BATCH)
+    finally:
+        register_decomposition(op, None)

@@ -44,6 +44,10 @@ def is_pure(overload: Any) -> bool:
     return all(argument.alias_info is None for argument in overload._schema.arguments)
 
 
+def is_custom_and_writes(overload: Any) -> bool:
+    return overload.namespace != "aten" and bool(overload._schema.is_mutable)
+
+
 def as_python_call(overload: Any, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The dispatcher's arguments as a Python implementation of the operator takes them."""
     args, kwargs = [], {}

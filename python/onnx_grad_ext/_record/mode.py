@@ -30,6 +30,8 @@ _HANDLERS: dict[Any, Function] = {
     **indexing.HANDLERS,
     **crossings.HANDLERS,
 }
+#: The decompositions of operators that write to an argument, which run in the operator's place.
+REPLACEMENTS: dict[Any, Function] = {}
 _KNOWN_TYPES = numbers.TYPES | {torch.Tensor}
 _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -92,6 +94,9 @@ class Mode(TorchFunctionMode):
         entering, self._entering = self._entering, None
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(func, *args, **kwargs)
+        if (replacement := REPLACEMENTS.get(func)) is not None:
+            with self, torch.no_grad():
+                return replacement(*args, **kwargs)
         if func is torch.Tensor.split or func is torch.split:
             sizes.note_split(*args, **kwargs)
         if caller.f_code is handle_torch_function.__code__ and func is not entering:

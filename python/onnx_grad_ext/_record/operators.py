@@ -9,7 +9,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree, schemas
-from .mode import following
+from .mode import REPLACEMENTS, following
 
 _decompositions: dict[str, Callable[..., Any]] = {}
 _gradients: dict[str, Callable[..., Any]] = {}
@@ -20,9 +20,17 @@ def register_decomposition(op: Any, function: Callable[..., Any] | None) -> None
 
     Args:
         op: What `torch.library.custom_op` returned, something in `torch.ops`, or "library::op".
-        function: Takes the operator's arguments and returns its results. None removes the rule.
+        function: Takes the operator's arguments, makes its writes, and returns its results. None
+            removes the rule.
     """
-    for name in _store(_decompositions, op, function):
+    overloads = _overloads(op, function)
+    if all(map(schemas.is_custom_and_writes, overloads)):
+        whole = schemas.find(schemas.name_of(overloads[0]).partition(".")[0])
+        is_whole = len(schemas.overloads_of(whole)) == len(overloads)
+        return _store(REPLACEMENTS, [*overloads, whole] if is_whole else overloads, function)
+    names = _pure_names(overloads)
+    _store(_decompositions, names, function)
+    for name in names:
         _C.set_decomposition(name, function is not None)
 
 
@@ -35,13 +43,13 @@ def register_gradient(op: Any, function: Callable[..., Any] | None) -> None:
             the operator has several results. Returns one gradient, or None, for each tensor among
             the arguments. None removes the rule.
     """
-    for name in _store(_gradients, op, function):
+    names = _pure_names(_overloads(op, function))
+    _store(_gradients, names, function)
+    for name in names:
         _C.set_gradient(name, function is not None)
 
 
-def _store(
-    rules: dict[str, Callable[..., Any]], op: Any, function: Callable[..., Any] | None
-) -> list[str]:
+def _overloads(op: Any, function: Any) -> list[Any]:
     if isinstance(op, str):
         try:
             op = schemas.find(op)
@@ -52,15 +60,22 @@ def _store(
         raise TypeError(f"op must be a custom operator, one in torch.ops, or its name, not {op!r}")
     if function is not None and not callable(function):
         raise TypeError(f"function must be callable or None, not {function!r}")
+    return overloads
+
+
+def _pure_names(overloads: Sequence[Any]) -> list[str]:
     names = [schemas.name_of(each) for each in overloads if schemas.is_pure(each)]
     if not names:
-        raise ValueError(f"{op} changes or aliases an argument, so it cannot be given a rule")
-    for name in names:
-        if function is None:
-            rules.pop(name, None)
-        else:
-            rules[name] = function
+        raise ValueError(f"{overloads[0]} changes or aliases an argument, so it takes no such rule")
     return names
+
+
+def _store(rules: dict[Any, Any], keys: Sequence[Any], function: Any) -> None:
+    for key in keys:
+        if function is None:
+            rules.pop(key, None)
+        else:
+            rules[key] = function
 
 
 def _flattened(results: Any) -> list[torch.Tensor | None]:
