@@ -55,7 +55,8 @@ Exprs expandSoftplus(const Node& n) {
   // With y = exp(|x|) + 1/2, the second term is log((y + 1/2) / (y - 1/2)). Its continued fraction
   // costs less than Log. The numbers 1/2, 1, 1/12 and 1/15 are tuned to a relative error of 8e-7.
   const Expr y = exp(abs(x)) + 0.49997634748;
-  return {relu(x) + 0.99999925804 / (y - 0.08323380429 / (y - 0.07035695180 / y))};
+  // A numerator near +1 would take two more nodes to keep from optimisers.
+  return {relu(x) - -0.99999925804 / (y - 0.08323380429 / (y - 0.07035695180 / y))};
 }
 
 /// Round came with opset 11, and WebGPU lacks it.

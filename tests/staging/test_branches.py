@@ -351,3 +351,11 @@ def test_strict_refuses_a_guard():
 def test_always_takes_over_a_model_without_a_gradient(route):
     with onnx_grad_ext.options(always=True):
         check(chain, INPUTS, ROWS, route)
+
+
+def test_a_module_with_hooks_catches_no_error():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).double()
+    net.register_forward_hook(lambda _, __, y: 2 * y)
+    model = Fn(lambda self, x: grad(self.net(x := leaf(x)).sum(), x), net=net)
+    with onnx_grad_ext.options(strict=True):
+        check(model, INPUTS, ROWS)

@@ -11,10 +11,10 @@ from types import FrameType
 from typing import Any
 
 from .._record import origin, session
+from .._staging import syntax
 from . import source
 
 Kinds = tuple[type, ...]
-_JUMPS = (ast.Return, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
 
 
 def final_raises(block: Sequence[ast.stmt]) -> list[ast.Raise]:
@@ -28,7 +28,8 @@ def final_raises(block: Sequence[ast.stmt]) -> list[ast.Raise]:
             sides = final_raises(statement.body), final_raises(statement.orelse)
             if all(sides):
                 return sides[0] + sides[1]
-        if any(isinstance(node, _JUMPS) for node in ast.walk(statement)):
+        yields = any(isinstance(x, ast.Yield | ast.YieldFrom) for x in ast.walk(statement))
+        if yields or syntax.jumps([statement]):
             break
     return []
 
