@@ -15,6 +15,7 @@
 #include "primitives/convolution.h"
 #include "primitives/map.h"
 #include "primitives/nodes.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -96,7 +97,7 @@ class Sweep {
 
   Exprs rewrite(const Node& old, const Exprs& inputs) {
     // Loops and expansions, as an earlier sweep built them, bring these back.
-    if (old.op == &prim::tap || old.op == &prim::stop || old.op == &prim::custom) {
+    if (isForAutograd(old)) {
       if (const Expr own = levelOf(old[0])) axisOf_[old.result()] = own;
       return {inputs[0]};
     }

@@ -15,6 +15,7 @@
 #include "primitives/all.h"
 #include "primitives/control_nodes.h"
 #include "primitives/nodes.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -92,7 +93,7 @@ class Split {
   }
 
   Exprs rewrite(const Node& old, const Exprs& inputs) {
-    if (isOneOf(old, {&prim::tap, &prim::stop, &prim::custom})) return {inputs[0]};
+    if (isForAutograd(old)) return {inputs[0]};
     if (old.op == &prim::branch) return splitBranch(old, inputs[0]);
     if (old.op == &prim::loop) return splitLoop(old, inputs);
     if (old.op == &prim::size_of) return {inputs[0].size(old.integer("axis"))};

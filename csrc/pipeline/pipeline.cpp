@@ -9,9 +9,9 @@
 #include "passes/simplify/simplify.h"
 #include "passes/split_complex.h"
 #include "pipeline/summaries.h"
-#include "primitives/autograd.h"
 #include "primitives/complex.h"
 #include "primitives/control_nodes.h"
+#include "primitives/presence.h"
 #include "primitives/recurrent.h"
 
 namespace oge {
@@ -19,9 +19,7 @@ namespace {
 
 Program stripAutograd(const Program& program) {
   return Rewriter([](const Node& old, const Exprs& inputs) -> Exprs {
-    const Primitive* op = old.op;
-    if (op != &prim::tap && op != &prim::stop && op != &prim::custom && op != &prim::opaque)
-      return {};
+    if (!isForAutograd(old)) return {};
     return {inputs.begin(), inputs.begin() + static_cast<ptrdiff_t>(old.outputs.size())};
   })(program);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/leaves.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -89,7 +90,7 @@ Expr stopGradient(Expr x) {
 }
 
 Expr stripped(Expr x) {
-  while (x.is(prim::tap) || x.is(prim::stop) || x.is(prim::custom) || x.is(prim::opaque)) {
+  while (x && isForAutograd(x.node())) {
     x = x.node()[x.value()->index];
   }
   return x;

@@ -1,6 +1,8 @@
 #include "primitives/control_gradients.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -8,6 +10,7 @@
 #include "primitives/all.h"
 #include "primitives/differentiate.h"
 #include "primitives/nodes.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -68,7 +71,14 @@ struct Seeds {
   /// The two have the same sizes at run time, though they may be known by different names.
   void add(Expr output, Expr g) {
     outputs.push_back(output);
-    cotangents.push_back(reshape(g, output.shape()));
+    cotangents.push_back(keepingPresence(g, [&](Expr x) { return reshape(x, output.shape()); }));
+  }
+
+  /// Undefined where no cotangent arrives.
+  Exprs pullBackTo(Exprs targets) const {
+    Backward backward(outputs, cotangents, targets);
+    for (Expr& x : targets) x = backward.gradientOf(x);
+    return targets;
   }
 };
 
@@ -238,23 +248,34 @@ bool hasOuterShape(Expr x, const Block& block) {
 
 Exprs pullBackBranch(const Node& node, const Exprs& g, const std::vector<bool>& wanted) {
   const Exprs captures = wantedCaptures(node, wanted);
-  const auto side = [&](const Block* block) {
-    if (drawsAnywhere(*block)) refuseLostDraws();
-    return [&, block] {
+  std::array<Exprs, 2> presences;
+  // A side gives the captures' cotangents, and then whether each is present.
+  const auto side = [&](size_t which) {
+    if (drawsAnywhere(*node.blocks[which])) refuseLostDraws();
+    return [&, which] {
       Rewriter rewriter;
       const Exprs targets = isolate(rewriter, captures);
-      const Exprs results = rewriter.inlineBlock(*block, {});
+      const Exprs results = rewriter.inlineBlock(*node.blocks[which], {});
       Seeds seeds;
       for (size_t i = 0; i < g.size(); ++i) {
         if (g[i]) seeds.add(results[i], g[i]);
       }
-      Exprs gradients = differentiate(seeds.outputs, seeds.cotangents, targets);
-      for (size_t i = 0; i < captures.size(); ++i)
+      Exprs gradients = seeds.pullBackTo(targets);
+      for (size_t i = 0; i < captures.size(); ++i) {
+        gradients.push_back(presences[which].emplace_back(presenceOf(gradients[i])));
         gradients[i] = orZeros(gradients[i], captures[i]);
+      }
       return gradients;
     };
   };
-  return byDependency(node, captures, branch(node[0], side(node.blocks[0]), side(node.blocks[1])));
+  Exprs gradients = branch(node[0], side(0), side(1));
+  for (size_t i = 0; i < captures.size(); ++i) {
+    const auto first = presences[0][i].integer(), second = presences[1][i].integer();
+    Expr present = gradients[captures.size() + i];
+    if (first && second) present = first == second ? Expr(*first != 0) : eq(node[0], *first != 0);
+    gradients[i] = onlyIf(present, gradients[i], true);
+  }
+  return byDependency(node, captures, gradients);
 }
 
 Exprs pullBackLoop(const Node& node, const Exprs& g, const std::vector<bool>& wanted) {
@@ -263,14 +284,21 @@ Exprs pullBackLoop(const Node& node, const Exprs& g, const std::vector<bool>& wa
   const Exprs captures = wantedCaptures(node, wanted);
   const std::vector<size_t> reached = reachedCarried(forward, g);
 
-  // The reverse loop carries the cotangents of the carried values, then the sums for the captures.
+  // The reverse loop carries the cotangents of the carried values, then the sums for the captures,
+  // and then whether each of those is present.
+  const size_t flags = reached.size() + captures.size();
   Exprs initial;
   for (size_t i : reached) initial.push_back(orZeros(g[i], forward.last(i)));
   for (Expr capture : captures) initial.push_back(zerosLike(capture));
+  for (size_t i : reached) initial.push_back(presenceOf(g[i]));
+  initial.resize(2 * flags, Expr(false));
   std::vector<RowRead> reads;
-  std::vector<bool> summed(captures.size());
+  // What a step is known to give. A carried one counts as always present until a step lacks it.
+  std::vector<std::optional<int64_t>> given(flags);
+  std::vector<bool> always;
+  for (size_t k = 0; k < reached.size(); ++k) always.push_back(initial[flags + k].integer() == 1);
 
-  const Exprs outputs = loop(tape.steps(), initial, [&](Expr back, const Exprs& sums) {
+  const auto reverseStep = [&](Expr back, const Exprs& sums) {
     const Expr step = tape.steps() - 1 - back;
     Exprs carried;
     for (size_t i = 0; i < forward.carriedCount(); ++i) carried.push_back(tape.carriedAt(i, step));
@@ -283,30 +311,47 @@ Exprs pullBackLoop(const Node& node, const Exprs& g, const std::vector<bool>& wa
     for (const RowRead& read : reads) targets.push_back(read.rows);
 
     Seeds seeds;
-    for (size_t k = 0; k < reached.size(); ++k) seeds.add(results[1 + reached[k]], sums[k]);
-    for (size_t i = forward.carriedCount(); i < g.size(); ++i) {
-      if (g[i]) seeds.add(results[1 + i], select(g[i], 0, step));
-    }
-    const Exprs gradients = differentiate(seeds.outputs, seeds.cotangents, targets);
-
-    Step next;
     for (size_t k = 0; k < reached.size(); ++k) {
-      next.carried.push_back(orZeros(gradients[k], targets[k]));
+      const Expr present = always[k] ? Expr(true) : sums[flags + k];
+      seeds.add(results[1 + reached[k]], onlyIf(present, sums[k], true));
     }
-    for (size_t k = reached.size(); k < sums.size(); ++k) {
-      summed[k - reached.size()] = static_cast<bool>(gradients[k]);
-      next.carried.push_back(gradients[k] ? sums[k] + gradients[k] : sums[k]);
+    const auto ofThisStep = [&](Expr x) { return select(x, 0, step); };
+    for (size_t i = forward.carriedCount(); i < g.size(); ++i) {
+      if (g[i]) seeds.add(results[1 + i], keepingPresence(g[i], ofThisStep));
+    }
+    const Exprs gradients = seeds.pullBackTo(targets);
+
+    Step next{.carried = sums};
+    for (size_t k = 0; k < flags; ++k) {
+      const Expr present = presenceOf(gradients[k]);
+      given[k] = present.integer();
+      if (k < reached.size()) {
+        next.carried[k] = orZeros(gradients[k], targets[k]);
+        next.carried[flags + k] = present;
+      } else if (gradients[k]) {
+        next.carried[k] = sums[k] + gradients[k];
+        next.carried[flags + k] = sums[flags + k] | present;
+      }
     }
     for (size_t k = 0; k < reads.size(); ++k) {
-      next.scanned.push_back(orZeros(gradients[sums.size() + k], reads[k].rows));
+      next.scanned.push_back(orZeros(gradients[flags + k], reads[k].rows));
       next.scanned.push_back(reads[k].positions);
     }
     return next;
-  });
+  };
+  Exprs outputs;
+  std::vector<bool> assumed;
+  do {
+    assumed = always;
+    outputs = loop(tape.steps(), initial, reverseStep);
+    for (size_t k = 0; k < reached.size(); ++k) always[k] = always[k] && given[k] == 1;
+  } while (assumed != always);
 
   Exprs totals(captures.size());
   for (size_t i = 0; i < captures.size(); ++i) {
-    if (summed[i]) totals[i] = outputs[reached.size() + i];
+    const size_t k = reached.size() + i;
+    if (given[k] == 0) continue;
+    totals[i] = onlyIf(given[k] == 1 ? tape.steps() > 0 : outputs[flags + k], outputs[k], true);
   }
   for (size_t k = 0; k < reads.size(); ++k) {
     const int64_t axis = reads[k].axis;
@@ -314,11 +359,12 @@ Exprs pullBackLoop(const Node& node, const Exprs& g, const std::vector<bool>& wa
     const Expr positions = outputs[initial.size() + 2 * k + 1];
     const Expr part = scatterAdd(rows, axis, positions, captures[reads[k].capture].size(axis));
     Expr& total = totals[reads[k].capture];
-    total = total ? total + part : part;
+    total = addCotangents(total, onlyIf(tape.steps() > 0, part, true));
   }
   Exprs gradients = byDependency(node, captures, totals);
   for (size_t k = 0; k < reached.size(); ++k) {
-    gradients[2 + reached[k]] = reshape(outputs[k], forward.initial(reached[k]).shape());
+    const Expr gradient = reshape(outputs[k], forward.initial(reached[k]).shape());
+    gradients[2 + reached[k]] = always[k] ? gradient : onlyIf(outputs[flags + k], gradient, true);
   }
   return gradients;
 }

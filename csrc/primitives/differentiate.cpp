@@ -8,6 +8,8 @@
 #include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/map.h"
+#include "primitives/nodes.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -15,6 +17,13 @@ namespace {
 /// The nodes that gradients from `outputs` pass through, by id, leaving out those before `firstId`.
 std::vector<const Node*> activeNodes(const Exprs& outputs, int64_t firstId) {
   return nodesBehind(outputs, [&](Expr x) { return x.active() && x.node().id >= firstId; });
+}
+
+/// Whether its gradient of zeros is zeros, whatever its operands hold.
+bool keepsZeros(const Node& node) {
+  return isOneOf(node, {&prim::tap, &prim::reshape, &prim::permute, &prim::expand, &prim::slice,
+                        &prim::cast, &prim::add, &prim::subtract, &prim::negate, &prim::sum,
+                        &prim::concat, &prim::pad, &prim::gather});
 }
 
 }  // namespace
@@ -36,12 +45,14 @@ struct Backward::State {
 
   void accumulate(Expr x, Expr g) {
     if (!g || !users.contains(x)) return;
-    g = fit(g, x);
+    if (g.shape() != x.shape() || g.dtype() != x.dtype()) {
+      g = keepingPresence(g, [&](Expr each) { return fit(each, x); });
+    }
     for (const Expr level : reentered) {
       if (variesOver(g, level) && !variesOver(x, level)) g = sumOverMap(g, level);
     }
     Expr& sum = cotangents[x];
-    sum = sum ? sum + g : g;
+    sum = addCotangents(sum, g);
   }
 
   /// Gives a cotangent the type of its value: a rule may leave it broadcast, or not broadcast
@@ -53,12 +64,28 @@ struct Backward::State {
     return cast(g, x.dtype());
   }
 
-  Exprs applyRule(const Node& node, const Exprs& g, const std::vector<bool>& wanted) const {
+  static Exprs applyRule(const Node& node, const Exprs& g, const std::vector<bool>& wanted) {
     if (node.op->pullback != nullptr) return node.op->pullback(node, g, wanted);
     Exprs gradients(wanted.size());
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) gradients[i] = node.op->gradient(node, i, g[0]);
     }
+    return gradients;
+  }
+
+  /// In a run that has none of the cotangents, the node passes nothing on.
+  static Exprs applyWherePresent(const Node& node, Exprs g, const std::vector<bool>& wanted) {
+    const auto isPlain = [](Expr x) { return x && !x.is(prim::optional); };
+    if (std::ranges::any_of(g, isPlain)) return applyRule(node, g, wanted);
+    const Expr present = presenceOfAny(g);
+    bool isZeroOtherwise = keepsZeros(node);
+    for (Expr& each : g) {
+      if (!each || presenceOf(each) != present) continue;
+      isZeroOtherwise = isZeroOtherwise && needsNoMask(each);
+      each = bare(each);
+    }
+    Exprs gradients = applyRule(node, g, wanted);
+    for (Expr& each : gradients) each = onlyIf(present, each, isZeroOtherwise);
     return gradients;
   }
 
@@ -77,7 +104,7 @@ struct Backward::State {
     origin.gradient = true;
     const OriginScope scope(std::move(origin));
     try {
-      const Exprs gradients = applyRule(node, g, wanted);
+      const Exprs gradients = applyWherePresent(node, g, wanted);
       for (size_t i = 0; i < std::min(inputs.size(), gradients.size()); ++i) {
         accumulate(inputs[i], gradients[i]);
       }

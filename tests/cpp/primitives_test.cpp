@@ -31,7 +31,7 @@ NameSet primitivesWhere(const Condition& holds) {
 
 /// The passes remove these before anything is evaluated or lowered.
 bool isMarker(const Primitive& op) {
-  const NameSet ofAutograd = {"tap", "stop", "custom", "opaque"};
+  const NameSet ofAutograd = {"tap", "stop", "custom", "opaque", "optional"};
   const NameSet ofMaps = {"map_level", "enter_map", "exit_map"};
   const NameSet ofComplex = {"complex", "real", "imag", "conj", "as_pairs", "from_pairs"};
   return ofAutograd.contains(op.name) || ofMaps.contains(op.name) || ofComplex.contains(op.name);

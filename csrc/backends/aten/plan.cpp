@@ -14,6 +14,7 @@
 #include "primitives/all.h"
 #include "primitives/control_nodes.h"
 #include "primitives/nodes.h"
+#include "primitives/presence.h"
 #include "primitives/recurrent.h"
 
 namespace oge {
@@ -215,8 +216,7 @@ class Planner final : public AtenEmitter {
       define(node.result(), *size);
     } else if (const auto test = planTest(node)) {
       define(node.result(), *test);
-    } else if (op == &prim::tap || op == &prim::stop || op == &prim::custom ||
-               op == &prim::opaque) {
+    } else if (isForAutograd(node)) {
       alias(node, node.inputs);
     } else if (op->aten != nullptr && !(options_.forExport && fixesSizes(node))) {
       const AtenValues values = op->aten(node, *this);

@@ -8,6 +8,7 @@
 #include "frontends/eager/bindings.h"
 #include "frontends/eager/calls.h"
 #include "primitives/all.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -160,7 +161,8 @@ void UserCode::leave(AutogradNode& node, const Gradients& gradients) {
     const Expr g = gradients[i].defined() ? recorder_.valueOf(gradients[i]) : Expr();
     if (taps[i]) {
       // Also if unchanged: the code may have kept the tensor, to differentiate with respect to it.
-      backward_.replace(taps[i], g);
+      const Expr before = backward_.gradientOf(taps[i]);
+      backward_.replace(taps[i], before ? onlyIf(presenceOf(before), g) : g);
     } else if (i >= given_.size() || g != given_[i]) {
       recorder_.fail(Refusal(recorder_.originOf(node.name()),
                              "a hook changes a gradient that arises inside a single operator",
@@ -205,12 +207,16 @@ void UserCode::leaveAfterNode(AutogradNode& node, const Gradients& results) {
     values.push_back(result.defined() ? recorder_.valueOf(result) : Expr());
   if (!isUserFunction(node) && values == given_) return;
 
+  Exprs used;
   for (const Expr tap : tapsOfInputs(recorder_.bindings(), node)) {
-    if (tap) backward_.replace(tap, Expr());
+    if (!tap) continue;
+    if (const Expr g = backward_.gradientOf(tap)) used.push_back(g);
+    backward_.replace(tap, Expr());
   }
+  const Expr present = used.empty() ? Expr(true) : presenceOfAny(used);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i]) {
-      backward_.add(inputs[i], values[i]);
+      backward_.add(inputs[i], onlyIf(present, values[i]));
     } else if (values[i] && node.next_edge(i).function) {
       recorder_.fail(Refusal(recorder_.originOf(node.name()),
                              "user code gives a gradient for a tensor that was not recorded",

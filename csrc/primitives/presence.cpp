@@ -1,0 +1,59 @@
+#include "primitives/presence.h"
+
+#include "primitives/all.h"
+#include "primitives/nodes.h"
+
+namespace oge {
+
+namespace prim {
+
+const Primitive optional{
+    .name = "optional",
+    .infer = [](const Node& node) { return Types{typeOf(node[0])}; },
+    .gradient = [](const Node& node, size_t i,
+                   Expr g) { return i == 2 ? onlyIf(node[1], g) : Expr(); },
+    .takesComplex = true,
+};
+
+}  // namespace prim
+
+bool isForAutograd(const Node& node) {
+  return isOneOf(node, {&prim::tap, &prim::stop, &prim::custom, &prim::opaque, &prim::optional});
+}
+
+Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise) {
+  if (!g || present.integer() == 0) return {};
+  if (present.integer() == 1 || presenceOf(g) == present) return g;
+  const Expr value = isZeroOtherwise ? g : masked(g, present);
+  const Expr both = g.is(prim::optional) ? present & presenceOf(g) : present;
+  return emit(prim::optional, {stopGradient(value), both, bare(g)});
+}
+
+Expr presenceOf(Expr g) { return g.is(prim::optional) ? g.node()[1] : Expr(static_cast<bool>(g)); }
+
+Expr presenceOfAny(const Exprs& cotangents) {
+  Expr any = false;
+  for (const Expr g : cotangents) {
+    if (!g) continue;
+    const Expr present = presenceOf(g);
+    if (present.integer() == 1) return present;
+    any = any.integer() == 0 || any == present ? present : any | present;
+  }
+  return any;
+}
+
+Expr bare(Expr g) { return g.is(prim::optional) ? g.node()[2] : g; }
+
+bool needsNoMask(Expr g) { return !g || stripped(g) == stripped(bare(g)); }
+
+Expr keepingPresence(Expr g, const std::function<Expr(Expr)>& function) {
+  return onlyIf(presenceOf(g), function(bare(g)), needsNoMask(g));
+}
+
+Expr addCotangents(Expr a, Expr b) {
+  if (!a || !b) return a ? a : b;
+  if (presenceOf(a) != presenceOf(b)) return onlyIf(presenceOfAny({a, b}), a + b, true);
+  return onlyIf(presenceOf(a), bare(a) + bare(b), needsNoMask(a) && needsNoMask(b));
+}
+
+}  // namespace oge
