@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "primitives/all.h"
+#include "primitives/presence.h"
 
 namespace oge::script {
 
@@ -71,10 +72,21 @@ std::vector<Piece> Memory::piecesOf(const Items& items) {
       refuse("only a list of tensors or of numbers can have a length or an index that is not fixed",
              "Use one list for each tensor.");
     }
+    const Expr value = item.number ? item.number.asWeak(false) : read(item.tensor);
     pieces.push_back(
-        {item.number ? item.number.asWeak(false) : read(item.tensor), item.is(Item::Kind::Steps)});
+        {item.is(Item::Kind::Tensor) ? asItem(value) : value, item.is(Item::Kind::Steps)});
   }
   return pieces;
+}
+
+Expr Memory::asItem(Expr x) const {
+  return withGradient(x, {x}, [isReadByIndex = isReadByIndex_](const Exprs& in, Expr, Expr g) {
+    if (!*isReadByIndex) return Exprs{g};
+    // Zeros alone will not do: a second derivative needs the path even where they are all there is.
+    const Expr item = stopGradient(in[0]), given = stopGradient(g);
+    const Expr isUsed = any(ne(given, 0), allAxes(g)) | all(eq(item - item, 0), allAxes(item));
+    return Exprs{onlyIf(isUsed, g, true)};
+  });
 }
 
 const Container::Contents& Memory::look(Container* container) {

@@ -21,6 +21,7 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -64,6 +65,11 @@ class Memory {
   Item create(Container::Kind kind, c10::TypePtr type, Items items = {});
   /// The values of tensors, numbers and runs of them.
   std::vector<Piece> piecesOf(const Items& items);
+  /// A tensor on its way into a run. PyTorch takes no gradient through an item that goes unread,
+  /// whereas a run gives it zeros. Once a list is read by index, those count as no cotangent if the
+  /// item is not finite.
+  Expr asItem(Expr x) const;
+  void noteReadByIndex() { *isReadByIndex_ = true; }
   /// The items of a container. Raises what made it unknown.
   const Container::Contents& look(Container* container);
   Container::Contents& change(Container* container);
@@ -104,6 +110,7 @@ class Memory {
   std::unordered_map<const Variable*, std::vector<Variable*>> sharers_;
   std::unordered_set<size_t> deadTensors_;
   std::unordered_set<size_t> dead_;
+  std::shared_ptr<bool> isReadByIndex_ = std::make_shared<bool>();
 };
 
 /// Something that existed before a branch or a loop, and that it changes.

@@ -16,8 +16,8 @@ Expr standIn(Type type) {
   return zeros(type.shape, type.dtype);
 }
 
-void flatten(const Form& form, const Frozen* sample, const Merger::Translate& translate,
-             Exprs& values) {
+void flatten(const Memory& memory, const Form& form, const Frozen* sample,
+             const Merger::Translate& translate, Exprs& values) {
   if (sample != nullptr && (sample->item.is(Kind::None) || sample->item.is(Kind::Unset)))
     sample = nullptr;
   if (form.optional) {
@@ -27,7 +27,10 @@ void flatten(const Form& form, const Frozen* sample, const Merger::Translate& tr
   if (form.kind == Form::Kind::Steps) {
     std::vector<Piece> pieces;
     for (size_t i = 0; sample != nullptr && i < sample->parts.size(); ++i) {
-      pieces.push_back({translate(sample->parts[i].value), sample->parts[i].item.is(Kind::Steps)});
+      const Item& item = sample->parts[i].item;
+      const Expr value = translate(sample->parts[i].value);
+      pieces.push_back(
+          {item.is(Kind::Tensor) ? memory.asItem(value) : value, item.is(Kind::Steps)});
     }
     values.push_back(pieces.empty() ? standIn(form.type) : stackPieces(pieces));
   } else if (form.kind == Form::Kind::Tensor || form.kind == Form::Kind::Number) {
@@ -35,7 +38,8 @@ void flatten(const Form& form, const Frozen* sample, const Merger::Translate& tr
     values.push_back(cast(form.keepsEdge ? stopGradient(value) : value, form.type.dtype));
   }
   for (size_t i = 0; i < form.parts.size(); ++i) {
-    flatten(form.parts[i], sample != nullptr ? &sample->parts[i] : nullptr, translate, values);
+    flatten(memory, form.parts[i], sample != nullptr ? &sample->parts[i] : nullptr, translate,
+            values);
   }
 }
 
@@ -111,10 +115,10 @@ struct Merger::Rebuilding {
 Exprs Merger::flatten(const Snapshot& snapshot, const Translate& translate) const {
   Exprs values;
   for (const auto& [place, form] : places_) {
-    script::flatten(form, &snapshot.places.at(place), translate, values);
+    script::flatten(memory_, form, &snapshot.places.at(place), translate, values);
   }
   for (size_t i = 0; i < items_.size(); ++i) {
-    script::flatten(items_[i], &snapshot.items[i], translate, values);
+    script::flatten(memory_, items_[i], &snapshot.items[i], translate, values);
   }
   return values;
 }

@@ -53,6 +53,23 @@ def last_step_unused(x):
     return y
 
 
+def last_of_a_list(x):
+    roots = []
+    for k in range(len(x)):
+        roots.append((x - (len(x) - 1 - k)).sqrt())
+    return roots[-1]
+
+
+def finite_items(x):
+    terms = [(x - k / 4).sqrt().sum() for k in range(len(x))]
+    return x.sum() + sum(term for term in terms if term.isfinite())
+
+
+def start_of_a_list(x):
+    roots = [(x - k).sqrt() for k in range(4)]
+    return torch.stack(roots[: 1 + 3 * int(x.min() > 15)])
+
+
 class Root(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -91,6 +108,7 @@ def through_two_results(x):
     "function",
     [
         *(fallback, backtracking, skipped_rows, no_step, last_step_unused, through_a_function),
+        *(last_of_a_list, finite_items, start_of_a_list),
         *(through_a_hook, through_complex_numbers, through_two_results),
     ],
 )
@@ -99,9 +117,10 @@ def test_values_and_two_derivatives(function):
         check_gradients(function, INPUTS, ROWS, tolerance=1e-9)
 
 
+@pytest.mark.parametrize("function", [backtracking, last_of_a_list])
 @pytest.mark.parametrize("route", ROUTES)
-def test_in_a_script(route):
-    scripted = script(backtracking)
+def test_in_a_script(function, route):
+    scripted = script(function)
 
     def slope(x):
         x = leaf(x)
@@ -123,6 +142,15 @@ def test_a_nan_that_is_used_stays():
         x = leaf(x)
         y = (x - 1).sqrt()
         return grad((y if len(x) > 1 else x).nan_to_num().sum(), x)
+
+    assert slope(*INPUTS[1])[0].isnan().any()
+    check(slope, INPUTS, ROWS, tolerance=1e-9)
+
+
+def test_a_stacked_list_passes_its_zeros_on():
+    def slope(x):
+        x = leaf(x)
+        return grad(torch.stack([(x - k).sqrt() for k in range(len(x))])[0].sum(), x)
 
     assert slope(*INPUTS[1])[0].isnan().any()
     check(slope, INPUTS, ROWS, tolerance=1e-9)

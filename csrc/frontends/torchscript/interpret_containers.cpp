@@ -113,6 +113,8 @@ Item Interpreter::itemAt(const Item& sequence, Expr index) {
   }
   if (items.empty()) assume(false, "an empty list is indexed");
   if (items.size() > 1) ++detours_;
+  const bool isUnbound = items.size() == 1 && items[0].tensor && items[0].tensor->parent;
+  if (!isUnbound && items.front().tensor && !items.front().ofNumbers) memory_.noteReadByIndex();
   const Expr element = gather(stackPieces(memory_.piecesOf(items)), 0, index);
   if (items.front().number || items.front().ofNumbers) return Item::ofNumber(element);
 

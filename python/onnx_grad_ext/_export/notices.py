@@ -14,7 +14,8 @@ _MOST_LISTED = 5
 
 def _short(location: str) -> str:
     """Each file and line, and the source of the innermost."""
-    places = [line.strip().partition(" in ")[0] for line in location.splitlines()]
+    lines = (line.strip().partition(":  ")[0] for line in location.splitlines())
+    places = [line.partition(" in ")[0] for line in lines]
     source = location.rpartition(":  ")[2].removesuffix(":")
     where = " in ".join(map(os.path.basename, places)) or "the model's call"
     return f"{where}, `{source}`" if source else where

@@ -18,7 +18,7 @@ from .. import _C
 from .._record import session
 from .._record.numbers import example_of, is_number
 from .._record.patches import Function
-from . import sites
+from . import bridges, sites
 from .absent import Piece, Run
 
 
@@ -81,7 +81,11 @@ def sliced(items: Any, index: slice) -> Any:
     site = sites.for_run() if len(types) == 1 else None
     if site is None:
         return None
-    rows = torch.stack(items)[ends[0] : ends[1]]
+    with bridges.unseen():
+        rows = torch.stack(items)
+    _C.Item.of_parts(list(map(_C.Item.of_tensor, items)), None).as_run().bind(rows)
+    _C.note_read_by_index()
+    rows = rows[ends[0] : ends[1]]
     # The rows are copies, so neither they nor the items may be written to.
     watched = [rows, *items]
     counts = list(map(_C.write_count, watched))

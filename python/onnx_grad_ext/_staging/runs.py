@@ -67,6 +67,8 @@ def element(rows: Tensor, items: Any) -> Any:
 def rows_of(items: Any) -> Tensor:
     """As `stacked`, but a write to a row reaches the item."""
     first, *others = _parts(items)
+    if _C.listening() and (others or (first.site[3] != "run" and not first.of_numbers)):
+        _C.note_read_by_index()
     return stacked(items) if others else first.tensor
 
 
@@ -103,7 +105,7 @@ def _method(method: Any, *args: Any, **kwargs: Any) -> Any:
         next(filter(is_absent, items)).trip()
     if args != (0,) and not is_absent(items[-1]):
         return method()
-    rows = stacked(items)
+    rows = rows_of(items).clone()
     items[:] = _like(items, rows[1:] if args == (0,) else rows[:-1])
     return element(rows[0 if args == (0,) else -1], items)
 

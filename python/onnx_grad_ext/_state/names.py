@@ -26,7 +26,7 @@ class Names:
     def __init__(self, heap: Heap, modules: Mapping[str, Any]) -> None:
         """The heap must be as it was before the call."""
         self._paths: dict[int, str] = {}
-        self._holders: dict[int, list[Slot | None]] = collections.defaultdict(list)
+        self._holders: dict[int, dict[Any, Slot | None]] = collections.defaultdict(dict)
         self._slot_names: dict[Any, str] = {}
         roots = [*modules.items(), *(("", each) for each in heap.roots)]
         waiting = collections.deque(roots)
@@ -41,8 +41,7 @@ class Names:
                     self._slot_names.setdefault(slot.key, name)
                 if heap.has(part):
                     known = self._holders[id(part)]
-                    if slot is None or all(x is None or x.key != slot.key for x in known):
-                        known.append(slot)
+                    known.setdefault(len(known) if slot is None else slot.key, slot)
                     # An object's own dict is no step of the way.
                     (waiting.append if label else waiting.appendleft)((name, part))
 
@@ -74,4 +73,4 @@ class Names:
         return len(self._holders[id(value)]) == 1
 
     def only_holder(self, value: Any) -> Slot | None:
-        return self._holders[id(value)][0] if self.is_held_once(value) else None
+        return next(iter(self._holders[id(value)].values())) if self.is_held_once(value) else None
