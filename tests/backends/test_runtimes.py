@@ -1,5 +1,6 @@
 """Portable files, and OpenVINO as a second, independent consumer."""
 
+import os
 import sys
 
 import pytest
@@ -85,6 +86,8 @@ def test_portable_forms_have_the_same_values():
 
 
 def in_openvino(proto, monkeypatch):
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        pytest.skip("OpenVINO loads a library with RTLD_DEEPBIND, which AddressSanitizer forbids")
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # Or the import reports itself.
     core = pytest.importorskip("openvino").Core()
     model = core.read_model(proto.SerializeToString())
