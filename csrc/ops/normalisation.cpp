@@ -117,7 +117,6 @@ Exprs rmsNorm(const Call& c) {
   return {cast(affine(x * scale, c["weight"], {}), c["input"].dtype()), stopGradient(scale)};
 }
 
-/// The p-norm over all axes but one. A `dim` of -1 means over all, not all but the last.
 }  // namespace
 
 void addNormalisation(OpTable& ops) {
