@@ -15,7 +15,6 @@
 #include "primitives/convolution.h"
 #include "primitives/map.h"
 #include "primitives/nodes.h"
-#include "primitives/presence.h"
 
 namespace oge {
 namespace {

@@ -15,7 +15,6 @@
 #include "primitives/all.h"
 #include "primitives/control_nodes.h"
 #include "primitives/nodes.h"
-#include "primitives/presence.h"
 
 namespace oge {
 namespace {

@@ -9,6 +9,7 @@
 #include "passes/simplify/simplify.h"
 #include "passes/split_complex.h"
 #include "pipeline/summaries.h"
+#include "primitives/autograd.h"
 #include "primitives/complex.h"
 #include "primitives/control_nodes.h"
 #include "primitives/presence.h"
@@ -19,6 +20,7 @@ namespace {
 
 Program stripAutograd(const Program& program) {
   return Rewriter([](const Node& old, const Exprs& inputs) -> Exprs {
+    if (old.op == &prim::by_order) return {inputs[settledOperand(old)]};
     if (!isForAutograd(old)) return {};
     return {inputs.begin(), inputs.begin() + static_cast<ptrdiff_t>(old.outputs.size())};
   })(program);

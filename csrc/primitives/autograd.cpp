@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/leaves.h"
+#include "primitives/nodes.h"
 #include "primitives/presence.h"
 
 namespace oge {
@@ -78,6 +79,10 @@ const Primitive opaque{
 };
 
 }  // namespace prim
+
+bool isForAutograd(const Node& node) {
+  return isOneOf(node, {&prim::tap, &prim::stop, &prim::custom, &prim::opaque, &prim::optional});
+}
 
 Expr tap(Expr x) { return emit(prim::tap, {x}); }
 Expr tap(Expr x, Expr path) { return emit(prim::tap, {stopGradient(x), path}); }

@@ -18,6 +18,9 @@ extern const Primitive custom;
 extern const Primitive opaque;
 }  // namespace prim
 
+/// Whether a node gives its first operands, and is there only to say where gradients flow.
+bool isForAutograd(const Node& node);
+
 /// x, with an identity of its own that a gradient can be asked for.
 Expr tap(Expr x);
 /// The value of x, whose gradient goes to `path` instead.

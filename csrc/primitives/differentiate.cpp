@@ -45,9 +45,7 @@ struct Backward::State {
 
   void accumulate(Expr x, Expr g) {
     if (!g || !users.contains(x)) return;
-    if (g.shape() != x.shape() || g.dtype() != x.dtype()) {
-      g = keepingPresence(g, [&](Expr each) { return fit(each, x); });
-    }
+    g = fit(g, x);
     for (const Expr level : reentered) {
       if (variesOver(g, level) && !variesOver(x, level)) g = sumOverMap(g, level);
     }
@@ -58,10 +56,11 @@ struct Backward::State {
   /// Gives a cotangent the type of its value: a rule may leave it broadcast, or not broadcast
   /// enough.
   static Expr fit(Expr g, Expr x) {
-    if (g.shape() != x.shape()) {
-      g = sumTo(expand(g, broadcastShapes(g.shape(), x.shape())), x.shape());
-    }
-    return cast(g, x.dtype());
+    if (g.shape() == x.shape() && g.dtype() == x.dtype()) return g;
+    return keepingPresence(g, [&](Expr each) {
+      const Shape both = broadcastShapes(each.shape(), x.shape());
+      return cast(sumTo(expand(each, both), x.shape()), x.dtype());
+    });
   }
 
   static Exprs applyRule(const Node& node, const Exprs& g, const std::vector<bool>& wanted) {

@@ -4,6 +4,13 @@
 #include "primitives/nodes.h"
 
 namespace oge {
+namespace {
+
+struct Watch : Payload {
+  bool isPassed = false;
+};
+
+}  // namespace
 
 namespace prim {
 
@@ -15,11 +22,15 @@ const Primitive optional{
     .takesComplex = true,
 };
 
+const Primitive by_order{
+    .name = "by_order",
+    .unique = true,
+    .infer = [](const Node& node) { return Types{typeOf(node[0])}; },
+};
+
 }  // namespace prim
 
-bool isForAutograd(const Node& node) {
-  return isOneOf(node, {&prim::tap, &prim::stop, &prim::custom, &prim::opaque, &prim::optional});
-}
+size_t settledOperand(const Node& byOrder) { return byOrder.data<Watch>().isPassed ? 1 : 0; }
 
 Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise) {
   if (!g || present.integer() == 0) return {};
@@ -27,6 +38,16 @@ Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise) {
   const Expr value = isZeroOtherwise ? g : masked(g, present);
   const Expr both = g.is(prim::optional) ? present & presenceOf(g) : present;
   return emit(prim::optional, {stopGradient(value), both, bare(g)});
+}
+
+Expr absentIfZeros(Expr g, Expr isHarmless) {
+  const auto watch = std::make_shared<Watch>();
+  const Expr watched = withGradient(g, {g}, [watch](const Exprs&, Expr, Expr next) {
+    watch->isPassed = true;
+    return Exprs{next};
+  });
+  const Expr isUsed = any(ne(stopGradient(g), 0), allAxes(g));
+  return onlyIf(emit(prim::by_order, {isUsed, isUsed | isHarmless}, {}, watch), watched, true);
 }
 
 Expr presenceOf(Expr g) { return g.is(prim::optional) ? g.node()[1] : Expr(static_cast<bool>(g)); }
@@ -52,6 +73,7 @@ Expr keepingPresence(Expr g, const std::function<Expr(Expr)>& function) {
 
 Expr addCotangents(Expr a, Expr b) {
   if (!a || !b) return a ? a : b;
+  if (!a.is(prim::optional) && !b.is(prim::optional)) return a + b;
   if (presenceOf(a) != presenceOf(b)) return onlyIf(presenceOfAny({a, b}), a + b, true);
   return onlyIf(presenceOf(a), bare(a) + bare(b), needsNoMask(a) && needsNoMask(b));
 }

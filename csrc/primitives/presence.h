@@ -17,13 +17,18 @@ namespace oge {
 namespace prim {
 /// (value, present, bare): `bare` if `present`, else zeros, which `value` spells out.
 extern const Primitive optional;
+/// (first, second): the first, unless a cotangent that it watches has been differentiated in turn.
+extern const Primitive by_order;
 }  // namespace prim
 
-/// Whether a node gives its first operands, and is there only to say where gradients flow.
-bool isForAutograd(const Node& node);
+/// Which operand a by_order node gives, once the program takes no further gradient.
+size_t settledOperand(const Node& byOrder);
 
 /// g in the runs where the scalar `present` holds. With `isZeroOtherwise`, it needs no mask.
 Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise = false);
+/// g, taken for absent where it is all zeros. A derivative of g needs the path even there, so if the
+/// program takes one, g also stays present where `isHarmless` holds.
+Expr absentIfZeros(Expr g, Expr isHarmless);
 /// False for an undefined cotangent, and true for an ordinary one.
 Expr presenceOf(Expr g);
 /// Whether any of these is present.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/formulas.h"
 #include "primitives/all.h"
 #include "primitives/presence.h"
 
@@ -72,21 +73,18 @@ std::vector<Piece> Memory::piecesOf(const Items& items) {
       refuse("only a list of tensors or of numbers can have a length or an index that is not fixed",
              "Use one list for each tensor.");
     }
-    const Expr value = item.number ? item.number.asWeak(false) : read(item.tensor);
-    pieces.push_back(
-        {item.is(Item::Kind::Tensor) ? asItem(value) : value, item.is(Item::Kind::Steps)});
+    pieces.push_back(pieceOf(item, item.number ? item.number.asWeak(false) : read(item.tensor)));
   }
   return pieces;
 }
 
-Expr Memory::asItem(Expr x) const {
-  return withGradient(x, {x}, [isReadByIndex = isReadByIndex_](const Exprs& in, Expr, Expr g) {
+Piece Memory::pieceOf(const Item& item, Expr value) const {
+  if (!item.is(Item::Kind::Tensor)) return {value, item.is(Item::Kind::Steps)};
+  const auto rule = [isReadByIndex = isReadByIndex_](const Exprs& in, Expr, Expr g) {
     if (!*isReadByIndex) return Exprs{g};
-    // Zeros alone will not do: a second derivative needs the path even where they are all there is.
-    const Expr item = stopGradient(in[0]), given = stopGradient(g);
-    const Expr isUsed = any(ne(given, 0), allAxes(g)) | all(eq(item - item, 0), allAxes(item));
-    return Exprs{onlyIf(isUsed, g, true)};
-  });
+    return Exprs{absentIfZeros(g, all(formulas::isFinite(stopGradient(in[0])), allAxes(g)))};
+  };
+  return {withGradient(value, {value}, rule), false};
 }
 
 const Container::Contents& Memory::look(Container* container) {

@@ -65,10 +65,9 @@ class Memory {
   Item create(Container::Kind kind, c10::TypePtr type, Items items = {});
   /// The values of tensors, numbers and runs of them.
   std::vector<Piece> piecesOf(const Items& items);
-  /// A tensor on its way into a run. PyTorch takes no gradient through an item that goes unread,
-  /// whereas a run gives it zeros. Once a list is read by index, those count as no cotangent if the
-  /// item is not finite.
-  Expr asItem(Expr x) const;
+  /// An item on its way into a run. PyTorch takes no gradient through an item that goes unread,
+  /// whereas a run gives it zeros. Once a list is read by index, those count as no cotangent.
+  Piece pieceOf(const Item& item, Expr value) const;
   void noteReadByIndex() { *isReadByIndex_ = true; }
   /// The items of a container. Raises what made it unknown.
   const Container::Contents& look(Container* container);

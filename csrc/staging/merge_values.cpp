@@ -27,10 +27,7 @@ void flatten(const Memory& memory, const Form& form, const Frozen* sample,
   if (form.kind == Form::Kind::Steps) {
     std::vector<Piece> pieces;
     for (size_t i = 0; sample != nullptr && i < sample->parts.size(); ++i) {
-      const Item& item = sample->parts[i].item;
-      const Expr value = translate(sample->parts[i].value);
-      pieces.push_back(
-          {item.is(Kind::Tensor) ? memory.asItem(value) : value, item.is(Kind::Steps)});
+      pieces.push_back(memory.pieceOf(sample->parts[i].item, translate(sample->parts[i].value)));
     }
     values.push_back(pieces.empty() ? standIn(form.type) : stackPieces(pieces));
   } else if (form.kind == Form::Kind::Tensor || form.kind == Form::Kind::Number) {

@@ -154,3 +154,25 @@ def test_a_stacked_list_passes_its_zeros_on():
 
     assert slope(*INPUTS[1])[0].isnan().any()
     check(slope, INPUTS, ROWS, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("slope", [torch.func.grad, lambda f: lambda x: grad(f(x := leaf(x)), x)])
+def test_an_unread_item_whose_slope_alone_is_infinite(slope):
+    def last_root(x):
+        roots = [(x - x.min() + k).sqrt() for k in range(len(x))]
+        return roots[-1].sum()
+
+    inputs = [(torch.arange(n, dtype=torch.float64),) for n in (3, 5)]
+    assert slope(last_root)(*inputs[0])[0].isfinite().all()
+    check(slope(last_root), inputs, ROWS, tolerance=1e-9)
+
+
+def test_a_second_derivative_passes_an_item_whose_cotangent_is_zero():
+    def curvature(x):
+        x = leaf(x)
+        waves = [(k * x).sin() for k in range(len(x))]
+        (slope,) = grad(((waves[-1] - waves[-1].detach()) ** 2).sum(), x, create_graph=True)
+        return grad(slope.sum(), x)
+
+    assert curvature(*INPUTS[0])[0].any()
+    check(curvature, INPUTS, ROWS, tolerance=1e-9)

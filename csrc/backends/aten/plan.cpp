@@ -14,7 +14,6 @@
 #include "primitives/all.h"
 #include "primitives/control_nodes.h"
 #include "primitives/nodes.h"
-#include "primitives/presence.h"
 #include "primitives/recurrent.h"
 
 namespace oge {

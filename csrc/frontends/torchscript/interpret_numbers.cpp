@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "frontends/torchscript/interpreter.h"
+#include "ops/formulas.h"
 #include "primitives/all.h"
 
 namespace oge::script {
@@ -76,7 +77,7 @@ const std::map<std::string, Formula>& formulas() {
       {"erf", [](const Exprs& x) { return erf(inDouble(x[0])); }},
       {"isnan", [](const Exprs& x) { return isNan(inDouble(x[0])); }},
       {"isinf", [](const Exprs& x) { return isInf(inDouble(x[0])); }},
-      {"isfinite", [](const Exprs& x) { return ~(isNan(inDouble(x[0])) | isInf(inDouble(x[0]))); }},
+      {"isfinite", [](const Exprs& x) { return formulas::isFinite(inDouble(x[0])); }},
       {"__range_length", [](const Exprs& x) { return rangeLength(x[0], x[1], x[2]); }},
       {"__derive_index", [](const Exprs& x) { return x[1] + x[0] * x[2]; }},
   };
