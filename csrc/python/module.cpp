@@ -13,6 +13,7 @@ PYBIND11_MODULE(_C, module) {
 
   oge::python::bindRecorder(module);
   oge::python::bindWitness(module);
+  oge::python::bindTensorPool(module);
   oge::python::bindOnnx(module);
   oge::python::bindTorchScript(module);
   oge::python::bindBlocks(module);

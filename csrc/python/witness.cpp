@@ -1,10 +1,6 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 #include <string_view>
 #include <unordered_set>
 
@@ -149,13 +145,6 @@ void bindWitness(py::module_& module) {
       .def("draws", [](OpenObserver& self) { return Draws{self->draws()}; })
       .def("close", [](OpenObserver& self) { self.object.reset(); });
   module.def("profile_other_threads", &shareProfile);
-
-  // glibc seldom reuses what one run has freed for the next, whose sizes differ a little.
-  module.def("return_freed_memory", [] {
-#ifdef __GLIBC__
-    malloc_trim(0);
-#endif
-  });
 
   module.def("example_inputs", [] { return recorder().exampleInputs(); });
   module.def("is_unsafe", &isUnsafe);

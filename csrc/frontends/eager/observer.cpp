@@ -100,16 +100,15 @@ std::unique_ptr<at::ObserverContext> Observer::beforeCall(const at::RecordFuncti
   const auto name = self == nullptr || self->drawing_ ? std::nullopt : function.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
   if (!op) return nullptr;
+  const bool draws = drawsItself(*op);
+  if (self->depth_ > 0 && !draws) return nullptr;
   const at::DisableRecordFunctionGuard unobserved;
   if (self->depth_ == 0 && ++self->calls_ > self->mostCalls) haltCalls(true);
   if (self->depth_ == 0 && self->beforeEach) self->beforeEach();
   auto call = std::make_unique<OpenCall>(self, *op);
-  const bool draws = drawsItself(*op);
-  if (draws || self->depth_ == 0) {
-    // A boxed call shows its whole stack.
-    const auto inputs = function.inputs();
-    call->inputs.assign(inputs.end() - op->schema().arguments().size(), inputs.end());
-  }
+  // A boxed call shows its whole stack.
+  const auto inputs = function.inputs();
+  call->inputs.assign(inputs.end() - op->schema().arguments().size(), inputs.end());
   if (draws) call->draw = beginDraw(name->name, call->inputs);
   self->drawing_ = draws;
   ++self->depth_;
@@ -128,7 +127,6 @@ void Observer::afterCall(const at::RecordFunction& function, at::ObserverContext
 }
 
 void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
-  if (depth_ != 0 && !call.draw) return;
   const Tensors results = tensorsIn(outputs.vec());
   if (results.empty()) return;
   if (depth_ == 0 && applyRules_) applyRegisteredRules(call.op, call.inputs, results);

@@ -253,7 +253,8 @@ def capture(
     has_loops = loops and not settings().portable
     lessons = Lessons(sites=Sites(unroll=settings().unroll if has_loops else None))
     with lock, contextlib.ExitStack() as stack:
-        recording = _attempts(stack, job, lessons, output_names, examples)
+        with _C.TensorPool():
+            recording = _attempts(stack, job, lessons, output_names, examples)
         if settings().strict:
             _refuse_guards(recording)
         yield recording

@@ -203,7 +203,6 @@ def record_once(
         for name, module in root.named_modules(prefix=prefix)
     }
     lessons.sites.pending.clear()
-    _C.return_freed_memory()
     with contextlib.ExitStack() as stack:
         snapshot = stack.enter_context(Snapshot(*job.roots()))
         present = Session(

@@ -61,28 +61,24 @@ def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
     return tuple(strides) if dim is None else strides[dim]
 
 
-def _note_parts(name: str, tensor: Tensor, dim: Any = 0) -> None:
-    """Converted code can take any number of parts."""
-    if (
-        type(dim) is int
-        and -tensor.dim() <= dim < tensor.dim()
-        and type(_C.sizes(tensor)[dim]) is not int
-    ):
-        escapes.ask_for_conversion(name, past_pytorch=True)
+def _is_dynamic_along(tensor: Tensor, dim: Any = 0) -> bool:
+    is_axis = type(dim) is int and -tensor.dim() <= dim < tensor.dim()
+    return is_axis and type(_C.sizes(tensor)[dim]) is not int
 
 
 def note_split(tensor: Tensor, size: Any, dim: Any = 0) -> None:
-    if type(size) is int:
-        _note_parts("split", tensor, dim)
+    """Converted code can take any number of parts."""
+    if type(size) is int and _is_dynamic_along(tensor, dim):
+        escapes.ask_for_conversion("split", past_pytorch=True)
 
 
 def _unbind(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:  # noqa: A002
     """A loop over a tensor starts with this."""
-    tensor = input
-    if tensor.dim() > 0 and type(_C.sizes(tensor)[0]) is not int:
-        sites.ask_for_loop()
-    _note_parts("unbind", tensor, *args, **kwargs)
-    return bindings.call(func, (tensor, *args), kwargs)
+    if _is_dynamic_along(input, *args, **kwargs):
+        if _is_dynamic_along(input):
+            sites.ask_for_loop()
+        escapes.ask_for_conversion("unbind", past_pytorch=True)
+    return bindings.call(func, (input, *args), kwargs)
 
 
 def _item(_: Function, tensor: Tensor) -> Any:

@@ -101,7 +101,6 @@ class Witness:
     ) -> None:
         _C.roll_back()  # The run may have moved the memory of a weight.
         expected = self._expected(job, run)
-        _C.return_freed_memory()
         if expected is None:
             raise Contradiction(
                 job, where, "the graph's outputs differ from eager PyTorch's in number or dtype"

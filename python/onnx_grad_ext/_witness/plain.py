@@ -123,7 +123,6 @@ def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Ru
 
 @contextlib.contextmanager
 def _untouched(job: Job) -> Iterator[Snapshot]:
-    _C.return_freed_memory()
     with undone(*job.roots()) as snapshot, environment.exporting(), Patches() as patches:
         operators.install(patches)
         yield snapshot

@@ -17,6 +17,8 @@ class Probe:
     #: A bold probe moves floats by about their own size. A gentle one keeps signs and zeros.
     is_bold: bool
     factor: float = 1
+    #: If given, only the axis of this name gets that size, and the others grow by one.
+    only: str | None = None
 
     def of(self, job: Job, seed: int) -> Job:
         noise = torch.Generator().manual_seed(seed)
@@ -27,14 +29,14 @@ class Probe:
         if not isinstance(value, torch.Tensor):
             return value * 1.0625 if isinstance(value, float) else value + self.is_bold
         x = value.detach()
-        for axis in axes:
+        for axis, name in axes.items():
             count = x.size(axis)
             if count > 0:
                 # Slices are repeated in place, so that what is sorted stays so.
-                size = self.size(count)
+                size = self.size(count) if self.only in (None, name) else count + 1
                 x = x.index_select(axis, torch.arange(size, device=x.device) * count // size)
         if x.is_complex():
-            parts = self._changed(torch.view_as_real(x.resolve_conj()), (), noise)
+            parts = self._changed(torch.view_as_real(x.resolve_conj()), {}, noise)
             x = torch.view_as_complex(parts.contiguous())
         if x.is_floating_point() and x.numel() > 0:
             steps = torch.randn(x.shape, generator=noise, device="cpu").to(x)
@@ -48,7 +50,7 @@ class Probe:
 
 #: From this size of a dynamic axis on, or of all inputs, a run is costly and the probe is smaller.
 _LONG_AXIS, _MANY_ELEMENTS = 64, 2**16
-_FRUGAL = Probe(lambda n: n // 2 if n >= _LONG_AXIS else n - 1 if n > 1 else 2, is_bold=True)
+_FRUGAL = Probe(lambda n: n // 4 if n >= 8 else n - 1 if n > 1 else 2, is_bold=True)
 #: The first that is a valid input is used. Sizes such as 2 * n allow only the third and fourth.
 PROBES = (
     Probe(lambda n: n + 1, is_bold=True),
@@ -61,11 +63,13 @@ PROBES = (
 
 
 def probes_for(job: Job) -> tuple[Probe, ...]:
-    if any(each.dynamic for each in job.inputs):
-        given = [(each, x) for each, x in zip(job.inputs, job.values, strict=True) if each.dynamic]
-        is_long = any(x.size(axis) >= _LONG_AXIS for each, x in given for axis in each.dynamic)
-        is_costly = is_long or sum(x.numel() for _, x in given) >= _MANY_ELEMENTS
-        return (_FRUGAL, *PROBES) if is_costly else PROBES
+    if given := [(each, x) for each, x in zip(job.inputs, job.values, strict=True) if each.dynamic]:
+        sizes = {name: x.size(axis) for each, x in given for axis, name in each.dynamic.items()}
+        if max(sizes.values()) < _LONG_AXIS and sum(x.numel() for _, x in given) < _MANY_ELEMENTS:
+            return PROBES
+        # An axis that indices or lengths refer to cannot shrink, but another may.
+        longest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2] if len(sizes) > 1 else []
+        return (_FRUGAL, *(dataclasses.replace(_FRUGAL, only=name) for name in longest), *PROBES)
     moves = any(
         not isinstance(x, torch.Tensor) or x.is_floating_point() or x.is_complex()
         for x in job.values
