@@ -14,6 +14,7 @@ using namespace formulas;
 Expr asRow(Expr vector) { return unsqueeze(vector, -2); }
 Expr asColumn(Expr vector) { return unsqueeze(vector, -1); }
 Expr eyeFor(Expr values) { return identity(values.size(-1), values.size(-1), values.dtype()); }
+Expr asSquare(Expr a) { return reshape(a, withSize(a.shape(), -2, a.size(-1))); }
 Expr skew(Expr a) { return a - adjoint(a); }
 
 Shape vectorShape(Expr a, Expr size) {
@@ -36,7 +37,8 @@ Exprs expandEigensystem(const Node& n) {
   const auto [values, rotation] = diagonalise(a);
   const Expr order = topIndices(values, -1, values.size(-1), false);
   const Expr vectors = adjoint(rowsInOrder(rotation, order));
-  return {gatherElements(values, -1, order), vectors * conventionFor(vectors)};
+  return {gatherElements(values, -1, order),
+          n.has("any_signs") ? vectors : vectors * conventionFor(vectors)};
 }
 
 /// For a with no more columns than rows.
@@ -71,6 +73,7 @@ Exprs expandSingularSystem(const Node& n) {
     };
   };
   const Exprs found = branch(n[0].size(-2) >= n[0].size(-1), side(true), side(false));
+  if (n.has("any_signs")) return found;
   const Expr phases = conventionFor(found[2]);
   return {found[0] * phases, found[1], found[2] * phases};
 }
@@ -150,14 +153,18 @@ const Primitive kSingularSystem = {
 }  // namespace
 
 Eigensystem eigensystem(Expr a) {
-  const Exprs found = emitAll(kEigensystem, {reshape(a, withSize(a.shape(), -2, a.size(-1)))});
+  const Exprs found = emitAll(kEigensystem, {asSquare(a)});
   return {found[0], found[1]};
 }
+
+Expr eigenvalues(Expr a) { return emitAll(kEigensystem, {asSquare(a)}, {{"any_signs", 1}})[0]; }
 
 SingularSystem singularSystem(Expr a) {
   const Exprs found = emitAll(kSingularSystem, {a});
   return {found[0], found[1], found[2]};
 }
+
+Expr singularValues(Expr a) { return emitAll(kSingularSystem, {a}, {{"any_signs", 1}})[1]; }
 
 Expr completedBasis(Expr columns) {
   const Expr size = columns.size(-2), count = columns.size(-1);

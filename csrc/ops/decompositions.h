@@ -26,7 +26,10 @@ struct SingularSystem {
   Expr left, values, right;
 };
 SingularSystem singularSystem(Expr a);
-inline Expr singularValues(Expr a) { return singularSystem(a).values; }
+
+/// No derivative of the values depends on the vectors' signs, so these two leave them open.
+Expr eigenvalues(Expr a);
+Expr singularValues(Expr a);
 
 /// Orthonormal columns, followed by the rest of their QR factorisation's Q, with no gradient.
 Expr completedBasis(Expr columns);

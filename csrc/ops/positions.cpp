@@ -63,7 +63,9 @@ Expr within(Expr positions, Expr size, Negative negative, const char* message) {
   if (positions.is(prim::expand) && !positions.number()) {
     const Expr source = positions.node()[0];
     // No position is read from an expansion to nothing.
-    const Expr some = cast(numel(positions.shape()) > 0, DType::Int64);
+    const Expr count = numel(positions.shape());
+    const Expr some =
+        provablyAtLeast(count, numel(source.shape())) ? Expr(1) : cast(count > 0, DType::Int64);
     const Expr valid = within(source * some, size + (1 - some), negative, message);
     return expand(valid, positions.shape());
   }
@@ -75,15 +77,13 @@ Expr within(Expr positions, Expr size, Negative negative, const char* message) {
   positions = cast(positions, DType::Int64).asWeak(weak);
   if (comeFromAxis(source, size)) return positions;
   const Expr lowest = negative == Negative::Wraps ? -size : Expr(0);
-  Expr holds;
   if (const std::optional<Ints> fixed = integersOf(positions)) {
     if (fixed->empty()) return positions;
     const auto [least, most] = std::ranges::minmax(*fixed);
-    holds = (Expr(least) >= lowest) & (Expr(most) < size);
-  } else {
-    holds = ~any((positions < lowest) | (positions >= size), allAxes(positions));
+    return checked(positions, (Expr(least) >= lowest) & (Expr(most) < size), message);
   }
-  return checked(positions, holds, message);
+  const Expr holds = ~any((positions < lowest) | (positions >= size), allAxes(positions));
+  return checkedPositions(positions, holds, size, negative == Negative::Wraps, message);
 }
 
 Expr wrapPosition(Expr position, Expr size) {

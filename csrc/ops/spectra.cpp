@@ -19,9 +19,10 @@ Expr assembled(Expr left, Expr values, Expr right) {
   return matmul(left * unsqueeze(values, -2), adjoint(right));
 }
 
-Eigensystem eigensystemOf(const Call& c) {
+/// With the given triangle as its lower one.
+Expr hermitianOperand(const Call& c) {
   const std::string triangle = c.text("UPLO");
-  return eigensystem(triangle == "U" || triangle == "u" ? adjoint(c.at(0)) : c.at(0));
+  return triangle == "U" || triangle == "u" ? adjoint(c.at(0)) : c.at(0);
 }
 
 SingularSystem singularSystemOf(Expr a, bool full) {
@@ -158,10 +159,10 @@ void addSpectra(OpTable& ops) {
     ops.allowComplex(names);
   };
   add({"linalg_eigh"}, [](const Call& c) {
-    const auto [values, vectors] = eigensystemOf(c);
+    const auto [values, vectors] = eigensystem(hermitianOperand(c));
     return Exprs{values, vectors};
   });
-  add({"linalg_eigvalsh"}, [](const Call& c) { return eigensystemOf(c).values; });
+  add({"linalg_eigvalsh"}, [](const Call& c) { return eigenvalues(hermitianOperand(c)); });
   add({"linalg_svd"}, [](const Call& c) {
     const auto [left, values, right] = singularSystemOf(c["A"], c.flag("full_matrices"));
     return Exprs{left, values, adjoint(right)};

@@ -85,8 +85,9 @@ Program shareAdjointProducts(const Program& program) {
   const Contractor contractor(program, nodes);
   std::unordered_map<const Node*, Expr> forms;
   for (const Node* node : nodes) {
-    if (!isFloating(node->result().dtype())) continue;
-    const OriginScope origin(*node);
+    if (!isFloating(node->result().dtype()) || node->inputs.empty()) continue;
+    // The form takes the place of what made the operand, and so is as much a gradient as that.
+    const OriginScope origin((*node)[0].node());
     const Expr form = contractor.cheaper(*node);
     if (form && form.shape() == node->result().shape()) forms[node] = form;
   }

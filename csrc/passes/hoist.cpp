@@ -64,7 +64,7 @@ class Hoist {
           !std::ranges::all_of(node->inputs, isShared)) {
         continue;
       }
-      if (!runs && !(isStored(node->result()) && node->op != &prim::check) &&
+      if (!runs && !(isStored(node->result()) && !isOneOf(*node, {&prim::check, &prim::look_up})) &&
           !(std::ranges::all_of(node->result().shape(), isKnown) && isSafeAhead(*node, outside))) {
         continue;
       }

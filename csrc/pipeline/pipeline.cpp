@@ -5,6 +5,7 @@
 #include "ir/walk.h"
 #include "passes/batch.h"
 #include "passes/contract.h"
+#include "passes/factors.h"
 #include "passes/narrow_transforms.h"
 #include "passes/simplify/simplify.h"
 #include "passes/split_complex.h"
@@ -49,6 +50,7 @@ Program optimise(const Program& recorded) {
   program = logged("simplify", simplify(logged("summarise", storeSummaries(program))));
   const Program shared = shareAdjointProducts(program);
   if (shared.outputs != program.outputs) program = logged("contract", simplify(shared));
+  program = logged("factors", deferFactors(program));
   for (size_t i = 0; i < batched.size(); ++i) {
     if (isComplex(batched[i].dtype())) program.outputs[i] = fromPairs(program.outputs[i]);
   }

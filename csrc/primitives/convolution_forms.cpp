@@ -1,4 +1,5 @@
 // Which of the equal forms of a convolution goes to ONNX.
+#include "ir/estimate.h"
 #include "primitives/all.h"
 #include "primitives/convolution.h"
 #include "primitives/nodes.h"
@@ -60,8 +61,47 @@ Exprs inputWithScaledKernel(const Node& node) {
   return {};
 }
 
+/// Whether convByRowPairs saves more in products than it spends on sums.
+bool rowPairsPay(Expr x, Expr w, const Window& window, const Target& target) {
+  constexpr int64_t kBlock = 16, kLeastRows = 6, kLeastHarmonicChannels = 64;
+  const auto sizes = staticSizes(w.shape());
+  if (target.portable || target.gpu || x.dtype() != DType::Float || !isStored(w) || !sizes ||
+      window.axes() != 2 || window.dilated() || window.before[0] == 0) {
+    return false;
+  }
+  const int64_t out = (*sizes)[0], in = (*sizes)[1];
+  return (*sizes)[2] == 3 && (*sizes)[3] >= 3 && in % kBlock == 0 && x.size(1) == in &&
+         2 * in * out >= kLeastHarmonicChannels * (in + out) &&
+         Estimate().size(x.size(2)) >= kLeastRows;
+}
+
+/// Winograd's F(2, 3) down the image: two rows of the result take four products with a row of taps,
+/// not six. Each still reads only the three rows in its own window.
+Expr convByRowPairs(Expr x, Expr w, const Window& window) {
+  // Of each four rows that give a pair, row `first` plus `sign` times row `second`.
+  const auto mixed = [&](int64_t first, int64_t second, double sign) {
+    const Expr taps = reshape(floatVector({1, sign}, DType::Float), {1, 1, 2, 1});
+    const Window rows{{2, 1},
+                      {second - first, 1},
+                      {window.before[0] - first, 0},
+                      {window.after[0] + second - 2, 0}};
+    return conv(x, expand(taps, {x.size(1), 1, 2, 1}), {}, rows, x.size(1));
+  };
+  const auto product = [&](Expr rows, Expr taps) {
+    return conv(rows, taps, {}, {{1, 1}, {1, 1}, {0, window.before[1]}, {0, window.after[1]}}, 1);
+  };
+  const Expr top = slice(w, 2, 0, 1), middle = slice(w, 2, 1, 1), bottom = slice(w, 2, 2, 1);
+  const Expr even = product(mixed(1, 2, 1), (top + bottom + middle) * 0.5);
+  const Expr odd = product(mixed(1, 2, -1), (middle - (top + bottom)) * 0.5);
+  const Expr upper = product(mixed(0, 2, -1), top) + (even + odd);
+  const Expr lower = product(mixed(1, 3, -1), -bottom) + (even - odd);
+  const Expr pairs =
+      reshape(concat({upper, lower}, 3), withSize(upper.shape(), 2, 2 * upper.size(2)));
+  return cropImage(pairs, {0, 0}, window.outputSizes(spatialSizes(x), spatialSizes(w)));
+}
+
 /// With stride 1, the gradient for the input is itself a convolution.
-Exprs inputAsConv(const Node& node) {
+Exprs inputAsConv(const Node& node, const Target& target) {
   Window window = Window::of(node);
   const std::optional<Ints> kernel = staticSizes(spatialSizes(node[1]));
   const int64_t groups = node.integer("groups");
@@ -72,7 +112,9 @@ Exprs inputAsConv(const Node& node) {
     window.after[a] = reach - window.after[a];
     if (window.before[a] < 0 || window.after[a] < 0) return {};
   }
-  const Expr x = conv(node[0], adjointKernel(node[1], groups), {}, window, groups);
+  const Expr g = node[0], w = adjointKernel(node[1], groups);
+  const Expr x = rowPairsPay(g, w, window, target) ? convByRowPairs(g, w, window)
+                                                   : conv(g, w, {}, window, groups);
   return {reshape(x, node.result().shape())};
 }
 
@@ -105,16 +147,15 @@ Phase phaseOf(Expr w, int64_t axis, int64_t parity, int64_t padding, int64_t ext
   return {slice(w, axis, first, count, 2), before, extra + count - 1 - before};
 }
 
-/// With stride 2, each of the four phases of an image is a convolution with stride 1. Those are
-/// up to three times faster in ONNX Runtime than its ConvTranspose.
+/// With stride 2, each of the four phases of an image is a convolution with stride 1. For a
+/// depthwise kernel, those are several times faster in ONNX Runtime than its ConvTranspose.
 Exprs inputByPhases(const Node& node) {
   const Window window = Window::of(node);
   const Expr g = node[0], w = node[1];
   const int64_t groups = node.integer("groups");
   const auto kernel = staticSizes(spatialSizes(w)), channels = staticSizes({w.size(0), w.size(1)});
   if (window.stride != Ints{2, 2} || window.dilated() || !kernel || !channels || !isStored(w) ||
-      g.dtype() != DType::Float || *channels != (groups > 1 ? Ints{groups, 1} : *channels) ||
-      areFew((*channels)[1] * groups / 2)) {
+      g.dtype() != DType::Float || *channels != Ints{groups, 1} || areFew(groups / 2)) {
     return {};
   }
   Ints extra;
@@ -220,7 +261,7 @@ Exprs legaliseConv(const Node& node, const Target& target) {
 
 Exprs legaliseConvInput(const Node& node, const Target& target) {
   if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
-  if (Exprs form = inputAsConv(node); !form.empty()) return form;
+  if (Exprs form = inputAsConv(node, target); !form.empty()) return form;
   if (Exprs form = withoutKernel(node); !form.empty()) return form;
   // WebGPU has no ConvTranspose of volumes.
   if (target.portable && Window::of(node).axes() > 2) return inputBySpacing(node);

@@ -1,3 +1,4 @@
+#include "ir/estimate.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/map.h"
@@ -47,6 +48,18 @@ Names checkInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
 }
 
+/// Few positions on a short axis are tested fastest by reading them from a table of all.
+Exprs legaliseCheck(const Node& n, const Target& target) {
+  constexpr double kMostElements = 1 << 14;
+  const Expr x = n[0];
+  if (n.inputs.size() == 2 || target.portable || target.gpu ||
+      std::max(Estimate().elements(x), Estimate().size(n[2])) > kMostElements) {
+    return isInteger(x.dtype()) ? widenIntegers(n, target) : Exprs{};
+  }
+  const Expr read = n.integer("wraps") != 0 ? x : where(x < 0, n[2], x);
+  return {emit(prim::look_up, {read, iota(n[2])}, {{"message", n.text("message")}})};
+}
+
 Exprs batchCheck(const Batch& b) {
   return emitLike(b.node, {b.whole(0), b.mapped[1] ? all(b[1], Ints{0}) : b[1]});
 }
@@ -82,10 +95,7 @@ const Primitive prim::check = {
           return emitLike(n, {g, n[1]}).front();
         },
     .batch = batchCheck,
-    .legalise =
-        [](const Node& n, const Target& t) {
-          return isInteger(n[0].dtype()) ? widenIntegers(n, t) : Exprs{};
-        },
+    .legalise = legaliseCheck,
     .onnx = checkInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -93,6 +103,14 @@ const Primitive prim::check = {
           return AtenValues{out.tensor(n[0])};
         },
     .takesComplex = true,
+};
+
+const Primitive prim::look_up = {
+    .name = "look_up",
+    .infer = inferSame,
+    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+      return {out.node("Gather", {n[1], n[0]}, {{kNodeLabel, n.text("message")}})};
+    },
 };
 
 Expr randomUniform(const Shape& shape, DType dtype) {
@@ -109,6 +127,13 @@ Expr checked(Expr x, Expr holds, const std::string& message) {
   if (isAll(holds, 0)) refuse(message);
   return emit(prim::check, {x, reshape(cast(holds, DType::Bool), {})}, {{"message", message}})
       .asWeak(x.weak());
+}
+
+Expr checkedPositions(Expr positions, Expr holds, Expr size, bool wraps,
+                      const std::string& message) {
+  if (positions.rank() == 0 || holds.integer()) return checked(positions, holds, message);
+  return emit(prim::check, {positions, holds, size},
+              {{"message", message}, {"wraps", static_cast<int64_t>(wraps)}});
 }
 
 }  // namespace oge

@@ -48,7 +48,7 @@ Exprs legaliseScatterAdd(const Node& n, const Target& target) {
     return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
   }
   if (!target.portable && slotsPay(updates, axis, n[2])) {
-    return {addRowsInSlots(updates, axis, index, n[2])};
+    return {addRowsInSlots(updates, axis, index, n[2], target)};
   }
   return {addRowsByElements(zerosLike(n.result()), updates, axis, index)};
 }

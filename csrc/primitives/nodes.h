@@ -75,7 +75,10 @@ extern const Primitive matmul;
 
 /// (sizes...), "dtype"
 extern const Primitive random_uniform, random_normal;
-/// (x, holds), "message"
+/// (x, holds) or (positions, holds, size), "message". The second also says with "wraps" whether a
+/// position may count from the end.
 extern const Primitive check;
+/// (positions, iota(size)), "message": counted from the start. It fails if one is out of range.
+extern const Primitive look_up;
 
 }  // namespace oge::prim

@@ -1,5 +1,7 @@
 #include "primitives/rules.h"
 
+#include <cmath>
+
 #include "primitives/all.h"
 
 namespace oge {
@@ -19,6 +21,11 @@ Types inferBroadcast(const Node& node) {
 Types inferPredicate(const Node& node) { return {{DType::Bool, broadcastOperands(node.inputs)}}; }
 
 Expr noGradient(const Node&, size_t, Expr) { return {}; }
+
+bool isModerate(Expr factor) {
+  const double size = std::abs(factor.number().value_or(1));
+  return size > 1e-6 && size < 1e6;
+}
 
 Expr repeatedScalar(Expr x) {
   if (!x.number()) return {};

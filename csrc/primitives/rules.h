@@ -30,6 +30,8 @@ Expr noGradient(const Node& node, size_t i, Expr g);
 
 /// Whether every element of x is known to be this number.
 inline bool isAll(Expr x, double value) { return x.number() == value; }
+/// False for a constant far from 1, which may be there to keep a product in range.
+bool isModerate(Expr factor);
 /// The scalar that a constant with equal elements repeats, or nothing.
 Expr repeatedScalar(Expr x);
 /// Folds an element-wise node whose operands are such constants. A null function folds nothing.

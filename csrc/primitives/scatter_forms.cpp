@@ -1,12 +1,19 @@
 #include "primitives/scatter_forms.h"
 
+#include "ir/estimate.h"
 #include "primitives/all.h"
+#include "primitives/guards.h"
+#include "primitives/nodes.h"
 #include "primitives/rules.h"
 
 namespace oge {
 namespace {
 
-Expr nonNegative(Expr index, Expr size) { return index + cast(index < 0, DType::Int64) * size; }
+Expr nonNegative(Expr index, Expr size) {
+  Expr source = index;
+  while (source.is(prim::reshape)) source = source.node()[0];
+  return source.is(prim::look_up) ? index : index + cast(index < 0, DType::Int64) * size;
+}
 
 Expr neutralOf(Combine combine, DType dtype) {
   if (combine == Combine::Add) return 0;
@@ -30,6 +37,59 @@ Expr scanWithinKeys(Expr rows, Expr keys, Combine combine) {
     return Step{{next, reach * 2}, {}, any(joins, {0})};
   };
   return reshape(loop(64, {rows, integerScalar(1)}, body)[0], rows.shape());
+}
+
+/// Gives each target as many slots as the busiest needs, unless that would take more than twice the
+/// rows' memory.
+struct Slots {
+  Slots(Expr given, Expr size, int64_t fewest) : index(nonNegative(given, size)) {
+    const Expr count = index.size(0);
+    const Expr sizes = addRowsByElements(zeros({size}, DType::Int64), fullLike(index, 1), 0, index);
+    const Expr starts = cumsum(sizes, 0) - sizes;
+    const Expr most = divideSizes(2 * count, size + 1) + 1;
+    const Expr slots = amax(minimum(pad(sizes, 0, 0, 1, fewest), most), {0});
+    order = topIndices(index, 0, count, false);
+    isFilled = iota(slots) < unsqueeze(sizes, 1);
+    places = where(isFilled, unsqueeze(starts, 1) + iota(slots), count);
+    rest = gather(order, 0,
+                  nonzero(iota(count) - gather(starts, 0, gather(index, 0, order)) >= slots));
+  }
+
+  /// (targets, slots): the row in each slot, or `spare`.
+  Expr rows(Expr spare) const { return gather(pad(order, 0, 0, 1, spare), 0, places); }
+
+  Expr index;
+  /// The rows, sorted by their targets.
+  Expr order;
+  Expr isFilled, places;
+  /// The rows that got no slot.
+  Expr rest;
+};
+
+/// A matrix as its rows and a factor for each, or as itself and nothing.
+std::pair<Expr, Expr> asWeightedRows(Expr x) {
+  for (size_t i = 0; i < 2 && x.is(prim::multiply); ++i) {
+    const Expr rows = x.node()[i], weights = x.node()[1 - i];
+    if (rows.shape() == x.shape() && weights.shape() == Shape{x.size(0), 1}) return {rows, weights};
+  }
+  return {x, {}};
+}
+
+/// An empty slot reads the first row with a weight of 0, which is right while all is finite.
+Expr addByProduct(Expr updates, const Slots& slots, const Target& target) {
+  const auto [plain, weights] = asWeightedRows(updates);
+  const Expr rows = slots.rows(0);
+  Expr factors = cast(slots.isFilled, DType::Float);
+  if (weights) factors = factors * gather(flatten(weights), 0, rows);
+  const Expr totals = squeeze(matmul(unsqueeze(factors, 1), gather(plain, 0, rows)), 1);
+  const auto added = [&, plain = plain, weights = weights](Expr start, Expr some) {
+    const Expr part = gather(plain, 0, some);
+    return Exprs{addRowsByElements(start, weights ? part * gather(weights, 0, some) : part, 0,
+                                   gather(slots.index, 0, some))};
+  };
+  return whileFinite(
+      target, {totals}, {totals}, [&] { return added(totals, slots.rest); },
+      [&] { return added(zerosLike(totals), slots.order); })[0];
 }
 
 }  // namespace
@@ -67,26 +127,22 @@ bool slotsPay(Expr updates, int64_t axis, Expr size) {
   return rows && targets && width && *width >= 16 && *rows >= *targets;
 }
 
-Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size) {
-  const Expr count = index.size(0);
-  const Expr sizes = addRowsByElements(zeros({size}, DType::Int64), fullLike(index, 1), 0, index);
-  const Expr starts = cumsum(sizes, 0) - sizes;
-  index = nonNegative(index, size);
-  const Expr order = topIndices(index, 0, count, false);
-  // Enough for the busiest target, unless that would take more than twice the rows' memory.
-  const Expr slots = minimum(amax(pad(sizes, 0, 0, 1, 1), {0}),
-                             cast(2.0 * count / maximum(size, 1), DType::Int64) + 1);
-  const Expr places =
-      where(iota(slots) < unsqueeze(sizes, 1), unsqueeze(starts, 1) + iota(slots), count);
-  const Expr rows = gather(pad(order, 0, 0, 1, count), 0, places);
+Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
+  // Below this, a choice at run time takes longer than the copy that it saves.
+  constexpr double kLargeUpdates = 1 << 17;
+  if (axis == 0 && updates.dtype() == DType::Float && !target.gpu &&
+      Estimate().elements(updates) >= kLargeUpdates) {
+    // Without rows there is none to read, and so no slot.
+    const Expr totals = addByProduct(flatten(updates, 1), Slots(index, size, 0), target);
+    return reshape(totals, withSize(updates.shape(), 0, size));
+  }
+  const Slots slots(index, size, 1);
   // Both parts read the padded rows, so that only one copy of them lives.
   const Expr padded = pad(updates, axis, 0, 1);
   // PyTorch adds them one by one too.
-  const Expr totals = roughSum(gather(padded, axis, rows), {axis + 1});
-
-  const Expr rank = iota(count) - gather(starts, 0, gather(index, 0, order));
-  const Expr rest = gather(order, 0, nonzero(rank >= slots));
-  return addRowsByElements(totals, gather(padded, axis, rest), axis, gather(index, 0, rest));
+  const Expr totals = roughSum(gather(padded, axis, slots.rows(index.size(0))), {axis + 1});
+  return addRowsByElements(totals, gather(padded, axis, slots.rest), axis,
+                           gather(slots.index, 0, slots.rest));
 }
 
 Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {

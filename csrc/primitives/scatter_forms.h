@@ -17,7 +17,7 @@ Expr combineRowsBySorting(Expr updates, Expr index, Expr size, Combine combine);
 bool slotsPay(Expr updates, int64_t axis, Expr size);
 /// scatterAdd along a vector of indices, for opset 16 and later. ScatterElements adds one number at
 /// a time. This gives each target a few slots, gathers its rows into them, and sums the slots.
-Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size);
+Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Target& target);
 /// The same by ScatterElements, into x. ScatterND needs no expanded index, but it loses updates on
 /// several threads.
 Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index);

@@ -1,7 +1,9 @@
 """The rewrites that exist for speed give the same values."""
 
 import itertools
+import random
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from torch.autograd import grad
 from torch.nn.utils import rnn
 
 import onnx_grad_ext
-from helpers import Fn, check, check_gradients, check_values, leaf, operator_types
+from helpers import Fn, check, check_gradients, check_values, leaf, operator_types, run, session
 
 BATCH = {0: {0: "n"}}
 
@@ -39,13 +41,146 @@ def test_a_strided_gradient_by_phases(kernel, padding, groups):
     )
     inputs = [(torch.randn(2, 16, *sizes),) for sizes in itertools.product((8, 9), (10, 7))]
     proto = check(model, inputs, {0: {2: "height", 3: "width"}})
-    if padding == 0 or kernel != 2 and (kernel, padding) != (3, 2):
+    if groups > 1 and (padding == 0 or kernel != 2 and (kernel, padding) != (3, 2)):
         assert "ConvTranspose" not in operator_types(proto)
 
 
 @pytest.mark.parametrize("margin", [0, 1])
 def test_a_transposed_convolution_by_phases(margin):
-    check_values(nn.ConvTranspose2d(4, 16, 3, 2, 1, margin), [(torch.randn(2, 4, 5, 1),)])
+    check_values(nn.ConvTranspose2d(16, 16, 3, 2, 1, margin, 16), [(torch.randn(2, 16, 5, 1),)])
+
+
+@pytest.mark.parametrize("opset", [11, 20])
+@pytest.mark.parametrize(("kernel", "padding"), [(3, 1), (3, 0), ((3, 5), (1, 0))])
+def test_a_wide_gradient_by_pairs_of_rows(kernel, padding, opset):
+    model = slope_of(lambda self, x: self.net(x), net=nn.Conv2d(64, 80, kernel, 1, padding))
+    heights = (8, 7, 3, 4, *((1, 2) if padding else ()))
+    inputs = [(torch.randn(n % 3, 64, n, 5 + n % 2),) for n in heights]
+    proto = check(model, inputs, {0: {0: "n", 2: "height", 3: "width"}}, opset_version=opset)
+    assert operator_types(proto).count("Conv") == 9
+
+
+def test_pairs_of_rows_leave_a_gradient_zero_outside_its_field():
+    model = slope_of(lambda self, x: self.net(x)[:, :, 4, 2], net=nn.Conv2d(64, 64, 3, 1, 1))
+    x = torch.randn(1, 64, 9, 6)
+    (slope,) = run(session(check(model, [(x,)])), (x,))
+    assert ((slope != 0) == (model(x)[0] != 0).numpy()).all()
+
+
+def test_a_factor_for_each_channel_goes_into_the_kernel():
+    net = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv2d(4, 6, 3, 2), nn.GroupNorm(1, 6))
+    for weight in net.parameters():
+        nn.init.normal_(weight)
+    inputs = [(torch.randn(n, 4, 7, 6),) for n in (2, 3)]
+    check(slope_of(lambda self, x: self.net(x), net=net), inputs, BATCH)
+
+
+def test_the_bias_before_a_max_pooling():
+    def slopes(self, x):
+        return grad(F.max_pool2d(self.net(x), 3, 2, 1).sin().sum(), list(self.parameters()))
+
+    check(Fn(slopes, net=nn.Conv2d(2, 3, 1)), [(torch.randn(n, 2, 7, 6),) for n in (2, 0)], BATCH)
+
+
+def graph_of(edges, nodes, *, busy=False):
+    targets = torch.randint(-nodes, nodes, (edges,)) if edges else torch.zeros(0).long()
+    targets[: edges // 2 if busy else 0] = 1
+    return torch.randn(nodes, 4), torch.randn(edges, 64), torch.rand(edges, 1), targets
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("edges", [40, 2100])
+def test_rows_are_added_in_slots(edges, weighted):
+    def total(nodes, rows, weights, targets):
+        rows = rows * weights if weighted else rows
+        return rows.new_zeros(len(nodes), 64).index_add(0, targets % len(nodes), rows)
+
+    inputs = [graph_of(edges, 9), graph_of(70, 30, busy=True), graph_of(3, 9), graph_of(0, 2)]
+    for value in (-torch.inf, torch.nan):
+        inputs.append(graph_of(50, 20, busy=True))
+        inputs[-1][1][0, 3] = value
+    axes = {0: {0: "nodes"}} | {i: {0: "edges"} for i in (1, 2, 3)}
+    types = operator_types(check_values(total, inputs, axes))
+    assert "TopK" in types
+    assert ("MatMul" in types) == (edges > 40)
+
+
+def large_products(proto):
+    """How many Mul nodes give a matrix of 32 columns."""
+    inferred = onnx.shape_inference.infer_shapes(proto).graph
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in inferred.value_info}
+    products = [shapes.get(node.output[0], ()) for node in inferred.node if node.op_type == "Mul"]
+    return sum(len(each) == 2 and each[1].dim_value == 32 for each in products)
+
+
+def test_a_factor_for_each_row_waits_for_the_sum():
+    def energy(self, distance, cutoff):
+        basis = distance * torch.linspace(0, 1, 32)
+        return sum(layer(basis).tanh() * cutoff for layer in self.layers)
+
+    model = slope_of(energy, layers=nn.ModuleList(nn.Linear(32, 32) for _ in range(2)))
+    inputs = [(torch.randn(n, 1), torch.randn(n, 1)) for n in (300, 2, 0)]
+    proto = check(model, inputs, {0: {0: "n"}, 1: {0: "n"}})
+    # Forwards 3, and backwards 2 for each slope and 1 for the basis.
+    assert large_products(proto) == 8
+
+
+@pytest.mark.parametrize("opset", [9, 20])
+def test_a_column_meets_scalars_of_its_own_rank(opset):
+    def column(_, x):
+        return torch.where(x > 0.5, 2.0, x * 1.000001).clamp(min=-1) ** 2 / len(x) + 1e-9
+
+    inputs = [(torch.randn(n, 1),) for n in (200, 1, 0)]
+    check(slope_of(column), inputs, BATCH, opset_version=opset)
+
+
+@pytest.mark.parametrize("dtype", [torch.double, torch.cdouble])
+@pytest.mark.parametrize("values", [torch.linalg.eigvalsh, torch.linalg.svdvals])
+def test_values_alone_need_no_signs_of_vectors(values, dtype):
+    inputs = [(torch.randn(n, 3, 3, dtype=dtype),) for n in (2, 3)]
+    proto = check_gradients(lambda a: values(a + a.mH), inputs, BATCH, tolerance=1e-8)
+    assert "ArgMax" not in operator_types(proto)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_factors_through_random_chains(seed):
+    choice = random.Random(seed).choice
+    steps = [
+        lambda self, y, z, c: y * c,
+        lambda self, y, z, c: y * self.row,
+        lambda self, y, z, c: -3 * y,
+        lambda self, y, z, c: y * z,
+        lambda self, y, z, c: y - z,
+        lambda self, y, z, c: self.net(y),
+        lambda self, y, z, c: y.tanh(),
+        lambda self, y, z, c: y.sum(-1, True) * z / 32,
+    ]
+    chosen = [(choice(steps), choice(range(k + 1))) for k in range(9)]
+
+    def chain(self, x, c):
+        values = [x * self.row]
+        for step, other in chosen:
+            values.append(step(self, values[-1], values[other], c))
+        return values[-1]
+
+    model = Fn(chain, net=nn.Linear(32, 32), row=nn.Parameter(torch.randn(32))).double()
+    inputs = [(torch.randn(n, 1).double(), torch.randn(n, 1).double()) for n in (300, 3)]
+    check_gradients(model, inputs, {0: {0: "n"}, 1: {0: "n"}}, tolerance=1e-10)
+
+
+@pytest.mark.parametrize("rows", [5, 20_000])
+@pytest.mark.parametrize("wraps", [False, True])
+def test_few_indices_and_many_are_checked_alike(wraps, rows):
+    def read(_, x, index):
+        return x[index] if wraps else x.index_select(0, index)
+
+    x, axes = torch.randn(4, 2), {0: {0: "n"}, 1: {0: "k"}}
+    valid = [(torch.randn(rows, 2), torch.tensor([4, 0])), (x, torch.tensor([3, -4 * wraps, 3]))]
+    valid += [(x[:n], torch.zeros(0).long()) for n in (0, 4)]
+    runtime = session(check(slope_of(read), valid, axes))
+    for bad in (4, -5 if wraps else -1):
+        with pytest.raises(Exception, match="an.index.is.out.of.range"):
+            run(runtime, (x, torch.tensor([0, bad])))
 
 
 def test_the_exact_form_of_max_pooling_stays_in_its_branch():

@@ -140,3 +140,23 @@ def test_a_refusal_names_the_users_line_and_the_librarys():
     exec(compile(source, "site-packages/optics.py", "exec"), {"torch": torch}, namespace)
     with pytest.raises(onnx_grad_ext.ExportError, match=r"test_manners.py:\d+.*\n.*optics.py:2"):
         export_values(lambda x: namespace["noise"](x), (torch.ones(2),))
+
+
+def test_tensors_that_another_thread_makes_meanwhile_keep_their_memory():
+    made, done = [], threading.Event()
+
+    def make():
+        while not done.wait(0.002) and len(made) < 200:
+            made.append(torch.full((20_000,), float(len(made))) + 0)
+
+    thread = threading.Thread(target=make)
+    thread.start()
+    try:
+        for _ in range(2):
+            check(slope, [(torch.randn(20_000),)])
+    finally:
+        done.set()
+        thread.join()
+    assert made
+    for value, x in enumerate(made):
+        assert (x.resize_(50_000)[:20_000] == value).all()

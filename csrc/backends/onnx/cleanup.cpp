@@ -42,6 +42,35 @@ void removeUnused(OnnxGraph& graph) {
   std::erase_if(graph.initializers, [&](const OnnxTensor& x) { return !needed.contains(x.name); });
 }
 
+void dropSummedAxes(OnnxGraph& graph) {
+  std::unordered_map<std::string, int> uses;
+  const auto countOutputs = [&](OnnxGraph& each) {
+    for (const OnnxValueInfo& output : each.outputs) ++uses[output.name];
+  };
+  countOutputs(graph);
+  forEachOnnxNode(graph, [&](OnnxNode& node) {
+    for (const std::string& input : node.inputs) ++uses[input];
+    forEachSubgraph(node, countOutputs);
+  });
+  const std::function<void(OnnxGraph&)> visit = [&](OnnxGraph& each) {
+    std::unordered_map<std::string, const OnnxNode*> sums;
+    for (OnnxNode& node : each.nodes) {
+      forEachSubgraph(node, visit);
+      if (!node.domain.empty() || node.inputs.size() != 2) continue;
+      if (node.type == "ReduceSum" && node.attributes.empty() && uses[node.outputs[0]] == 1) {
+        sums[node.outputs[0]] = &node;
+      }
+      const auto sum = node.type == "Squeeze" ? sums.find(node.inputs[0]) : sums.end();
+      if (sum == sums.end() || sum->second->inputs[1] != node.inputs[1]) continue;
+      node.type = "ReduceSum";
+      node.inputs = sum->second->inputs;
+      node.attributes["keepdims"] = int64_t{0};
+    }
+  };
+  visit(graph);
+  removeUnused(graph);
+}
+
 void renameValues(OnnxGraph& graph, const std::unordered_map<std::string, std::string>& names) {
   forEachOnnxNode(graph, [&](OnnxNode& node) {
     for (auto* list : {&node.inputs, &node.outputs}) {

@@ -16,6 +16,9 @@ void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& vis
 /// Drops the nodes and initializers that no output needs. An input keeps its initializer.
 void removeUnused(OnnxGraph& graph);
 
+/// Where a ReduceSum only feeds a Squeeze of its axes, the ReduceSum does both.
+void dropSummedAxes(OnnxGraph& graph);
+
 /// Renames values where nodes produce and use them.
 void renameValues(OnnxGraph& graph, const std::unordered_map<std::string, std::string>& names);
 

@@ -41,6 +41,19 @@ std::string sharingKey(const OnnxNode& node) {
   return key;
 }
 
+/// Whether few elements come after an axis of size 1, and many before it.
+bool hasManyShortRuns(Expr x, Estimate& estimate) {
+  constexpr int64_t kLongestRun = 16, kFewestRuns = 128;
+  int64_t run = 1;
+  for (int64_t axis = x.rank() - 1; axis > 0 && run > 0 && run <= kLongestRun; --axis) {
+    const int64_t size = std::min(x.size(axis).integer().value_or(0), kLongestRun + 1);
+    if (size == 1)
+      return !isStored(x) && estimate.elements(x) >= static_cast<double>(kFewestRuns * run);
+    run *= size;
+  }
+  return false;
+}
+
 /// Emits every node that a value needs. A rule may look through its operands, so some of those
 /// turn out to be unused, and are removed at the end.
 class Emitter final : public OnnxEmitter {
@@ -58,6 +71,7 @@ class Emitter final : public OnnxEmitter {
     for (const Node* node : earlySlopes(program)) early.insert(name(node->result()));
     declareOutputs(program);
     removeUnused(model.graph);
+    dropSummedAxes(model.graph);
     const double peakBytes = orderForMemory(
         model.graph,
         {.isGradient = [&](const OnnxNode& node) { return origins_.at(node.name)->gradient; },
@@ -107,6 +121,7 @@ class Emitter final : public OnnxEmitter {
       node.inputs.push_back(x != nullptr ? name(*x) : std::get<std::string>(input));
     }
     while (!node.inputs.empty() && node.inputs.back().empty()) node.inputs.pop_back();
+    if (domain.empty() && !target_.portable && !target_.gpu) giveScalarsAllAxes(node, inputs);
     return add(std::move(node), scopes_.size() - 1);
   }
 
@@ -189,6 +204,24 @@ class Emitter final : public OnnxEmitter {
     }
     if (!key.empty()) scopes_[depth].shared[key] = node.outputs;
     return scopes_[depth].graph->nodes.emplace_back(std::move(node)).outputs;
+  }
+
+  /// With an operand of lower rank, ONNX Runtime's inner loop ends at an axis of size 1. A column
+  /// times a scalar is then dozens of times slower than it need be.
+  void giveScalarsAllAxes(OnnxNode& node, const std::vector<OnnxOperand>& inputs) {
+    constexpr std::string_view kBroadcasting =
+        " Add Sub Mul Div Pow Max Min Equal Less LessOrEqual Where ";
+    if (kBroadcasting.find(" " + node.type + " ") == std::string_view::npos) return;
+    int64_t rank = 0;
+    for (const OnnxOperand& input : inputs) {
+      const auto* x = std::get_if<Expr>(&input);
+      if (x != nullptr && hasManyShortRuns(*x, estimate_)) rank = std::max(rank, x->rank());
+    }
+    for (size_t i = 0; rank > 0 && i < inputs.size(); ++i) {
+      const auto* x = std::get_if<Expr>(&inputs[i]);
+      if (x == nullptr || x->rank() > 0) continue;
+      node.inputs[i] = hoisted("Reshape", {node.inputs[i], name(integerVector(Ints(rank, 1)))});
+    }
   }
 
   /// A node that cannot fail, placed outside as many loops as its inputs allow.

@@ -1,6 +1,4 @@
 // Signs, and the order of factors. Sums are left alone: formulas rely on how they round.
-#include <cmath>
-
 #include "passes/simplify/rules.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
@@ -16,12 +14,6 @@ bool isSmaller(const Shape& shape, Expr whole) {
     if ((axis < added || isAll(shape[axis - added], 1)) && !isAll(whole.size(axis), 1)) return true;
   }
   return false;
-}
-
-/// A constant far from 1 may be there to keep a product in range.
-bool isModerate(Expr x) {
-  const double size = std::abs(x.number().value_or(1));
-  return size > 1e-6 && size < 1e6;
 }
 
 Expr regroupSum(const Node& n, const Usage& usage) {

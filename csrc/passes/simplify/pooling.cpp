@@ -19,4 +19,12 @@ Expr maskBeforeSpreading(const Node& node, const Usage& usage) {
   return emitLike(spread.node(), {where(largest <= bound, 0, g), x}).front();
 }
 
+Expr sumBeforeSpreading(const Node& node, const Usage& /*usage*/) {
+  if (node.op != &prim::sum || !node[0].is(prim::max_pool_spread) ||
+      !std::ranges::includes(node.integers("axes"), spatialAxes(node[0]))) {
+    return {};
+  }
+  return emitLike(node, {node[0].node()[0]}).front();
+}
+
 }  // namespace oge

@@ -47,6 +47,10 @@ Expr joinPaddedTerms(const Node& node, const Usage& usage);
 Expr regroupArithmetic(const Node& node, const Usage& usage);
 /// Applies the mask of a ReLU to the gradient of the max pooling after it, which is smaller.
 Expr maskBeforeSpreading(const Node& node, const Usage& usage);
+/// Sums the gradient of a max pooling over the image before it is spread, as for a bias.
+Expr sumBeforeSpreading(const Node& node, const Usage& usage);
+/// Moves a stored factor for each channel into the kernel of a convolution's gradient.
+Expr scaleKernelInstead(const Node& node, const Usage& usage);
 /// Adds a scatter's few updates to the other term of a sum, rather than to zeros.
 Expr spareScatteredZeros(const Node& node, const Usage& usage);
 /// Reads or writes whole rows where an index is the same along them.

@@ -65,8 +65,9 @@ Expr tidied(Expr x, const Usage& usage) {
   // ONNX Runtime's optimiser mishandles tensors that it knows to be empty: it drops an Expand to 0.
   const auto isZero = [](Expr size) { return size.integer() == 0; };
   if (std::any_of(x.shape().begin(), x.shape().end(), isZero)) return zerosLike(x);
-  for (const auto rule : {sinkExpand, mergeMovement, narrowWork, regroupArithmetic,
-                          maskBeforeSpreading, spareScatteredZeros}) {
+  for (const auto rule :
+       {sinkExpand, mergeMovement, narrowWork, regroupArithmetic, maskBeforeSpreading,
+        sumBeforeSpreading, scaleKernelInstead, spareScatteredZeros}) {
     if (const Expr better = rule(node, usage); canReplace(x, better)) return better;
   }
   return x;
