@@ -48,16 +48,25 @@ AtenValue atenEmpty(AtenEmitter& aten, Expr like, const Shape& shape) {
   return aten.call("aten::new_empty", {like, shape}).front();
 }
 
-/// The gradient for the input (0) or the weight (1). ATen pads evenly only, so x comes padded.
+/// ATen pads evenly only. Uneven padding is added to x first.
+Window paddingLeftByAten(const Window& window) {
+  return window.before == window.after ? window.unpadded() : window;
+}
+
+Ints paddingInAten(const Window& window) {
+  return window.before == window.after ? window.before : Ints(window.axes(), 0);
+}
+
+/// The gradient for the input (0), with the padding that ATen leaves, or for the weight (1).
 AtenValue atenAdjoint(const Node& node, AtenEmitter& aten, Expr g, AtenValue x, AtenValue w,
                       size_t which) {
   const Window window = Window::of(node);
-  const Ints none(window.axes(), 0);
   Ints wanted(3, 0);
   wanted[which] = 1;
   return aten.call("aten::convolution_backward",
-                   {g, atenPadded(aten, x, window), w, Expr{}, window.stride, none, window.dilation,
-                    false, none, node.integer("groups"), wanted})[which];
+                   {g, atenPadded(aten, x, paddingLeftByAten(window)), w, Expr{}, window.stride,
+                    paddingInAten(window), window.dilation, false, Ints(window.axes(), 0),
+                    node.integer("groups"), wanted})[which];
 }
 
 /// Where the samples have both images and kernels of their own, the expansion serves.
@@ -99,13 +108,11 @@ const Primitive prim::conv = {
     .aten =
         [](const Node& n, AtenEmitter& aten) {
           const Window window = Window::of(n);
-          const Ints none(window.axes(), 0);
-          const bool even = window.before == window.after;
-          const AtenValue x = aten.tensor(n[0]);
-          return aten.call("aten::convolution", {even ? x : atenPadded(aten, x, window), n[1],
-                                                 n.inputs.size() > 2 ? n[2] : Expr{}, window.stride,
-                                                 even ? window.before : none, window.dilation,
-                                                 false, none, n.integer("groups")});
+          const AtenValue x = atenPadded(aten, aten.tensor(n[0]), paddingLeftByAten(window));
+          return aten.call("aten::convolution",
+                           {x, n[1], n.inputs.size() > 2 ? n[2] : Expr{}, window.stride,
+                            paddingInAten(window), window.dilation, false, Ints(window.axes(), 0),
+                            n.integer("groups")});
         },
     .ofComplex = complexBilinear,
 };
@@ -131,7 +138,7 @@ const Primitive prim::conv_input = {
     .aten = [](const Node& n, AtenEmitter& aten) -> AtenValues {
       const AtenValue x = atenEmpty(aten, n[0], n.result().shape());
       const AtenValue padded = atenAdjoint(n, aten, n[0], x, aten.tensor(n[1]), 0);
-      return {atenPadded(aten, padded, Window::of(n), 0, -1)};
+      return {atenPadded(aten, padded, paddingLeftByAten(Window::of(n)), 0, -1)};
     },
     .ofComplex = complexBilinear,
 };
