@@ -55,7 +55,7 @@ class TensorPool final : public c10::Allocator {
  private:
   static constexpr size_t kSmallest = 32 << 10;
   /// So much may stay idle when a new block is made.
-  static constexpr size_t kSlack = 8 << 20;
+  static constexpr size_t kSlack = 4 << 20;
   /// When glibc has got so much back, it is told to return that to the system.
   static constexpr size_t kTrimAfter = 32 << 20;
 
@@ -63,7 +63,7 @@ class TensorPool final : public c10::Allocator {
     const std::scoped_lock lock(mutex_);
     const bool isPooled = users_ > 0 && size >= kSmallest;
     const auto fit = isPooled ? idle_.lower_bound(size) : idle_.end();
-    if (fit != idle_.end() && fit->first <= 2 * size) {
+    if (fit != idle_.end() && fit->first <= 4 * size) {
       const auto entry = idle_.extract(fit);
       idleBytes_ -= entry.key();
       sizes_[entry.mapped()] = entry.key();
