@@ -359,3 +359,11 @@ def test_a_module_with_hooks_catches_no_error():
     model = Fn(lambda self, x: grad(self.net(x := leaf(x)).sum(), x), net=net)
     with onnx_grad_ext.options(strict=True):
         check(model, INPUTS, ROWS)
+
+
+def test_past_the_limit_on_recordings_a_branch_is_guarded(monkeypatch):
+    def scaled(x):
+        return x * 2 if x.sum() > 0 else x
+
+    monkeypatch.setattr("onnx_grad_ext._export.capture.MOST_RECORDINGS", 1)
+    check_guarded(scaled, [(torch.ones(2),), (-torch.ones(2),)])

@@ -81,7 +81,7 @@ def _by_place(codes: Iterable[CodeType]) -> dict[tuple[str, int], list[CodeType]
     return found
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=source.MOST_CACHED_FILES)
 def _convert(file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeType]:
     """For each function of a file, its converted code."""
     try:

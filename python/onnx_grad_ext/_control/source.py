@@ -22,6 +22,8 @@ from .._record import origin
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 #: What a name stands for if that cannot be told without running code.
 UNKNOWN: Any = object()
+#: Each recording goes through all of the model's files, so with more it would find none cached.
+MOST_CACHED_FILES = 1024
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -59,6 +61,9 @@ class File:
         self.name, self.text = name, text
         self.tree = self.parse()
         self.codes = list(codes_in(compile_quietly(self.tree, name)))
+        self._by_line: dict[int, list[CodeType]] = {}
+        for code in self.codes:
+            self._by_line.setdefault(code.co_firstlineno, []).append(code)
 
     def parse(self) -> ast.Module:
         with warnings.catch_warnings():
@@ -67,11 +72,12 @@ class File:
 
     def counterpart(self, running: CodeType) -> CodeType | None:
         """What this source compiles to in the place of running code."""
-        best = max(self.codes, key=lambda code: _likeness(code, running))
-        return best if _likeness(best, running) else None
+        found = self._by_line.get(running.co_firstlineno, ())
+        best = max(found, key=lambda code: _likeness(code, running), default=None)
+        return best if best and _likeness(best, running) else None
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=MOST_CACHED_FILES)
 def _file(name: str, text: str) -> File | None:
     try:
         return File(name, text) if text else None
@@ -85,7 +91,7 @@ originals: dict[CodeType, CodeType] = {}
 pieces: set[CodeType] = set()
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=64 * MOST_CACHED_FILES)
 def _file_of(code: CodeType, name: str) -> File | None:
     if name == "<string>" and "-c" in sys.orig_argv[:-1]:
         text = sys.orig_argv[sys.orig_argv.index("-c") + 1]

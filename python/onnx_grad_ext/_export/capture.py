@@ -29,6 +29,8 @@ from .signature import Input, check_nesting
 
 #: Hooks are seen by all threads, so exports take turns.
 lock = threading.RLock()
+#: After so many, the search for pieces that can be staged ends, and decisions are guarded.
+MOST_RECORDINGS = 100
 
 
 def modules_of(model: Any) -> dict[str, torch.nn.Module]:
@@ -108,6 +110,9 @@ def _recorded(job: Job, lessons: Lessons, names: Sequence[str] | None) -> Iterat
     with contextlib.ExitStack() as stack:
         recording = None
         while recording is None:
+            lessons.recordings += 1
+            if lessons.recordings > MOST_RECORDINGS and _be_plainer(lessons):
+                log(f"{MOST_RECORDINGS} recordings have not settled what to stage")
             with contextlib.suppress(RecordAgain), environment.quiet():
                 recording = stack.enter_context(record_once(job, lessons, names))
         yield recording

@@ -71,6 +71,7 @@ class Recording:
 class Lessons:
     """What one recording of a call passes on to the next."""
 
+    recordings: int = 0
     conversions: Conversions = dataclasses.field(default_factory=Conversions)
     #: All the code that the model is known to have.
     codes: set[CodeType] = dataclasses.field(default_factory=set)
