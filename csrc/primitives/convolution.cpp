@@ -109,10 +109,10 @@ const Primitive prim::conv = {
         [](const Node& n, AtenEmitter& aten) {
           const Window window = Window::of(n);
           const AtenValue x = atenPadded(aten, aten.tensor(n[0]), paddingLeftByAten(window));
-          return aten.call("aten::convolution",
-                           {x, n[1], n.inputs.size() > 2 ? n[2] : Expr{}, window.stride,
-                            paddingInAten(window), window.dilation, false, Ints(window.axes(), 0),
-                            n.integer("groups")});
+          return aten.call(
+              "aten::convolution",
+              {x, n[1], n.inputs.size() > 2 ? n[2] : Expr{}, window.stride, paddingInAten(window),
+               window.dilation, false, Ints(window.axes(), 0), n.integer("groups")});
         },
     .ofComplex = complexBilinear,
 };

@@ -26,8 +26,8 @@ size_t settledOperand(const Node& byOrder);
 
 /// g in the runs where the scalar `present` holds. With `isZeroOtherwise`, it needs no mask.
 Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise = false);
-/// g, taken for absent where it is all zeros. A derivative of g needs the path even there, so if the
-/// program takes one, g also stays present where `isHarmless` holds.
+/// g, taken for absent where it is all zeros. A derivative of g needs the path even there, so if
+/// the program takes one, g also stays present where `isHarmless` holds.
 Expr absentIfZeros(Expr g, Expr isHarmless);
 /// False for an undefined cotangent, and true for an ordinary one.
 Expr presenceOf(Expr g);

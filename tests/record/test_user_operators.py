@@ -1,5 +1,7 @@
 """Operators that have no built-in rule: decompositions, gradients and symbolic functions."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +19,7 @@ from helpers import (
     session,
     tensors,
 )
-from onnx_grad_ext import register_decomposition, register_gradient
+from onnx_grad_ext import register_decomposition, register_gradient, verify
 
 torch.manual_seed(0)
 INPUTS = [(torch.randn(2, 3),), (torch.randn(5, 3),)]
@@ -75,6 +77,13 @@ def test_a_decomposition_is_enough(route):
     op = define(f"decomposed_{route}")
     register_decomposition(op, cube)
     check_against_cube(op, route)
+
+
+def test_verify_gives_the_model_the_registered_rules():
+    op = define("verified")
+    register_decomposition(op, cube)
+    file = io.BytesIO(export(slope_of(op), INPUTS[0], BATCH).SerializeToString())
+    assert len(verify(slope_of(op), file, *INPUTS).rows) == 4
 
 
 def test_a_decomposition_has_higher_derivatives_and_dynamic_sizes():

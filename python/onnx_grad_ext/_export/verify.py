@@ -191,11 +191,11 @@ def _eager(model: Any, calls: Sequence[tuple[Any, ...]], carried: Sequence[str])
     """For each call, the tensors and numbers that it returns, and the weights among the state."""
     calls = pytree.tree_map_only(torch.Tensor, fresh_copy, list(calls))
     results = []
-    # The observer gives eager PyTorch the graph's order of ties and signs of vectors.
+    # The observer gives eager PyTorch the registered rules, and the graph's ties and signs.
     with (
         lock,
         undone(model, calls) as snapshot,
-        contextlib.closing(_C.Observer(False, snapshot.meet, None)),
+        contextlib.closing(_C.Observer(True, snapshot.meet, None)),
     ):
         for args in calls:
             leaves = pytree.tree_leaves(model(*args))
