@@ -72,7 +72,7 @@ Exprs expandSingularSystem(const Node& n) {
       return found;
     };
   };
-  const Exprs found = branch(n[0].size(-2) >= n[0].size(-1), side(true), side(false));
+  Exprs found = branch(n[0].size(-2) >= n[0].size(-1), side(true), side(false));
   if (n.has("any_signs")) return found;
   const Expr phases = conventionFor(found[2]);
   return {found[0] * phases, found[1], found[2] * phases};
