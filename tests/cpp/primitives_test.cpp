@@ -31,7 +31,7 @@ NameSet primitivesWhere(const Condition& holds) {
 
 /// The passes remove these before anything is evaluated or lowered.
 bool isMarker(const Primitive& op) {
-  const NameSet ofAutograd = {"tap", "stop", "custom", "opaque", "optional"};
+  const NameSet ofAutograd = {"tap", "stop", "custom", "opaque", "optional", "by_order"};
   const NameSet ofMaps = {"map_level", "enter_map", "exit_map"};
   const NameSet ofComplex = {"complex", "real", "imag", "conj", "as_pairs", "from_pairs"};
   return ofAutograd.contains(op.name) || ofMaps.contains(op.name) || ofComplex.contains(op.name);
@@ -40,9 +40,9 @@ bool isMarker(const Primitive& op) {
 // Gradient rules can build nothing but primitives, so this closes the set under differentiation.
 TEST(Primitives, AllHaveAGradientUnlessNoneCanReachThem) {
   const NameSet expected = {// Their results are not floating.
-                            "argmax", "argmin", "bitwise", "equal", "iota", "is_nan", "less",
-                            "less_equal", "logical_and", "logical_not", "logical_or", "map_level",
-                            "nonzero", "remainder", "top_indices",
+                            "argmax", "argmin", "bitwise", "by_order", "equal", "iota", "is_nan",
+                            "less", "less_equal", "logical_and", "logical_not", "logical_or",
+                            "look_up", "map_level", "nonzero", "remainder", "top_indices",
                             // No gradient passes, by definition.
                             "stop",
                             // Only legalising makes it, after all gradients are taken.
@@ -65,7 +65,7 @@ TEST(Primitives, AllLowerToOnnxUnlessMadeOfUniformDraws) {
 TEST(Primitives, AllRunInLibtorchUnlessOnlyLegalisingMakesThem) {
   EXPECT_EQ(
       primitivesWhere([](const Primitive& op) { return !op.aten && !op.expand && !isMarker(op); }),
-      NameSet{"fused_recurrent"});
+      (NameSet{"fused_recurrent", "look_up"}));
 }
 
 }  // namespace
