@@ -6,6 +6,7 @@
 
 #include "ir/estimate.h"
 #include "ir/rewriter.h"
+#include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
@@ -60,11 +61,14 @@ Scaled joined(Expr base, const Scaled& a, const Scaled& b) {
 class Deferral {
  public:
   Deferral(const Program& program, Kind kind) : kind_(kind) {
-    const std::vector<const Node*> nodes = schedule(program.outputs, Builder::current().root());
+    const std::vector<const Node*> nodes = reachableNodes(program.outputs);
     for (const Node* node : nodes) label(*node);
     needed_.insert(program.outputs.begin(), program.outputs.end());
     for (auto it = nodes.rbegin(); it != nodes.rend(); ++it) {
       const Node& n = **it;
+      // No factor is held back on the way into a block, or out of it.
+      for (const Block* block : n.blocks)
+        needed_.insert(block->results.begin(), block->results.end());
       const Exprs operands = n.dependencies();
       for (size_t i = 0; i < operands.size(); ++i) {
         const Use use = labels_.contains(operands[i]) ? useOf(n, i) : Use::Needs;
@@ -82,7 +86,7 @@ class Deferral {
   Exprs rewrite(const Node& old, const Exprs& inputs) {
     const bool takesParts =
         std::ranges::any_of(old.inputs, [&](Expr x) { return held_.contains(x); });
-    if (old.block->depth > 0 || !(takesParts || isHeldBack(old.result()))) return {};
+    if (!takesParts && !isHeldBack(old.result())) return {};
     const Scaled result = partsOf(old, inputs);
     if (!result.base) return {};
     if (result.factor && isHeldBack(old.result())) held_[old.result()] = result;

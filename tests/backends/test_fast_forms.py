@@ -142,8 +142,7 @@ def test_values_alone_need_no_signs_of_vectors(values, dtype):
     assert "ArgMax" not in operator_types(proto)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_factors_through_random_chains(seed):
+def random_chain(seed):
     choice = random.Random(seed).choice
     steps = [
         lambda self, y, z, c: y * c,
@@ -163,9 +162,46 @@ def test_factors_through_random_chains(seed):
             values.append(step(self, values[-1], values[other], c))
         return values[-1]
 
-    model = Fn(chain, net=nn.Linear(32, 32), row=nn.Parameter(torch.randn(32))).double()
+    return Fn(chain, net=nn.Linear(32, 32), row=nn.Parameter(torch.randn(32))).double()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_factors_through_random_chains(seed):
     inputs = [(torch.randn(n, 1).double(), torch.randn(n, 1).double()) for n in (300, 3)]
-    check_gradients(model, inputs, {0: {0: "n"}, 1: {0: "n"}}, tolerance=1e-10)
+    check_gradients(random_chain(seed), inputs, {0: {0: "n"}, 1: {0: "n"}}, tolerance=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_factors_in_loops_and_branches(seed):
+    def descend(self, x, c, steps):
+        x = leaf(x)
+        y = x * self.chain.row
+        for _ in range(steps):
+            y = self.chain(y, c).tanh() if c.sum() > 0 else y * c
+        return grad((y * c).sum(), x)
+
+    cases = [(300, 2, 1), (3, 3, -1), (5, 0, 1), (4, 1, 1)]
+    inputs = [
+        (torch.randn(n, 1).double(), sign * torch.rand(n, 1).double(), torch.tensor(steps))
+        for n, steps, sign in cases
+    ]
+    model = Fn(descend, chain=random_chain(seed))
+    proto = check(model, inputs, {0: {0: "n"}, 1: {0: "n"}}, tolerance=1e-10)
+    assert {"Loop", "If"} <= set(operator_types(proto))
+
+
+def test_a_stored_row_goes_into_the_weight_in_a_loop():
+    def descend(self, x, steps):
+        for _ in range(steps):
+            x = leaf(x)
+            x = x - 0.01 * grad(self.net(x).sum(), x)[0]
+        return x
+
+    model = Fn(descend, net=nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 1)))
+    x = torch.randn(256, 3)
+    proto = check(model, [(x, torch.tensor(n)) for n in (3, 0, 5)], BATCH)
+    (body,) = (node.attribute[0].g for node in proto.graph.node if node.op_type == "Loop")
+    assert any(node.op_type == "Mul" and "net.0.weight" in node.input for node in body.node)
 
 
 @pytest.mark.parametrize("rows", [5, 20_000])
