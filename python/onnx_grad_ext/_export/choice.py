@@ -26,6 +26,7 @@ from .._record.tripwires import Attempt, Reroute, armed
 from .._staging import operators
 from . import hooks
 from .capture import capture, modules_of
+from .lowering import no_collections
 from .request import Request
 from .signature import check_nesting
 
@@ -68,6 +69,7 @@ def _record_other_sides(request: Request, attempt: Attempt) -> None:
             attempt.tripped |= any(not guard.fixes_a_size for guard in recording.guards)
 
 
+@no_collections()
 def _run_plainly(request: Request, attempt: Attempt) -> bool:
     """Whether the model has run without an error."""
     roots = modules_of(request.model).values()
