@@ -25,10 +25,6 @@ def _set(patches: Patches, owner: Any, name: str, value: Any) -> None:
 def exporting() -> Iterator[None]:
     with Patches() as patches:
         _set(patches, *_compat.IS_EXPORTING, True)
-        # The fast path gives other values than the ordinary one where a sequence is padded.
-        attention = torch.backends.mha
-        patches.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-        attention.set_fastpath_enabled(False)
         patches.enter_context(_compat.through_the_dispatcher())
         # The observer and the recorder belong to this thread, so CUDA's backward must run on it.
         patches.enter_context(torch.autograd.set_multithreading_enabled(False))

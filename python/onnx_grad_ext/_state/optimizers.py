@@ -50,7 +50,7 @@ def _slot(optimizer: Any, parameter: torch.Tensor, key: str) -> Slot:
 
 class Optimizers:
     def __init__(self) -> None:
-        #: By the ids of an optimizer and a parameter.
+        #: By the ids of an optimizer's state and a parameter.
         self._first: dict[tuple[int, int], dict[str, Any]] = {}
 
     def watch(self, weights: Weights, patches: Patches) -> None:
@@ -75,14 +75,14 @@ class Optimizers:
                 if any(value is MISSING for value in first.values()):
                     first = dict.fromkeys(first, MISSING)
                 if first:
-                    self._first.setdefault((id(optimizer), id(parameter)), first)
+                    self._first.setdefault((id(optimizer.state), id(parameter)), first)
         if len(self._first) > known and session.current().depth > 0:
             session.current().record_again()  # The other side of the branch would lack these.
 
     def made(self, weights: Weights) -> Iterator[Place]:
         """The entries that a first step has been seen to make."""
         for optimizer, parameter, _, prefix in weights.optimised():
-            for key, first in self._first.get((id(optimizer), id(parameter)), {}).items():
+            for key, first in self._first.get((id(optimizer.state), id(parameter)), {}).items():
                 slot = _slot(optimizer, parameter, key)
                 yield Place(f"{prefix}.{key}", slot, first=first, owner=optimizer)
 

@@ -46,7 +46,7 @@ def after_plain_call(plan: Plan) -> list[Tensor] | None:
 
 def _content(leaf: Any) -> Any:
     if (found := layouts.as_tensor(leaf)) is not None:
-        x = found[0].detach().cpu().contiguous()
+        x = found[0].detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
         return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
     return repr(leaf) if layouts.is_immutable(leaf) else None
 

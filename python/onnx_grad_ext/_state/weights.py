@@ -15,7 +15,9 @@ class Weights:
         self, modules: Mapping[str, torch.nn.Module], optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
         self._modules = modules
-        self.optimizers = optimizers
+        # A wrapper has no state of its own, or the very dict of the optimizer inside it.
+        owners = {id(each.state): each for each in optimizers if "state" in vars(each)}
+        self.optimizers = list(owners.values())
         self.before = self.tensors()
 
     def _of_modules(self) -> dict[str, torch.Tensor]:
