@@ -141,6 +141,10 @@ void bindWitness(py::module_& module) {
       .def("limit_calls", [](OpenObserver& self, size_t most) { self->mostCalls = most; })
       .def("spoil_failures", [](OpenObserver& self) { self->spoilsFailures = true; })
       .def("negate_vectors", [](OpenObserver& self, int pattern) { self->signPattern = pattern; })
+      .def("after_aligning",
+           [](OpenObserver& self, const std::function<void(const std::string&)>& note) {
+             self->afterAligning = contained(note);
+           })
       .def("has_seen_vectors", [](OpenObserver& self) { return self->hasSeenVectors; })
       .def("draws", [](OpenObserver& self) { return Draws{self->draws()}; })
       .def("close", [](OpenObserver& self) { self.object.reset(); });

@@ -1,11 +1,12 @@
 import io
+import re
 
 import pytest
 import torch
 from torch import nn
 
 import onnx_grad_ext
-from helpers import Fn, leaf
+from helpers import Fn, export_values, leaf
 from onnx_grad_ext import verify
 
 
@@ -129,3 +130,17 @@ def test_mistakes_in_the_call(model, path):
         verify(model, path.with_name("missing.onnx"), (torch.randn(2, 3),))
     with pytest.raises(ValueError, match="cannot tell which"):
         verify(lambda x, y: model(x), path, (torch.randn(2, 3), torch.randn(2, 3)))
+
+
+def test_it_says_where_it_has_aligned_signs_or_ties():
+    def model(x):
+        return torch.linalg.eigh(x.T @ x).eigenvectors, x.flatten().repeat(9).topk(20).indices
+
+    torch.manual_seed(0)
+    x = torch.randn(5, 4)
+    file = io.BytesIO(export_values(model, (x,)).SerializeToString())
+    report = onnx_grad_ext.verify(model, file, (x,))
+    assert [each.split()[0] for each in report.rows[0].aligned] == ["signs", "ties"]
+    assert re.search(r"given the file's signs at \S*test_verify.py:\d+ in model", repr(report))
+    file = io.BytesIO(export_values(torch.argsort, (x,)).SerializeToString())
+    assert onnx_grad_ext.verify(torch.argsort, file, (x,)).rows[0].aligned == ()

@@ -352,3 +352,21 @@ def test_forward_mode_through_no_grad_is_refused():
 
     with pytest.raises(ExportError):
         export(lambda x: jvp(f, (x,), (x,))[1], rows(3)[0])
+
+
+def scalars_times_floats(x):
+    return torch.stack([x[0] * 0.1, x[1].sin() * x[0]])
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.func.jacfwd,
+        torch.func.hessian,
+        lambda f: torch.func.jacfwd(torch.func.jacfwd(f)),
+        lambda f: torch.func.jacrev(torch.func.jacfwd(f)),
+        lambda f: lambda x: torch.func.jvp(f, (x,), (x.cos(),)),
+    ],
+)
+def test_a_tangent_that_pytorch_widens(transform):
+    check(transform(scalars_times_floats), [(torch.randn(2),), (torch.randn(2),)])

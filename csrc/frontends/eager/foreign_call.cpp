@@ -76,6 +76,13 @@ Exprs foreignCall(const ConcreteCall& call, const std::string& problem) {
     for (const at::Tensor& result : results) constants.push_back(toConstant(result));
     return constants;
   }
+  // The length of a list may change with the data, and the graph has a fixed number of results.
+  const auto isList = [](const c10::Argument& x) {
+    return x.type()->kind() == c10::ListType::Kind;
+  };
+  if (std::ranges::any_of(call.op.schema().returns(), isList)) {
+    refuse(problem, "Write it in other operators with onnx_grad_ext.register_decomposition.");
+  }
   for (at::Tensor& tensor : examples) tensor = tensor.detach().clone();
   const Arguments arguments = withTensors(call.arguments, examples);
   std::vector<Ints> dynamic;

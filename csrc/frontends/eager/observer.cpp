@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -142,6 +143,10 @@ void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
     draws_.push_back(std::move(*call.draw));
   }
   if (depth_ != 0) return;
+  const bool reportsChange =
+      afterAligning && (sorts(name) || givesVectors(name)) && storageOf(results.back()) != nullptr;
+  Tensors before;
+  for (const at::Tensor& x : reportsChange ? results : Tensors()) before.push_back(x.clone());
   if (sorts(name)) settleTies(call.op.schema(), call.inputs, results.back());
   if (spoilsFailures && name == "aten::linalg_cholesky_ex" && storageOf(results[0]) != nullptr) {
     results[0].variable_data().masked_fill_(results[1].ne(0).unsqueeze(-1).unsqueeze(-1), NAN);
@@ -149,6 +154,12 @@ void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   if (givesVectors(name)) {
     hasSeenVectors = true;
     settleSigns(name, results, signPattern);
+  }
+  const auto same = [](const at::Tensor& a, const at::Tensor& b) {
+    return at::allclose(a, b, 0, 0, /*equal_nan=*/true);
+  };
+  if (reportsChange && !std::ranges::equal(before, results, same)) {
+    afterAligning(sorts(name) ? "ties" : "signs");
   }
   if (afterEach && storageOf(results.front()) != nullptr) afterEach(results.front());
 }

@@ -51,6 +51,8 @@ class Observer {
   /// If set, these are called around each outermost call. What they throw is dropped.
   std::function<void()> beforeEach;
   std::function<void(const at::Tensor& result)> afterEach;
+  /// If set, this is told of each call whose "ties" or "signs" the observer has changed.
+  std::function<void(const std::string& what)> afterAligning;
 
  private:
   struct OpenCall;

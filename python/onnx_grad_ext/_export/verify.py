@@ -16,6 +16,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree
+from .._record import origin
 from .._record.snapshot import undone
 from .._record.tensors import fresh_copy
 from .._state.weights import Weights
@@ -42,6 +43,9 @@ class Row:
     scale: float
     #: Empty if the output matches.
     problem: str = ""
+    #: Where eager PyTorch's order of ties, or its signs of vectors, were changed to the file's
+    #: before the comparison. A plain call of the model may then give another output.
+    aligned: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,7 +58,10 @@ class Report:
             for r in self.rows
         ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        notes = dict.fromkeys((r.inputs, each) for r in self.rows for each in r.aligned)
+        lines += [f"On inputs {k}, eager PyTorch was given the file's {each}" for k, each in notes]
+        return "\n".join(lines)
 
 
 def verify(
@@ -76,7 +83,8 @@ def verify(
             of the file back as NAME.
 
     Returns:
-        A report with `rows`, which prints as a table of the error of each output.
+        A report with `rows`, which prints as a table of the error of each output. Below it stands
+        each line where eager PyTorch was given the file's order of ties or signs of vectors.
 
     Raises:
         AssertionError: On a mismatch, with that table.
@@ -92,8 +100,9 @@ def verify(
     for calls in [numbered] if successive else [[each] for each in numbered]:
         state: dict[str, Array] = {}
         expected = _eager(model, [args for _, args in calls], _carried(session))
-        for (k, args), due in zip(calls, expected, strict=True):
-            rows += _compare_once(session, k, args, state, due, tolerance)
+        for (k, args), (due, aligned) in zip(calls, expected, strict=True):
+            found = _compare_once(session, k, args, state, due, tolerance)
+            rows += [dataclasses.replace(row, aligned=aligned) for row in found]
     report = Report(tuple(rows))
     if any(row.problem for row in rows):
         hint = ""
@@ -188,15 +197,19 @@ def _is_value(leaf: Any) -> bool:
 
 
 def _eager(model: Any, calls: Sequence[tuple[Any, ...]], carried: Sequence[str]) -> list[Any]:
-    """For each call, the tensors and numbers that it returns, and the weights among the state."""
+    """For each call: its tensors and numbers with the weights among the state, and `aligned`."""
     calls = pytree.tree_map_only(torch.Tensor, fresh_copy, list(calls))
     results = []
     # The observer gives eager PyTorch the registered rules, and the graph's ties and signs.
     with (
         lock,
         undone(model, calls) as snapshot,
-        contextlib.closing(_C.Observer(True, snapshot.meet, None)),
+        contextlib.closing(_C.Observer(True, snapshot.meet, None)) as observer,
     ):
+        aligned: dict[str, None] = {}
+        observer.after_aligning(
+            lambda what: aligned.setdefault(f"{what} at {origin.location().partition(':  ')[0]}")
+        )
         for args in calls:
             leaves = pytree.tree_leaves(model(*args))
             leaves = [
@@ -205,11 +218,11 @@ def _eager(model: Any, calls: Sequence[tuple[Any, ...]], carried: Sequence[str])
             values = list(filter(_is_value, leaves))
             weights = Weights(modules_of(model), snapshot.heap.optimizers).before
             found = values, {name: weights[name] for name in carried if name in weights}
-            results.append(
-                pytree.tree_map_only(
-                    torch.Tensor, lambda y: _as_in_file(y).to("cpu", copy=True), found
-                )
+            due = pytree.tree_map_only(
+                torch.Tensor, lambda y: _as_in_file(y).to("cpu", copy=True), found
             )
+            results.append((due, tuple(aligned)))
+            aligned.clear()
     return results
 
 

@@ -117,9 +117,10 @@ def push_forward(
     with tracking(), _compat.without_forward_mode():
         if not _C.has_functions(outputs):
             with paused():
-                results = [example.clone() for example in examples]
+                pairs = zip(examples, outputs, strict=True)
+                results = [example.to(y.dtype, copy=True) for example, y in pairs]
             _C.push_forward(outputs, inputs, tangents, results)
-            return results
+            return _in_dtypes_of(examples, results)
         # Only the engine can call a Function's backward.
         seeds = [torch.ones_like(y).requires_grad_() for y in outputs]
         pushed = _gradients(_gradients(outputs, inputs, seeds, True), seeds, tangents, True)
@@ -129,7 +130,13 @@ def push_forward(
     with paused():
         for result, example in zip(results, examples, strict=True):
             result.data.copy_(example.detach())
-    return results
+    return _in_dtypes_of(examples, results)
+
+
+def _in_dtypes_of(examples: Sequence[Tensor], tangents: Sequence[Tensor]) -> list[Tensor]:
+    """In PyTorch, the tangent of a float32 scalar times a Python float is a float64."""
+    with tracking():
+        return [x.to(example.dtype) for example, x in zip(examples, tangents, strict=True)]
 
 
 def standard_basis(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
