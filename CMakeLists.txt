@@ -32,7 +32,7 @@ sources_in(sources ir passes backends/onnx)
 add_library(oge_graph OBJECT ${sources})
 oge_configure(oge_graph OPTIMISE 2 PRECOMPILE cmake/precompiled_std.h)
 
-sources_in(sources primitives ops)
+sources_in(sources primitives ops files)
 add_library(oge_rules OBJECT ${sources})
 oge_configure(oge_rules OPTIMISE 1 PRECOMPILE cmake/precompiled_std.h)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 LAYERS = (
     "include",
+    "files",
     "ir",
     "primitives",
     "ops",

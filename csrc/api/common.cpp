@@ -13,6 +13,14 @@ using onnx_grad_ext::ExportError;
 using onnx_grad_ext::Input;
 using onnx_grad_ext::Inputs;
 
+namespace {
+
+void warn(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) TORCH_WARN("onnx_grad_ext: ", warning);
+}
+
+}  // namespace
+
 std::vector<Axis> axesOf(const Input& input) {
   std::vector<Axis> axes;
   for (const int64_t size : input.example.sizes()) axes.push_back({size, "", {}});
@@ -74,7 +82,8 @@ onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Opt
   const bool gpu = options.target == onnx_grad_ext::Hardware::Gpu;
   auto model =
       std::make_shared<OnnxModel>(lowerToOnnx(program, {options.opset, options.portable, gpu}));
-  for (const std::string& warning : model->warnings) TORCH_WARN("onnx_grad_ext: ", warning);
+  warn(earlierGradients(program));
+  warn(model->warnings);
   return onnx_grad_ext::Model(std::move(model), state);
 }
 
@@ -110,6 +119,7 @@ at::Device deviceOf(const Inputs& inputs) {
 
 torch::jit::Module toFlatModule(const Program& optimised, const Inputs& inputs,
                                 const onnx_grad_ext::Options& options) {
+  warn(earlierGradients(optimised));
   return toModule(optimised, flatInterface(optimised), deviceOf(inputs), options.method);
 }
 

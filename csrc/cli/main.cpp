@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "cli/arguments.h"
+#include "files/model_files.h"
 #include "onnx_grad_ext/onnx_grad_ext.h"
 #include "onnx_grad_ext/writer.h"
 
@@ -100,6 +101,18 @@ api::Model lowerModule(const torch::jit::Module& module, const Arguments& argume
   }
 }
 
+/// A shell pattern such as *.pt gives two paths, of which the second was never meant as the output.
+void refuseToOverwrite(const fs::path& output, const fs::path& model) {
+  std::error_code missing;
+  if (fs::equivalent(model, output, missing)) {
+    throw UsageError("the output would overwrite the model");
+  }
+  if (!fs::is_regular_file(output, missing) || fs::is_empty(output)) return;
+  if (fs::canonical(output).extension() == ".onnx" || dataFilesOf(output)) return;
+  throw UsageError("the output would overwrite " + output.string() +
+                   ", which is no ONNX model. Name an .onnx file, or remove that one first");
+}
+
 void run(const Arguments& arguments) {
   if (arguments.help) {
     std::cout << kUsage;
@@ -112,10 +125,7 @@ void run(const Arguments& arguments) {
   OwnWarnings warnings;
   const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
   torch::jit::Module module = load(arguments.model);
-  std::error_code missing;
-  if (fs::equivalent(arguments.model, arguments.destination, missing)) {
-    throw UsageError("the output would overwrite the model");
-  }
+  refuseToOverwrite(arguments.destination, arguments.model);
   // Freezing removes the attribute, having fixed the mode.
   if (!arguments.training && module.hasattr("training")) module.eval();
   const api::Model model = lowerModule(module, arguments);

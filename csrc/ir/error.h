@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -13,6 +14,8 @@ struct Origin {
   std::string location;   ///< "model.py:41 in forward:  y = self.head(x)"
   std::string scope;      ///< The module's path, as in "encoder.layers.0".
   bool gradient = false;  ///< The node belongs to the gradient of that call.
+  /// Counts from 1 the calls of torch.utils.checkpoint. It is 0 for a call outside of any.
+  int64_t checkpoint = 0;
 };
 
 /// "cannot export [the gradient of] OP: PROBLEM.", then the location, then the advice.

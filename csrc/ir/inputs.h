@@ -15,7 +15,7 @@ class InputList {
   /// that, and such axes get names of their own.
   enum class OnClash : uint8_t { Refuse, Rename };
 
-  /// `initial` is the value that the input has unless it is fed.
+  /// `initial` is the first value of an input that is state.
   Expr add(const std::string& name, DType dtype, std::vector<Axis> axes, OnClash onClash,
            std::shared_ptr<const Bytes> initial = nullptr);
   const Exprs& values() const { return values_; }

@@ -11,7 +11,7 @@ namespace oge {
 
 namespace prim {
 /// Attributes: "name"; "sizes", with -1 where dynamic; "axis0", "axis1", ... naming the dynamic
-/// ones. With Bytes, those are the value that it has unless it is fed, of "first_sizes".
+/// ones. State has Bytes: its first value, of "first_sizes".
 extern const Primitive input;
 /// A parameter or buffer. Attributes "name" and "sizes"; Bytes. Never folded: it is stored once.
 extern const Primitive weight;

@@ -57,6 +57,12 @@ struct OnnxModel {
   OnnxGraph graph;
   /// What a runtime that the target names gets wrong in this graph, or leaves to the CPU.
   std::vector<std::string> warnings = {};
+  /// The message of each run-time check.
+  std::vector<std::string> checks = {};
+  /// For metadata_props.
+  std::map<std::string, std::string> metadata = {};
+  /// The initializers that hold parameters, buffers or first values, and not constants.
+  std::vector<std::string> weights = {};
 };
 
 /// The number of this dtype in TensorProto.DataType.

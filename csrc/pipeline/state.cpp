@@ -1,9 +1,11 @@
 #include "pipeline/state.h"
 
 #include <algorithm>
+#include <span>
 #include <unordered_set>
 
 #include "backends/aten/evaluate.h"
+#include "ir/leaves.h"
 #include "ir/walk.h"
 #include "pipeline/pipeline.h"
 
@@ -25,6 +27,11 @@ Program withOutputs(const Program& program, const std::vector<bool>& keep) {
   return {program.inputs, kept(program.outputs, keep), kept(program.outputNames, keep)};
 }
 
+bool isZeros(const Bytes& bytes) {
+  const std::span all(static_cast<const char*>(bytes.data), bytes.size);
+  return std::ranges::all_of(all, [](char byte) { return byte == 0; });
+}
+
 }  // namespace
 
 std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted) {
@@ -39,6 +46,24 @@ std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted) {
     }
   }
   return wanted;
+}
+
+std::vector<std::string> earlierGradients(const Program& program) {
+  constexpr size_t kMostListed = 5;
+  std::vector<std::string> names;
+  for (const Node* node : reachableNodes(program.outputs)) {
+    const bool isStored = node->op == &prim::weight || (node->op == &prim::input && node->payload);
+    if (isStored && node->text("name").ends_with(".grad") && !isZeros(node->data<Bytes>())) {
+      names.push_back(node->text("name"));
+    }
+  }
+  if (names.empty()) return {};
+  const std::string more =
+      names.size() > kMostListed ? c10::str(" and ", names.size() - kMostListed, " more") : "";
+  names.resize(std::min(names.size(), kMostListed));
+  return {c10::Join(", ", names) + more +
+          " held a gradient before the export. The file holds it too, and adds to it as forward "
+          "would. Call zero_grad() first if that is not meant."};
 }
 
 void Stateful::prune(bool always) {

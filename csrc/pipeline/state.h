@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <string>
 #include <vector>
 
 #include "ir/graph.h"
@@ -13,6 +14,10 @@ namespace oge {
 /// For each piece of state, whether it is `wanted`, or what is wanted or one of the program's own
 /// outputs depends on it, in this call or in any later one.
 std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted);
+
+/// A warning if the program holds a .grad from before the export, which gives away the data that it
+/// came from. Otherwise nothing.
+std::vector<std::string> earlierGradients(const Program& program);
 
 struct Stateful {
   Program program;

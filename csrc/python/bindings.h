@@ -35,6 +35,8 @@ void bindWitness(pybind11::module_& module);
 void bindTensorPool(pybind11::module_& module);
 /// lower(program, opset, portable): an OnnxModel as Python data.
 void bindOnnx(pybind11::module_& module);
+/// StagedFiles, whose errors become OSError.
+void bindFiles(pybind11::module_& module);
 /// Script calls during a recording, and programs as TorchScript or ATen graphs.
 void bindTorchScript(pybind11::module_& module);
 /// Python's branches and loops.

@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   oge::python::bindWitness(module);
   oge::python::bindTensorPool(module);
   oge::python::bindOnnx(module);
+  oge::python::bindFiles(module);
   oge::python::bindTorchScript(module);
   oge::python::bindBlocks(module);
   oge::python::bindMaps(module);

@@ -71,6 +71,7 @@ void bindProgram(py::module_& module) {
   });
   module.def("optimise", &optimise);
   module.def("live_state", &liveState);
+  module.def("earlier_gradients", &earlierGradients);
 }
 
 void bindSession(py::module_& module) {

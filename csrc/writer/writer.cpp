@@ -4,17 +4,18 @@
 #include <onnx/defs/schema.h>
 #include <onnx/shape_inference/implementation.h>
 
+#include <fstream>
 #include <limits>
-#include <optional>
 #include <unordered_set>
 
 #include "api/bundled_checker.h"
+#include "files/staged_files.h"
 #include "writer/proto.h"
-#include "writer/staged_file.h"
 
 namespace oge {
 namespace {
 
+namespace fs = std::filesystem;
 using onnx_grad_ext::ExportError;
 using ValueInfos = google::protobuf::RepeatedPtrField<onnx::ValueInfoProto>;
 
@@ -92,28 +93,34 @@ size_t estimatedSize(const OnnxGraph& graph) {
   return size;
 }
 
-void write(const OnnxModel& model, const std::filesystem::path& path, bool external) {
+std::ofstream create(const fs::path& path) { return std::ofstream(path, std::ios::binary); }
+
+void close(std::ofstream& stream, const fs::path& destination) {
+  stream.close();
+  const std::error_code error(errno, std::generic_category());
+  if (!stream) throw FileError(destination, error, error.message());
+}
+
+void write(const OnnxModel& model, const fs::path& path, bool external) {
   ValueInfos inferred = checkAndInfer(model);
-  StagedFile file(path);
-  std::optional<StagedFile> data;
+  StagedFiles files({path});
+  std::ofstream data;
   StoreTensor store = storeInline;
-  if (external || estimatedSize(model.graph) > kProtobufLimit) {
-    const auto dataPath = std::filesystem::path(path) += ".data";
-    store = storeIn(data.emplace(dataPath).stream(), dataPath.filename().string());
+  if ((external && files.canHaveData()) || estimatedSize(model.graph) > kProtobufLimit) {
+    const fs::path dataPath = files.addData(path.filename());
+    data = create(dataPath);
+    store = storeIn(data, dataPath.filename().string());
   }
   onnx::ModelProto proto = toProto(model, store);
   *proto.mutable_graph()->mutable_value_info() = std::move(inferred);
   if (proto.ByteSizeLong() > kProtobufLimit) {
     throw ExportError("cannot write the model: it is past 2 GB even without its weights.");
   }
-  proto.SerializeToOstream(&file.stream());
-  file.close();
-  // The model goes last, so that it never refers to data that is not there yet.
-  if (data) {
-    data->close();
-    data->commit();
-  }
-  file.commit();
+  if (data.is_open() || !data) close(data, path);
+  std::ofstream file = create(files.pathOf(0));
+  proto.SerializeToOstream(&file);
+  close(file, path);
+  files.commit();
 }
 
 }  // namespace

@@ -57,6 +57,16 @@ TEST_F(Writer, PutsWeightsInADataFile) {
   EXPECT_LT(fs::file_size(path), kWeightBytes);
 }
 
+TEST_F(Writer, LeavesTheDataOfARenamedModelAndRemovesItsOwnWhenStale) {
+  save(model(), path, onnx_grad_ext::ExternalData::Always);
+  fs::rename(path, folder / "best.onnx");
+  save(model(), path, onnx_grad_ext::ExternalData::Always);
+  EXPECT_THAT(files(), testing::UnorderedElementsAre("best.onnx", "model.onnx.data", "model.onnx",
+                                                     "model-1.onnx.data"));
+  save(model(), path);
+  EXPECT_THAT(files(), testing::UnorderedElementsAre("best.onnx", "model.onnx.data", "model.onnx"));
+}
+
 TEST_F(Writer, InvalidModelLeavesTheOldFile) {
   std::ofstream(path) << "old";
   for (const int64_t opset : {17, 20}) {

@@ -74,6 +74,18 @@ def test_exports_a_scripted_backward(model, tmp_path, options, opset):
     assert [row.output for row in report.rows[:2]] == ["loss", "output_1"]
 
 
+def test_only_an_onnx_file_is_overwritten(model, tmp_path):
+    shutil.copy("m.pt", "second.pt")
+    (tmp_path / "notes").write_text("mine")
+    (tmp_path / "link.onnx").symlink_to("second.pt")
+    for name in ("second.pt", "notes", "link.onnx"):
+        before, done = (tmp_path / name).read_bytes(), command("m.pt", name, *INPUTS)
+        assert done.returncode == 2 and "no ONNX model" in done.stderr
+        assert (tmp_path / name).read_bytes() == before
+    for _ in range(2):
+        succeeds("m.pt", "model.bin", *INPUTS)
+
+
 def test_other_method_with_scalars(model):
     succeeds("m.pt", "m.onnx", "--method", "scaled", "--input", "t:float32:", "--input", "p:int64")
     assert verify(model.scaled, "m.onnx", (torch.tensor(1.5), 3)).rows

@@ -1,9 +1,13 @@
 """Where and how an exported model is stored."""
 
+import copy
 import io
 import os
+import random
+import shutil
 import stat
 import threading
+import warnings
 
 import onnx
 import onnxruntime as ort
@@ -11,6 +15,7 @@ import pytest
 import torch
 from torch import nn
 
+import onnx_grad_ext
 from helpers import ExportError, Fn, assert_close, leaf
 from onnx_grad_ext import _native, verify
 from onnx_grad_ext._export import files
@@ -18,6 +23,7 @@ from onnx_grad_ext._export import model as onnx_model
 
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
 both_calls = pytest.mark.parametrize("dynamo", [False, True])
+posix = pytest.mark.skipif(os.name != "posix", reason="links, modes and pipes")
 
 
 @pytest.fixture
@@ -102,17 +108,122 @@ def test_oldest_format_for_the_opset(model, opset, ir_version):
     assert (proto.opset_import[0].version, proto.ir_version) == (opset, ir_version)
 
 
-def test_failed_write_keeps_the_old_files(tmp_path):
-    (tmp_path / "m.onnx").write_text("old")
-    with pytest.raises(OSError, match="full"), files.staged(tmp_path / "m.onnx") as path:
-        path.write_text("new")
-        path.with_name("m.onnx.data").write_text("new")
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def retrained(model):
+    other = copy.deepcopy(model)
+    other.net.reset_parameters()
+    return other
+
+
+def test_failed_write_keeps_the_old_files(model, tmp_path):
+    export(model, tmp_path / "m.onnx")
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match="full"), files.staged_together([tmp_path / "m.onnx"]) as new:
+        new.add_data("m.onnx").write_text("new")
+        new.path_of(0).write_text("new")
         raise OSError("the disk is full")
+    assert contents(tmp_path) == before
+
+
+def test_failure_while_files_move_puts_the_old_ones_back(model, tmp_path):
+    export(model, tmp_path / "m.onnx")
+    before, paths = contents(tmp_path), [tmp_path / "m.onnx", tmp_path / "sub" / "late.onnx"]
+    paths[1].parent.mkdir()
+    with pytest.raises(OSError, match=r"late\.onnx"), files.staged_together(paths) as new:
+        for path in (new.add_data("m.onnx"), new.path_of(0), new.path_of(1)):
+            path.write_text("new")
+        # Nothing can be moved aside, so this fails after the data has gone.
+        paths[1].write_text("in the way")
+        (new.path_of(1).with_name("old") / "full").mkdir(parents=True)
+    shutil.rmtree(paths[1].parent)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy, os.link])
+def test_another_model_keeps_the_data_that_it_refers_to(model, tmp_path, keep):
+    export(model, tmp_path / "m.onnx")
+    keep(tmp_path / "m.onnx", tmp_path / "best.bak")
+    for _ in range(2):
+        export(later := retrained(model), tmp_path / "m.onnx")
+        assert names(tmp_path.iterdir()) == ["best.bak", "m-1.onnx.data", "m.onnx", "m.onnx.data"]
+        assert verify(model, tmp_path / "best.bak", (X,)).rows
+        assert verify(later, tmp_path / "m.onnx", (X,)).rows
+    export(later, tmp_path / "m.onnx", external_data=False)
+    assert names(tmp_path.iterdir()) == ["best.bak", "m.onnx", "m.onnx.data"]
+
+
+def test_a_model_that_has_lost_its_data_gets_no_other(model, tmp_path):
+    export(model, tmp_path / "m.onnx")
+    for suffix in ("onnx", "onnx.data"):
+        (tmp_path / f"m.{suffix}").rename(tmp_path / f"best.{suffix}")
+    export(retrained(model), tmp_path / "m.onnx")
+    assert not (tmp_path / "m.onnx.data").exists()
+
+
+@both_calls
+def test_data_goes_with_the_model_that_used_it(model, tmp_path, dynamo):
+    export(model, tmp_path / "m.onnx")
+    export(model, tmp_path / "m.onnx", dynamo=dynamo, external_data=False)
     assert names(tmp_path.iterdir()) == ["m.onnx"]
-    assert (tmp_path / "m.onnx").read_text() == "old"
 
 
-@pytest.mark.skipif(os.name != "posix", reason="links, modes and pipes")
+def test_files_that_only_begin_like_a_model_are_passed_over(model, tmp_path):
+    export(model, tmp_path / "m.onnx")
+    whole, noise = (tmp_path / "m.onnx").read_bytes(), random.Random(0)
+    for i in range(200):
+        start = whole[: noise.randrange(1, 200)]
+        (tmp_path / f"other{i}").write_bytes(start + noise.randbytes(noise.randrange(100)))
+    export(later := retrained(model), tmp_path / "m.onnx")
+    assert verify(later, tmp_path / "m.onnx", (X,)).rows
+    assert len(list(tmp_path.glob("*.data"))) == 1
+
+
+@posix
+def test_data_is_no_more_open_than_the_model(model, tmp_path):
+    (tmp_path / "m.onnx").touch(0o600)
+    export(model, tmp_path / "m.onnx")
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o600}
+    export(model, tmp_path / "new.onnx")
+    assert len({path.stat().st_mode for path in tmp_path.glob("new.*")}) == 1
+
+    (tmp_path / "m.onnx.data").chmod(0o400)
+    before = contents(tmp_path)
+    with pytest.raises(PermissionError, match="read-only"):
+        export(retrained(model), tmp_path / "m.onnx")
+    assert contents(tmp_path) == before
+
+
+@posix
+def test_a_link_in_the_place_of_the_data_is_not_followed(model, tmp_path):
+    (tmp_path / "checkpoint").write_text("a week of training")
+    (tmp_path / "m.onnx.data").symlink_to("checkpoint")
+    export(model, tmp_path / "m.onnx")
+    assert (tmp_path / "checkpoint").read_text() == "a week of training"
+    onnx.checker.check_model(tmp_path / "m.onnx")
+
+
+@posix
+def test_a_linked_model_finds_its_data_by_either_path(model, tmp_path):
+    (tmp_path / "v1").mkdir()
+    export(model, tmp_path / "v1" / "real.onnx")
+    (tmp_path / "m.onnx").symlink_to("v1/real.onnx")
+    export(later := retrained(model), tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").is_symlink()
+    for path in ("m.onnx", "v1/real.onnx"):
+        assert verify(later, tmp_path / path, (X,)).rows
+
+
+@posix
+def test_a_device_gets_no_data_beside_it(model, tmp_path):
+    (tmp_path / "null").symlink_to(os.devnull)
+    export(model, tmp_path / "null")
+    assert names(tmp_path.iterdir()) == ["null"]
+
+
+@posix
 def test_links_modes_and_pipes_survive(model, tmp_path):
     real, link, pipe = (tmp_path / name for name in ("real", "link", "pipe"))
     real.touch(0o600)
@@ -146,3 +257,22 @@ def test_import_says_how_to_rebuild_for_another_pytorch(tmp_path):
         ImportError, match=r"(?s)2\.9\.1.*2\.11\.0.*pip install --no-build-isolation"
     ):
         _native.check_build(tmp_path, "2.11.0")
+
+
+@pytest.mark.parametrize("state", ["auto", "drop"])
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_gradient_from_before_the_export_is_warned_of(state, is_parameter):
+    def step(self, x):
+        (x @ self.w).sum().backward()
+        return self.w.grad.clone()
+
+    model = Fn(step, w=nn.Parameter(torch.ones(3)) if is_parameter else leaf(torch.ones(3)))
+    model(X + 5)
+    with onnx_grad_ext.options(state=state):
+        with pytest.warns(UserWarning, match=r"\.grad held a gradient before the export"):
+            export(model, None)
+        model.w.grad.zero_()
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            export(model, None)
+    assert not any("before the export" in str(each.message) for each in said)

@@ -122,6 +122,9 @@ void Bindings::bind(const at::Tensor& tensor, Variable* variable) {
 void Bindings::bindExisting(const at::Tensor& tensor, Variable* variable) {
   journal_.watch(tensor);
   older_.emplace_back(tensor.getIntrusivePtr());
+  if (tensor.is_leaf() && tensor.grad().defined()) {
+    earlierGrads_.try_emplace(tensor.grad().unsafeGetTensorImpl(), tensor.grad().getIntrusivePtr());
+  }
   if (const auto found = memories_.find(storageOf(tensor)); found != memories_.end()) {
     const auto [first, end] =
         span(tensor.storage_offset(), tensor.sizes(), tensor.strides(), tensor.scalar_type());
@@ -210,7 +213,12 @@ Variable* Bindings::adopt(const at::Tensor& tensor) {
       tensors_.at(tensor.unsafeGetTensorImpl()).history = historyOf(tensor);
     return alias;
   }
-  Variable* variable = functionaliser_.create(toConstant(tensor));
+  // As a weight, an earlier gradient is not folded away, and the export can warn of it.
+  Variable* variable =
+      functionaliser_.create(earlierGrads_.contains(tensor.unsafeGetTensorImpl())
+                                 ? shownBy(weight("tensor.grad", toDType(tensor.scalar_type()),
+                                                  tensor.sizes().vec(), toBytes(tensor, true)))
+                                 : toConstant(tensor));
   bindExisting(tensor, variable);
   return variable;
 }

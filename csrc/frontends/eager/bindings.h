@@ -112,6 +112,8 @@ class Bindings {
   /// The first number of each range, by its end.
   std::map<uint64_t, uint64_t> unseen_;
   std::vector<WeakTensor> older_;
+  /// The .grad that each of those had when it was first seen.
+  std::unordered_map<const c10::TensorImpl*, WeakTensor> earlierGrads_;
 };
 
 }  // namespace oge

@@ -9,7 +9,8 @@
 
 namespace onnx_grad_ext {
 
-/// Whether the weights go to a file of their own, named as the model with ".data" added.
+/// Whether the weights go to a file of their own, named as the model with ".data" added. If
+/// another model in the folder refers to that name, "m.onnx" gets "m-1.onnx.data" instead.
 enum class ExternalData : uint8_t { Past2GB, Always };
 
 /// Checks the model, infers the shapes of its values, and writes it. Throws ExportError, and then

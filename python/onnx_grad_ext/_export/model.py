@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import IO, Any, TypedDict
 
@@ -13,7 +14,7 @@ import torch
 
 from .. import _C
 from . import symbolics
-from .files import staged
+from .files import staged, staged_together
 
 # Name, element type, sizes, and the bytes, which may be those of a live parameter.
 Tensor = tuple[str, int, list[int], npt.NDArray[np.uint8]]
@@ -81,11 +82,12 @@ def save_legacy(
     if _estimated_size(graph) <= _PROTOBUF_LIMIT:
         _write(_build(opset, graph, _store_inline, custom_opsets), f)
         return
-    with staged(_path_for_large_model(f)) as path:
-        location = f"{path.name}.data"
-        with path.with_name(location).open("wb") as data:
-            model = _build(opset, graph, _store_in(data, location), custom_opsets)
-        path.write_bytes(model.SerializeToString())
+    path = _path_for_large_model(f)
+    with staged_together([path]) as files:
+        location = files.add_data(os.path.basename(path))
+        with location.open("wb") as data:
+            model = _build(opset, graph, _store_in(data, location.name), custom_opsets)
+        files.path_of(0).write_bytes(model.SerializeToString())
 
 
 def with_weights_as_inputs(lowered: Lowered) -> onnx.ModelProto:
@@ -137,8 +139,14 @@ def save_program(
             for name in initializers:
                 del graph.initializers[name]
         if isinstance(f, str | os.PathLike):
-            with staged(f) as path:
+            with staged_together([f]) as files:
+                if not files.can_have_data():
+                    files.path_of(0).write_bytes(program.model_proto.SerializeToString())
+                    return
+                # PyTorch names the data after the model, and chooses by itself to write some.
+                path = files.add_data(os.path.basename(f)).with_suffix("")
                 program.save(path, external_data=external_data)
+                shutil.move(path, files.path_of(0))
         else:
             values = (value.const_value for value in graph.initializers.values())
             if sum(value.nbytes for value in values if value is not None) > _PROTOBUF_LIMIT:

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Sequence
 
+from .. import _C
 from .._options import settings
 from .recording import Recording
 
@@ -60,12 +61,7 @@ def about_state(recording: Recording) -> list[str]:
             f"forward changes {', '.join(recording.dropped)}, and the file drops that update. To "
             "make them inputs and outputs, export under onnx_grad_ext.options(state='io')."
         )
-    if stale := [name for name in recording.program.weight_names if name.endswith(".grad")]:
-        messages.append(
-            f"{', '.join(stale)} held a gradient before the export, and the file adds to it as "
-            "forward would. Call zero_grad() first if that is not meant."
-        )
-    return messages
+    return messages + _C.earlier_gradients(recording.program)
 
 
 def warn(messages: Sequence[str]) -> None:
