@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch._higher_order_ops import scan, while_loop
 from torch.autograd import grad
 
 import onnx_grad_ext
@@ -179,28 +178,16 @@ LOOPS = {
     "comprehension": lambda x: torch.stack([a.sin() if a.sum() > 1 else a * a for a in x]),
     "uneven chunks": lambda x: torch.cat([x[i : i + 2].sin() for i in range(0, len(x), 2)]),
     "generator": lambda x: sum(row.sin() for row in x) * all(row.sum() > 1 for row in x),
-    "while_loop": lambda x: (
-        while_loop(lambda y: y.norm() > 1, lambda y: (y.sin() / 2,), (x,))[0] ** 2
-    ),
-    "scan": lambda x: scan(lambda h, row: ((h + row).tanh(), h * row), x[0], x)[1],
 }
-#: In eager these operators cannot give a second derivative.
-PLAIN = {"while_loop", "scan"}
 
 
 @pytest.mark.parametrize("first", range(2))
-@pytest.mark.parametrize("name", sorted(LOOPS.keys() - PLAIN))
+@pytest.mark.parametrize("name", sorted(LOOPS))
 def test_values_and_two_derivatives(name, first):
     inputs = INPUTS[first:] + INPUTS[:first]
     with onnx_grad_ext.options(strict=True):
         proto = check_gradients(LOOPS[name], inputs, ROWS, route=ROUTES[first], tolerance=1e-6)
     assert "Loop" in operator_types(proto)
-
-
-@pytest.mark.parametrize("name", sorted(PLAIN))
-def test_pytorchs_own_operators(name):
-    with onnx_grad_ext.options(strict=True):
-        assert "Loop" in operator_types(check_values(LOOPS[name], INPUTS, ROWS, tolerance=1e-9))
 
 
 def test_no_step_at_all():

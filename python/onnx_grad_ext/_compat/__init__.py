@@ -51,10 +51,6 @@ DEFAULT_EXPORT: Target = (
     importlib.import_module("torch.onnx._internal.exporter._compat"),
     "export_compat",
 )
-CONTROL_FLOW = [
-    getattr(importlib.import_module(f"torch._higher_order_ops.{name}"), name)
-    for name in ("cond", "while_loop", "scan")
-]
 DEFAULT_OPSET: int = _constants.ONNX_DEFAULT_OPSET
 IS_EXPORTING: Target = (_flags, "_is_onnx_exporting")
 
@@ -63,6 +59,17 @@ def violates_constraints(error: BaseException) -> bool:
     """Whether torch.export has found a declared size to be less free than it was declared."""
     return isinstance(error, UserError) and error.error_type == UserErrorType.CONSTRAINT_VIOLATION
 
+
+# Control flow.
+
+_scan, _while_loop = (
+    importlib.import_module(f"torch._higher_order_ops.{name}") for name in ("scan", "while_loop")
+)
+CALL_SCAN: Target = (type(scan_op), "__call__")
+scan_kernel = _scan.generic_scan
+first_row_or_zeros = _scan.first_slice_copy
+while_loop = _while_loop.while_loop
+while_loop_kernel = _while_loop.while_loop_dense
 
 # Containers.
 
@@ -89,6 +96,13 @@ ENTROPY: Target = (random, "_urandom")
 CHECK_WITH: Target = (torch, "_check_with")
 CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
 DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")
+IS_LEFT_ALIGNED: Target = (torch, "_nested_tensor_from_mask_left_aligned")
+NEST: Target = (torch, "_nested_tensor_from_mask")
+#: The plain kernels of the optimizers that also have a fused one.
+UNFUSED_STEPS: list[Target] = [
+    (importlib.import_module(f"torch.optim.{name}"), f"_single_tensor_{name}")
+    for name in ("adagrad", "adam", "sgd")
+]
 INFER_SIZE = _present(torch.nn.functional, "_infer_size")
 PACKING: list[Target] = [
     *_present(torch, "_pack_padded_sequence", "_pad_packed_sequence"),

@@ -1,6 +1,8 @@
-"""torch.cond, while_loop and scan, as the Python that they stand for.
+"""torch.cond, while_loop and scan, without the compiler that PyTorch runs their functions through.
 
-PyTorch's own run their functions through its compiler, where nothing can be followed.
+A recording stages `while_loop` and `scan` as loops. A plain run gives them to PyTorch's own
+kernels, so the witness does not repeat a mistake of the recording. `scan` checks and arranges its
+arguments itself: only the operator that it then calls is replaced.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ import torch
 from .. import _C, _compat
 from .._compat import pytree
 from .._record import origin, session
-from .._record.patches import Function, Patches
+from .._record.patches import Function, Patches, paused
 from . import loops, runs
 from .items import UNSET
 from .rewrite import GO_ON
@@ -22,7 +24,8 @@ from .steps import Steps, as_long_as
 
 
 def _loop(steps: Steps, step: Callable[[Any], None]) -> None:
-    frame = next(origin.frames())
+    frames = list(origin.frames())
+    frame = next((x for x in frames if not origin.is_framework(x.f_code.co_filename)), frames[0])
     site = frame.f_code.co_filename, frame.f_lineno, -1, "loop"
     sites = session.current().sites if _C.listening() else None
     if sites and sites.is_on and site not in sites.rejected:
@@ -34,37 +37,76 @@ def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Any = ()) 
     return true_fn(*operands) if pred else false_fn(*operands)
 
 
-def _while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Any) -> Any:
-    state = {"carried": tuple(carried_inputs)}
+def _while_loop(cond_fn: Function, body_fn: Function, carried: Any, _: Any) -> Any:
+    # Also without a step, the results are new tensors.
+    state = {"carried": pytree.tree_map_only(torch.Tensor, torch.clone, carried)}
 
     def step(_: Any) -> None:
-        state["carried"] = tuple(body_fn(*state["carried"]))
+        state["carried"] = body_fn(*state["carried"])
 
     _loop(as_long_as(lambda: cond_fn(*state["carried"])), step)
     return state["carried"]
 
 
-def _scan(combine_fn: Function, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
-    xs = pytree.tree_map(lambda x: (x.flip(dim) if reverse else x).movedim(dim, 0), xs)
+def _scan(combine_fn: Function, init: Any, xs: Any) -> Any:
+    def first_results() -> Any:
+        with torch.no_grad():
+            return combine_fn(*init, *map(_compat.first_row_or_zeros, xs))[len(init) :]
 
-    def rows(i: Any) -> Any:
-        return pytree.tree_map(lambda x: x[i], xs)
+    with paused():
+        columns: list[Any] = [None if leaf is None else [] for leaf in first_results()]
+    state = {"carry": tuple(init)}
 
-    # The first step shows what there is to collect. PyTorch's scan needs one too.
-    carry, first = combine_fn(init, rows(0))
-    leaves, structure = pytree.tree_flatten(first)
-    state, columns = {"carry": carry}, [[leaf] for leaf in leaves]
+    def step(rows: Any) -> None:
+        results = combine_fn(*state["carry"], *rows)
+        state["carry"] = results[: len(init)]
+        for column, leaf in zip(columns, results[len(init) :], strict=True):
+            if column is not None:
+                column.append(leaf)
 
-    def step(row: Any) -> None:
-        state["carry"], result = combine_fn(state["carry"], row)
-        for column, leaf in zip(columns, pytree.tree_leaves(result), strict=True):
-            column.append(leaf)
+    _loop(Steps(len(xs[0]), lambda i: [x[i] for x in xs]), step)
+    if [] in columns:
+        stacks = [None if x is None else x.new_zeros(0, *x.shape) for x in first_results()]
+    else:
+        stacks = [
+            None if x is None else runs.stacked(x) if runs.has_run(x) else torch.stack(x)
+            for x in columns
+        ]
+    return *state["carry"], *stacks
 
-    _loop(Steps(len(pytree.tree_leaves(xs)[0]) - 1, lambda i: rows(i + 1)), step)
-    stacks = [runs.stacked(x) if runs.has_run(x) else torch.stack(x) for x in columns]
-    stacks = [x.flip(0) if reverse else x for x in stacks]
-    stacks = [x.movedim(0, dim) if dim < x.dim() else x for x in stacks]
-    return state["carry"], pytree.tree_unflatten(stacks, structure)
+
+class _Flattened:
+    """A step that gives a flat tuple, and notes the structure, as PyTorch's compiler does."""
+
+    #: For snapshots, which leave the structure as a trial has found it.
+    holds = ("_function",)
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self.structure: Any = None
+
+    def __call__(self, *leaves: Any) -> tuple[Any, ...]:
+        results, self.structure = pytree.tree_flatten(self._function(*leaves))
+        return tuple(results)
+
+
+def _call_while_loop(cond_fn: Function, body_fn: Function, carried_inputs: Any) -> Any:
+    leaves, structure = pytree.tree_flatten(tuple(carried_inputs))
+
+    def on_leaves(function: Function) -> Function:
+        return lambda *given: function(*pytree.tree_unflatten(given, structure))
+
+    kernel = _while_loop if session.is_open() else _compat.while_loop_kernel
+    step = _Flattened(on_leaves(body_fn))
+    results = kernel(on_leaves(cond_fn), step, tuple(leaves), ())
+    return pytree.tree_unflatten(results, step.structure or structure)
+
+
+def _call_scan(_: Any, combine_fn: Function, init: Any, xs: Any, *__: Any, **___: Any) -> Any:
+    kernel = _scan if session.is_open() else _compat.scan_kernel
+    step = _Flattened(combine_fn)
+    results = kernel(step, init, xs)
+    return pytree.tree_unflatten(results, step.structure)
 
 
 def install(patches: Patches) -> None:
@@ -75,6 +117,6 @@ def install(patches: Patches) -> None:
             lambda *a, **k: (replacement if threading.get_ident() == thread else original)(*a, **k)
         )
 
-    replacements: list[Function] = [_cond, _while_loop, _scan]
-    for function, replacement in zip(_compat.CONTROL_FLOW, replacements, strict=True):
-        patches.divert(function, on_this_thread(replacement))
+    patches.divert(torch.cond, on_this_thread(_cond))
+    patches.divert(_compat.while_loop, on_this_thread(_call_while_loop))
+    patches.wrap(*_compat.CALL_SCAN, on_this_thread(_call_scan))
