@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
 from torch import nn
@@ -41,6 +42,11 @@ def batch(patterns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return patterns[labels] + 2 * torch.randn(32, 1, 8, 8), labels
 
 
+def zeros(declared: onnxruntime.NodeArg) -> np.ndarray:
+    dtype = declared.type.removeprefix("tensor(").removesuffix(")")
+    return np.zeros(declared.shape, "float32" if dtype == "float" else dtype)
+
+
 def main() -> float:
     torch.manual_seed(0)
     trainer, patterns = Trainer(), torch.randn(4, 1, 8, 8)
@@ -48,20 +54,17 @@ def main() -> float:
         path = Path(folder) / "step.onnx"
         names = {"input_names": ["images", "labels"], "output_names": ["loss"]}
         torch.onnx.export(trainer, batch(patterns), path, **names)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3  # It remarks on every input that has an initial value.
-        session = onnxruntime.InferenceSession(path, options)
+        session = onnxruntime.InferenceSession(path)
 
-    # The file holds the first value of each state, so the first step feeds none.
-    state_names = [output.name.removesuffix(".next") for output in session.get_outputs()[1:]]
-    state = {}
+    # All state starts as zeros. The first step then takes the weights that the file holds.
+    state = {each.name: zeros(each) for each in session.get_inputs()[2:]}
     largest = 0.0
     print("step   ONNX Runtime   PyTorch")
     for step in range(1, STEPS + 1):
         images, labels = batch(patterns)
         feeds = {"images": images.numpy(), "labels": labels.numpy(), **state}
         loss, *following = session.run(None, feeds)
-        state = dict(zip(state_names, following, strict=True))
+        state = dict(zip(state, following, strict=True))
         expected = trainer(images, labels).item()
         largest = max(largest, abs(float(loss) - expected))
         if step == 1 or step % 10 == 0:

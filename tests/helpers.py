@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import json
 import pickle
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from torch.jit._trace import trace as jit_trace
 from torch.utils import _pytree as pytree
 
 import onnx_grad_ext
+from onnx_grad_ext._export.verify import zeros_for
 
 __all__ = ["jit_load", "jit_save", "jit_trace", "script"]
 
@@ -116,9 +118,16 @@ def as_in_file(x):
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()).numpy()
 
 
+def zero_state(runtime):
+    """What a first run is fed as state."""
+    listed = runtime.get_modelmeta().custom_metadata_map.get("onnx_grad_ext.state", "[]")
+    return zeros_for(runtime, json.loads(listed))
+
+
 def run(runtime, args):
-    """The model's own outputs, without the state's."""
+    """The model's own outputs of a first run, without the state's."""
     given = {f"in{i}": as_in_file(x).copy() for i, x in enumerate(tensors(args))}
+    given |= zero_state(runtime)
     own = [y.name for y in runtime.get_outputs() if not y.name.endswith(".next")]
     return runtime.run(own, {each.name: given[each.name] for each in runtime.get_inputs()})
 
@@ -238,16 +247,20 @@ ExportError = onnx_grad_ext.ExportError
 
 
 def state_of(proto):
-    return [y.name.removesuffix(".next") for y in proto.graph.output if y.name.endswith(".next")]
+    """The model's own, without the file's flag."""
+    names = [y.name.removesuffix(".next") for y in proto.graph.output if y.name.endswith(".next")]
+    return [name for name in names if name != "started"]
 
 
 def in_turn(proto, calls):
     """The model's own outputs for each call, with the state fed back."""
-    runtime, names, state = session(proto), state_of(proto), {}
+    runtime = session(proto)
+    names = [y.name[:-5] for y in runtime.get_outputs() if y.name.endswith(".next")]
+    state = zero_state(runtime)
     for args in calls:
         given = {f"in{i}": as_in_file(x) for i, x in enumerate(tensors(args))}
-        feeds = {each.name: given[each.name] for each in runtime.get_inputs()}
-        results = runtime.run(None, feeds | state)
+        given |= state
+        results = runtime.run(None, {each.name: given[each.name] for each in runtime.get_inputs()})
         own = len(results) - len(names)
         state = dict(zip(names, results[own:], strict=True))
         yield results[:own]

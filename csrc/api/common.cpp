@@ -4,8 +4,8 @@
 #include <set>
 
 #include "backends/aten/script_module.h"
-#include "backends/onnx/lower.h"
 #include "pipeline/self_check.h"
+#include "pipeline/to_onnx.h"
 
 namespace oge {
 
@@ -73,18 +73,11 @@ std::vector<std::string> outputNames(const Inputs& inputs, const onnx_grad_ext::
 }
 
 onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options) {
-  const Program& program = optimised.program;
-  std::vector<std::string> state;
-  for (size_t i = program.inputs.size() - optimised.initial.size(); i < program.inputs.size();
-       ++i) {
-    state.push_back(program.inputs[i].node().text("name"));
-  }
   const bool gpu = options.target == onnx_grad_ext::Hardware::Gpu;
-  auto model =
-      std::make_shared<OnnxModel>(lowerToOnnx(program, {options.opset, options.portable, gpu}));
-  warn(earlierGradients(program));
-  warn(model->warnings);
-  return onnx_grad_ext::Model(std::move(model), state);
+  FileModel file = toOnnx(optimised.program, {options.opset, options.portable, gpu});
+  warn(earlierGradients(optimised.program));
+  warn(file.model.warnings);
+  return onnx_grad_ext::Model(std::make_shared<OnnxModel>(std::move(file.model)), file.state);
 }
 
 void nameOutputs(Stateful& recorded, const Inputs& inputs, const onnx_grad_ext::Options& options) {

@@ -11,8 +11,6 @@
 #include "ir/inputs.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/self_check.h"
-#include "primitives/complex.h"
-#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -93,12 +91,6 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
     if (second) checkSecondCall(made, inputs, *second);
   }
   return emit(made);
-}
-
-bool isUnchanged(Expr output, Expr input) {
-  if (output.is(prim::from_pairs)) output = output.node()[0];
-  while (output.is(prim::check)) output = output.node()[0];
-  return output == input;
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
   --opset N                 The default is 17.
   --method NAME             The default is forward.
   --training                Keep the mode that the module was saved in, instead of eval().
-  --state io|drop           With io, what a call changes is an input NAME and an output NAME.next.
-                            That is the default if later calls depend on it.
+  --state io|drop           With io, what a call changes is an input NAME, which starts as zeros,
+                            and an output NAME.next. That is the default if later calls need it.
   --portable                Keep to operators that TensorRT, OpenVINO and ONNX Runtime Web have.
   --target cpu|gpu          With gpu, choose forms that ONNX Runtime has CUDA kernels for.
   --external-data           Put the weights in OUT.onnx.data, as is always done past 2 GB.

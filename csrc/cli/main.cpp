@@ -133,7 +133,8 @@ void run(const Arguments& arguments) {
             arguments.externalData ? api::ExternalData::Always : api::ExternalData::Past2GB);
   if (arguments.state.empty() && !model.state().empty()) {
     std::cerr << "onnx-grad-export: later calls depend on state, such as '" << model.state().front()
-              << "'. Feed each output NAME.next back as NAME, or pass --state drop.\n";
+              << "'. Start each input NAME of the state as zeros and feed each output NAME.next "
+                 "back, or pass --state drop.\n";
   }
 }
 

@@ -1,13 +1,16 @@
 #include "pipeline/state.h"
 
 #include <algorithm>
-#include <span>
+#include <cstring>
 #include <unordered_set>
 
 #include "backends/aten/evaluate.h"
 #include "ir/leaves.h"
 #include "ir/walk.h"
 #include "pipeline/pipeline.h"
+#include "primitives/complex.h"
+#include "primitives/control_nodes.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -27,12 +30,22 @@ Program withOutputs(const Program& program, const std::vector<bool>& keep) {
   return {program.inputs, kept(program.outputs, keep), kept(program.outputNames, keep)};
 }
 
+}  // namespace
+
 bool isZeros(const Bytes& bytes) {
-  const std::span all(static_cast<const char*>(bytes.data), bytes.size);
-  return std::ranges::all_of(all, [](char byte) { return byte == 0; });
+  const auto* first = static_cast<const char*>(bytes.data);
+  // Each byte equals the one before it.
+  return bytes.size == 0 || (*first == 0 && std::memcmp(first, first + 1, bytes.size - 1) == 0);
 }
 
-}  // namespace
+bool isUnchanged(Expr output, Expr input) {
+  if (output.is(prim::from_pairs)) output = output.node()[0];
+  while (output.is(prim::check)) output = output.node()[0];
+  if (!output.is(prim::branch)) return output == input;
+  return std::ranges::all_of(output.node().blocks, [&](const Block* side) {
+    return isUnchanged(side->results[output.value()->index], input);
+  });
+}
 
 std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted) {
   const size_t first = recorded.inputs.size() - wanted.size();

@@ -11,6 +11,10 @@
 
 namespace oge {
 
+bool isZeros(const Bytes& bytes);
+/// Whether an output of an optimised program is this input, on every path.
+bool isUnchanged(Expr output, Expr input);
+
 /// For each piece of state, whether it is `wanted`, or what is wanted or one of the program's own
 /// outputs depends on it, in this call or in any later one.
 std::vector<bool> liveState(const Program& recorded, std::vector<bool> wanted);

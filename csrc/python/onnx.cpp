@@ -1,11 +1,10 @@
 // An OnnxModel as plain Python data, laid out as python/onnx_grad_ext/_export/model.py describes.
 #include <pybind11/numpy.h>
+#include <pybind11/stl.h>
 
-#include <unordered_set>
-
-#include "backends/onnx/lower.h"
-#include "ir/leaves.h"
 #include "ir/walk.h"
+#include "onnx_grad_ext/version.h"
+#include "pipeline/to_onnx.h"
 #include "primitives/nodes.h"
 #include "python/bindings.h"
 
@@ -79,32 +78,16 @@ py::dict toPython(const OnnxGraph& graph) {
   return result;
 }
 
-void collectWeights(const Exprs& roots, const Block* block,
-                    std::unordered_set<const Payload*>& weights) {
-  for (const Node* node : schedule(roots, block)) {
-    if (node->op == &prim::weight) weights.insert(node->payload.get());
-    for (const Block* nested : node->blocks) collectWeights(nested->results, nested, weights);
-  }
-}
-
-/// The initializers that are parameters or buffers, as opposed to constants of the graph.
-std::vector<std::string> weightNames(const Program& program, const OnnxGraph& graph) {
-  std::unordered_set<const Payload*> weights;
-  for (Expr input : program.inputs) weights.insert(input.node().payload.get());
-  collectWeights(program.outputs, Builder::current().root(), weights);
-  std::vector<std::string> names;
-  for (const OnnxTensor& tensor : graph.initializers) {
-    if (weights.contains(tensor.bytes.get())) names.push_back(tensor.name);
-  }
-  return names;
-}
-
-py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu) {
-  const OnnxModel model = lowerToOnnx(program, {opset, portable, gpu});
+py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu, Weights weights,
+               const std::optional<Writers>& writers) {
+  const auto [model, state] =
+      toOnnx(program, {opset, portable, gpu}, weights, writers ? &*writers : nullptr);
   py::dict result;
   result["opset"] = model.opset;
   result["graph"] = toPython(model.graph);
-  result["weights"] = weightNames(program, model.graph);
+  result["weights"] = model.weights;
+  result["state"] = state;
+  result["metadata"] = model.metadata;
   py::list checks;
   for (const Node* node : reachableNodes(program.outputs)) {
     if (node->op == &prim::check)
@@ -118,8 +101,14 @@ py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu) {
 }  // namespace
 
 void bindOnnx(py::module_& module) {
+  module.attr("VERSION") = ONNX_GRAD_EXT_VERSION;
+  py::enum_<Weights>(module, "Weights")
+      .value("STORED", Weights::Stored)
+      .value("REPLACEABLE", Weights::Replaceable)
+      .value("FED", Weights::Fed);
   module.def("lower", &lower, py::arg("program"), py::arg("opset"), py::arg("portable"),
-             py::arg("gpu"));
+             py::arg("gpu"), py::arg("weights") = Weights::Stored, py::arg("writers") = py::none());
+  module.def("written_state", &writtenState);
 }
 
 }  // namespace oge::python

@@ -122,6 +122,11 @@ onnx::ModelProto toProto(const OnnxModel& model, const StoreTensor& store) {
   proto.set_producer_name("onnx_grad_ext");
   proto.set_producer_version(ONNX_GRAD_EXT_VERSION);
   proto.add_opset_import()->set_version(model.opset);
+  for (const auto& [key, value] : model.metadata) {
+    onnx::StringStringEntryProto& entry = *proto.add_metadata_props();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
   Domains domains;
   fillGraph(model.graph, *proto.mutable_graph(), store, domains);
   for (const std::string& domain : domains) {

@@ -26,6 +26,11 @@ def report(seconds: list[float]) -> None:
     print(f"\n{np.mean(seconds) * 1000:.0f} ms a step, {megabytes:.0f} MB at the peak")
 
 
+def zeros(declared: onnxruntime.NodeArg) -> np.ndarray:
+    dtype = declared.type.removeprefix("tensor(").removesuffix(")")
+    return np.zeros(declared.shape, "float32" if dtype == "float" else dtype)
+
+
 def save(path: Path, arrays: dict[str, np.ndarray]) -> None:
     np.savez(partial := path.with_suffix(".partial.npz"), **arrays)
     partial.replace(path)
@@ -34,15 +39,15 @@ def save(path: Path, arrays: dict[str, np.ndarray]) -> None:
 def train(folder: Path, steps: int | None = None, threads: int = 0) -> None:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 3  # It remarks on every input that has an initial value.
     # A frozen weight is used forwards and backwards, and each use would get a packed copy.
     options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(folder / "step.onnx", options)
-    names = [output.name.removesuffix(".next") for output in session.get_outputs()[1:]]
+    declared = session.get_inputs()[1:]
+    names = [each.name for each in declared]
 
-    # The file holds the first value of all state, so a first step feeds none.
+    # All state starts as zeros. The first step then takes the values that the file holds.
     path, batches = folder / "state.npz", load_batches(folder)
-    state = dict(np.load(path)) if path.exists() else {}
+    state = dict(np.load(path)) if path.exists() else {x.name: zeros(x) for x in declared}
     losses, seconds = list(state.pop(LOSSES, [])), []
     try:
         for tokens in batches[len(losses) :][:steps]:

@@ -72,7 +72,8 @@ TEST_F(CppCode, ATrainingStepKeepsItsUpdateUnlessItIsDropped) {
   const Tensor before = layer->weight.detach().clone();
   torch::optim::SGD optimizer(layer->parameters(), 0.1);
   const Function step = stepOf(layer, optimizer);
-  EXPECT_THAT(onnx_grad_ext::lower(step, rows()).state(), testing::ElementsAre("weight", "bias"));
+  EXPECT_THAT(onnx_grad_ext::lower(step, rows()).state(),
+              testing::ElementsAre("weight", "bias", "started"));
   EXPECT_TRUE(
       onnx_grad_ext::lower(step, rows(), {.state = onnx_grad_ext::State::Drop}).state().empty());
   EXPECT_TRUE(layer->weight.equal(before));

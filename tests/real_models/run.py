@@ -29,6 +29,7 @@ from job import JOBS, restore_torchscript
 from torch.utils import _pytree as pytree
 
 import onnx_grad_ext
+from onnx_grad_ext._export.verify import zeros_for
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "real-models.md"
 
@@ -51,7 +52,8 @@ def distance(got, expected, leading):
 
 def compare(job, path, names):
     """Successive calls, with the state fed back."""
-    session, state = onnxruntime.InferenceSession(path), {}
+    session = onnxruntime.InferenceSession(path)
+    state = zeros_for(session, {x.name for x in session.get_inputs()} - set(names))
     wanted, outputs = ([x.name for x in xs] for xs in (session.get_inputs(), session.get_outputs()))
     for inputs in job.inputs:
         given = {name: as_in_file(x) for name, x in zip(names, inputs, strict=True)}

@@ -16,7 +16,19 @@ from torch.autograd import grad
 from torch.nn.utils import rnn
 
 import onnx_grad_ext
-from helpers import ROUTES, Fn, assert_close, check, check_calls, export, leaf, run, script, session
+from helpers import (
+    ROUTES,
+    Fn,
+    assert_close,
+    check,
+    check_calls,
+    export,
+    leaf,
+    run,
+    script,
+    session,
+    zero_state,
+)
 
 
 def cuda(test):
@@ -233,7 +245,8 @@ def test_a_training_step(fused):
     steps = [tuple(x.cuda() for x in args) for args in test_training.batches(5, 5, 5)]
     with onnx_grad_ext.options(state="io"):
         proto = export(model, steps[0], route="legacy", **test_training.TRAINING)
-    runtime, state = session(proto), {}
+    runtime = session(proto)
+    state = zero_state(runtime)
     for x, label in steps:
         feeds = {"in0": x.cpu().numpy(), "in1": label.cpu().numpy(), **state}
         loss, *following = runtime.run(None, feeds)

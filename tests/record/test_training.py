@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import onnx_grad_ext
-from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, session
+from helpers import ROUTES, Fn, assert_close, check, export, leaf, run, session, zero_state
 
 BATCH = {0: {0: "n"}, 1: {0: "n"}}
 TRAINING = {"training": torch.onnx.TrainingMode.PRESERVE}
@@ -60,7 +60,8 @@ def test_state_as_inputs_and_outputs_trains_as_eager_does(name, route, warm):
     assert [value.name for value in proto.graph.output[1:]] == [f"{name}.next" for name in names]
     assert set(model.state_dict()) < set(names)
 
-    runtime, state = session(proto), {}
+    runtime = session(proto)
+    state = zero_state(runtime)
     for x, label in batches(5, 8, 3, 6, 9):
         loss, *following = runtime.run(None, {"in0": x.numpy(), "in1": label.numpy(), **state})
         state = dict(zip(names, following, strict=True))

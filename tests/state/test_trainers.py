@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as lr
 from torch.optim import swa_utils
 
 import onnx_grad_ext
-from helpers import ROUTES, ExportError, Fn, check_calls, operator_types, state_of
+from helpers import ROUTES, ExportError, Fn, check_calls, state_of
 
 BATCH = {0: {0: "n"}, 1: {0: "n"}}
 
@@ -258,5 +258,5 @@ def test_weights_come_first_and_frozen_ones_are_no_state(is_warm):
     weights = ["net.0.weight", "net.0.bias"]
     entries = [f"optimizer.{x}.{key}" for x in weights for key in ("step", "exp_avg", "exp_avg_sq")]
     assert state_of(proto) == [*weights, *entries, "optimizer.param_groups.0.lr"]
-    assert [x.name for x in proto.graph.input[2:]] == state_of(proto)
-    assert "If" not in operator_types(proto)
+    assert [x.name for x in proto.graph.input[2:]] == [*state_of(proto), "started"]
+    assert all(x.name.startswith("state/") for x in proto.graph.node if x.op_type == "If")

@@ -37,7 +37,6 @@ void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& vis
 
 void removeUnused(OnnxGraph& graph) {
   std::unordered_set<std::string> needed;
-  for (const OnnxValueInfo& input : graph.inputs) needed.insert(input.name);
   keepNeeded(graph, needed);
   std::erase_if(graph.initializers, [&](const OnnxTensor& x) { return !needed.contains(x.name); });
 }

@@ -13,7 +13,7 @@ void forEachSubgraph(OnnxNode& node, const std::function<void(OnnxGraph&)>& visi
 /// Visits the nodes of a graph and of all its subgraphs.
 void forEachOnnxNode(OnnxGraph& graph, const std::function<void(OnnxNode&)>& visit);
 
-/// Drops the nodes and initializers that no output needs. An input keeps its initializer.
+/// Drops the nodes and initializers that no output needs.
 void removeUnused(OnnxGraph& graph);
 
 /// Where a ReduceSum only feeds a Squeeze of its axes, the ReduceSum does both.

@@ -83,6 +83,7 @@ class Emitter final : public OnnxEmitter {
         requirePortable(node);
       });
     }
+    listContents(model);
     return {std::move(model), peakBytes};
   }
 
@@ -164,6 +165,20 @@ class Emitter final : public OnnxEmitter {
     Exprs bound;
   };
 
+  /// The checks and the weights that are left in the finished graph.
+  void listContents(OnnxModel& model) const {
+    std::unordered_set<std::string> listed;
+    forEachOnnxNode(model.graph, [&](const OnnxNode& node) {
+      const auto check = checks_.find(node.name);
+      if (check != checks_.end() && listed.insert(check->second).second) {
+        model.checks.push_back(check->second);
+      }
+    });
+    for (const OnnxTensor& tensor : model.graph.initializers) {
+      if (weights_.contains(tensor.name)) model.weights.push_back(tensor.name);
+    }
+  }
+
   OnnxGraph& root() { return *scopes_.front().graph; }
 
   std::string fresh(const std::string& stem) {
@@ -195,7 +210,9 @@ class Emitter final : public OnnxEmitter {
                 (origin.gradient ? "grad/" : "") + node.type + "_" +
                 std::to_string(origins_.size());
     if (const auto label = node.attributes.extract(kNodeLabel)) {
-      node.name += ": " + std::get<std::string>(label.mapped());
+      const std::string& message = std::get<std::string>(label.mapped());
+      node.name += ": " + message;
+      checks_[node.name] = message;
     }
     origins_[node.name] = &origin;
     for (std::string& output : node.outputs) {
@@ -274,6 +291,7 @@ class Emitter final : public OnnxEmitter {
     if (name.empty() || !taken_.insert(name).second) {
       name = fresh(name + "_");
     }
+    weights_.insert(name);
     return store(name, node.result(), std::static_pointer_cast<const Bytes>(node.payload));
   }
 
@@ -352,9 +370,6 @@ class Emitter final : public OnnxEmitter {
     taken_.insert(info.name);
     inputNames_.insert(info.name);
     bind(x, info.name);
-    if (!node.payload) return;
-    root().initializers.push_back({info.name, x.dtype(), node.integers("first_sizes"),
-                                   std::static_pointer_cast<const Bytes>(node.payload)});
   }
 
   void declareOutputs(const Program& program) {
@@ -386,6 +401,9 @@ class Emitter final : public OnnxEmitter {
   std::unordered_map<std::string, double> bytes_;
   std::unordered_set<std::string> taken_;
   std::unordered_set<std::string> inputNames_;
+  std::unordered_set<std::string> weights_;
+  /// The message of each node that is a check, by its name.
+  std::unordered_map<std::string, std::string> checks_;
   int64_t counter_ = 0;
 };
 

@@ -17,7 +17,7 @@ class Model {
  public:
   explicit Model(std::shared_ptr<const oge::OnnxModel> data, std::vector<std::string> state = {})
       : data_(std::move(data)), state_(std::move(state)) {}
-  /// The inputs that have an output NAME.next.
+  /// The state that it takes as inputs NAME, or gives as outputs NAME.next.
   const std::vector<std::string>& state() const { return state_; }
   /// For the writer. The type is not part of the API.
   const oge::OnnxModel& data() const { return *data_; }

@@ -32,8 +32,8 @@ struct Input {
 };
 using Inputs = std::vector<Input>;
 
-/// What lower() does with what a call changes. State is an input NAME that has its first value in
-/// the file, and an output NAME.next to feed back.
+/// What lower() does with what a call changes. State is an input NAME that starts as zeros, and
+/// an output NAME.next to feed back. The file holds the first values that are not zeros.
 enum class State : uint8_t {
   Auto,  ///< As Io if a later call's outputs depend on it, and otherwise as Drop.
   Io,    ///< Each written weight is state, and so is all else that a later call reads.

@@ -28,15 +28,19 @@ def _export(request: Request) -> Any:
     storage = {name: given[name] for name in ("export_params", "keep_initializers_as_inputs")}
     if request.legacy:
         lowered, _ = lower(request)
-        onnx_model.save_legacy(lowered, given["f"], custom_opsets=given["custom_opsets"], **storage)
+        onnx_model.save_legacy(
+            lowered["bare"] or lowered, given["f"], custom_opsets=given["custom_opsets"], **storage
+        )
         return None
     with report.written(request) as page:
         lowered, recording = lower(request)
         page.describe(lowered, recording)
     program = onnx_model.to_onnx_program(lowered)
     if given["f"] is not None:
+        stored = lowered["bare"] or lowered
+        saved = program if stored is lowered else onnx_model.to_onnx_program(stored)
         onnx_model.save_program(
-            program, lowered["weights"], given["f"], external_data=given["external_data"], **storage
+            saved, stored["weights"], given["f"], external_data=given["external_data"], **storage
         )
     return program
 

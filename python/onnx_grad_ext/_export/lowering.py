@@ -50,10 +50,8 @@ def _fixed(inputs: list[Input], axes: Collection[str] | None = None) -> list[Inp
     ]
 
 
-def _name_output_axes(lowered: Any, recording: Recording, dynamic_axes: Mapping[str, Any]) -> None:
-    for name, (_, _, shape) in zip(
-        recording.output_names, lowered["graph"]["outputs"], strict=True
-    ):
+def _name_output_axes(lowered: Any, dynamic_axes: Mapping[str, Any]) -> None:
+    for name, _, shape in lowered["graph"]["outputs"]:
         for axis, axis_name in axis_names(name, dynamic_axes.get(name)).items():
             if -len(shape) <= axis < len(shape) and isinstance(axis_name, str):
                 shape[axis] = axis_name
@@ -80,10 +78,18 @@ def _finish(request: Request, inputs: list[Input], recording: Recording) -> Lowe
     recording.program.drop_unused_inputs(
         {*recording.unused, *(each.name for each in inputs if each.is_number)}
     )
-    lowered = _C.lower(recording.program, *target)
+    is_bare = not given.get("export_params", True)
+    is_open = is_bare or given.get("keep_initializers_as_inputs")
+    lowered = _C.lower(
+        recording.program, *target, _C.Weights.REPLACEABLE if is_open else _C.Weights.STORED
+    )
     declared = [name for name, _, _ in lowered["graph"]["inputs"]]
     request.check_axis_keys([*declared, *recording.output_names])
-    _name_output_axes(lowered, recording, given["dynamic_axes"] or {})
+    _name_output_axes(lowered, given["dynamic_axes"] or {})
+    lowered["bare"] = None
+    if is_bare and lowered["state"]:
+        lowered["bare"] = _C.lower(recording.program, *target, _C.Weights.FED)
+        _name_output_axes(lowered["bare"], given["dynamic_axes"] or {})
     said = notices.about_guards(recording) + notices.about_state(recording)
     notices.warn(said + lowered["warnings"] + request.ignored_arguments())
     if given["verbose"]:

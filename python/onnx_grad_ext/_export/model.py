@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import IO, Any, TypedDict
 
@@ -14,7 +13,8 @@ import torch
 
 from .. import _C
 from . import symbolics
-from .files import staged, staged_together
+from .files import PathLike, staged, staged_together
+from .program import ONNXProgram
 
 # Name, element type, sizes, and the bytes, which may be those of a live parameter.
 Tensor = tuple[str, int, list[int], npt.NDArray[np.uint8]]
@@ -24,7 +24,7 @@ ValueInfo = tuple[str, int, list[int | str | None]]
 Attribute = tuple[str, str, Any]
 # Name, type, domain, inputs, outputs, attributes.
 Node = tuple[str, str, str, list[str], list[str], list[Attribute]]
-Destination = str | os.PathLike[str] | IO[bytes]
+Destination = PathLike | IO[bytes]
 _Store = Callable[[onnx.TensorProto, npt.NDArray[np.uint8]], None]
 
 
@@ -40,8 +40,11 @@ class Lowered(TypedDict):
     opset: int
     graph: Graph
     weights: list[str]  # The initializers that are parameters or buffers.
+    state: list[str]
+    metadata: dict[str, str]
     checks: list[tuple[str, str]]  # The message and the source of each run-time check.
     warnings: list[str]
+    bare: Lowered | None  # For export_params=False: the same, without first values of state.
 
 
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -75,24 +78,24 @@ def save_legacy(
 
     That is one file, unless the model is past protobuf's 2 GB.
     """
-    opset, graph = lowered["opset"], lowered["graph"]
+    graph = lowered["graph"]
     if keep_initializers_as_inputs or not export_params:
         graph = _weights_as_inputs(lowered, keep_values=export_params)
 
     if _estimated_size(graph) <= _PROTOBUF_LIMIT:
-        _write(_build(opset, graph, _store_inline, custom_opsets), f)
+        _write(_build(lowered, graph, _store_inline, custom_opsets), f)
         return
     path = _path_for_large_model(f)
     with staged_together([path]) as files:
         location = files.add_data(os.path.basename(path))
         with location.open("wb") as data:
-            model = _build(opset, graph, _store_in(data, location.name), custom_opsets)
+            model = _build(lowered, graph, _store_in(data, location.name), custom_opsets)
         files.path_of(0).write_bytes(model.SerializeToString())
 
 
 def with_weights_as_inputs(lowered: Lowered) -> onnx.ModelProto:
     """It has no initializers."""
-    return _build(lowered["opset"], _weights_as_inputs(lowered, keep_values=False), _store_inline)
+    return _build(lowered, _weights_as_inputs(lowered, keep_values=False), _store_inline)
 
 
 def to_onnx_program(lowered: Lowered) -> torch.onnx.ONNXProgram:
@@ -107,12 +110,12 @@ def to_onnx_program(lowered: Lowered) -> torch.onnx.ONNXProgram:
         if id(data) not in shared:
             _store_inline(proto, data)
 
-    model = ir.serde.deserialize_model(_build(lowered["opset"], graph, store))
+    model = ir.serde.deserialize_model(_build(lowered, graph, store))
     for name, code, sizes, data in graph["initializers"]:
         dtype = ir.DataType(code)
         elements = data.view(dtype.numpy()).reshape(sizes)
         model.graph.initializers[name].const_value = ir.Tensor(elements, dtype=dtype, name=name)
-    return torch.onnx.ONNXProgram(model, None)
+    return ONNXProgram(model, None)
 
 
 def save_program(
@@ -139,14 +142,7 @@ def save_program(
             for name in initializers:
                 del graph.initializers[name]
         if isinstance(f, str | os.PathLike):
-            with staged_together([f]) as files:
-                if not files.can_have_data():
-                    files.path_of(0).write_bytes(program.model_proto.SerializeToString())
-                    return
-                # PyTorch names the data after the model, and chooses by itself to write some.
-                path = files.add_data(os.path.basename(f)).with_suffix("")
-                program.save(path, external_data=external_data)
-                shutil.move(path, files.path_of(0))
+            program.save(f, external_data=external_data)
         else:
             values = (value.const_value for value in graph.initializers.values())
             if sum(value.nbytes for value in values if value is not None) > _PROTOBUF_LIMIT:
@@ -159,7 +155,7 @@ def save_program(
             graph.initializers.update(initializers)
 
 
-def _path_for_large_model(f: Destination) -> str | os.PathLike[str]:
+def _path_for_large_model(f: Destination) -> PathLike:
     if isinstance(f, str | os.PathLike):
         return f
     raise _C.ExportError(
@@ -244,14 +240,17 @@ def _store_in(file: IO[bytes], location: str) -> _Store:
 
 
 def _build(
-    opset: int, graph: Graph, store: _Store, custom_opsets: Mapping[str, int] | None = None
+    lowered: Lowered, graph: Graph, store: _Store, custom_opsets: Mapping[str, int] | None = None
 ) -> onnx.ModelProto:
+    """`graph` is that of `lowered`, with its initializers where the caller wants them."""
+    opset = lowered["opset"]
     if opset > onnx.defs.onnx_opset_version():
         raise _C.ExportError(
             f"cannot export to opset {opset}: onnx {onnx.__version__} knows opsets up to "
             f"{onnx.defs.onnx_opset_version()}.\nChoose a lower opset_version, or upgrade onnx."
         )
-    model = onnx.ModelProto(producer_name="onnx_grad_ext")
+    model = onnx.ModelProto(producer_name="onnx_grad_ext", producer_version=_C.VERSION)
+    onnx.helper.set_model_props(model, lowered["metadata"])
     standard = model.opset_import.add(domain="", version=opset)
     # The oldest version that will do, so that the most runtimes load the file.
     model.ir_version = onnx.helper.find_min_ir_version_for([standard])

@@ -52,8 +52,9 @@ def about_state(recording: Recording) -> list[str]:
     messages = []
     if recording.state and settings().state == "auto":
         messages.append(
-            f"later calls depend on state that forward changes ({_listed(recording.state)}). Feed "
-            "each output NAME.next back as the input NAME, or export a single call under "
+            f"later calls depend on state that forward changes ({_listed(recording.state)}). Start "
+            "each input NAME of the state as zeros and feed each output NAME.next back, or export "
+            "a single call under "
             "onnx_grad_ext.options(state='drop')."
         )
     if recording.dropped:

@@ -51,7 +51,7 @@ class Page:
     def describe(self, lowered: Lowered, recording: Recording) -> None:
         if not self._is_wanted:
             return
-        graph, state = lowered["graph"], recording.state
+        graph, state = lowered["graph"], lowered["state"]
         nodes = [node for part in graphs_in(graph) for node in part["nodes"]]
         self.parts.append(f"The graph has {len(nodes)} nodes, at opset {lowered['opset']}.")
         own = graph["outputs"][: len(graph["outputs"]) - len(state)]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import json
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from .._record.snapshot import undone
 from .._record.tensors import fresh_copy
 from .._state.weights import Weights
 from .capture import lock, modules_of
+from .program import STATE_KEY
 from .recording import Recording
 
 Array = npt.NDArray[Any]
@@ -98,7 +100,7 @@ def verify(
     rows: list[Row] = []
     numbered = list(enumerate(inputs))
     for calls in [numbered] if successive else [[each] for each in numbered]:
-        state: dict[str, Array] = {}
+        state = zeros_for(session, {*_listed_state(session), *_carried(session)})
         expected = _eager(model, [args for _, args in calls], _carried(session))
         for (k, args), (due, aligned) in zip(calls, expected, strict=True):
             found = _compare_once(session, k, args, state, due, tolerance)
@@ -114,10 +116,16 @@ def verify(
 
 def run_beside_graph(file: torch.onnx.ONNXProgram, recording: Recording) -> None:
     """For `verify=True`. The graph has matched the model, and the file must now match the graph."""
+    own, count = len(file.model.graph.inputs), len(recording.output_names)
+    # Each call is made with its state given, and the example's also as a first run.
+    flags = [torch.tensor(True, device="cpu")] * (len(file.model.graph.outputs) - count)
+    calls = [(inputs, [*inputs, *flags]) for inputs in recording.checked]
+    own -= len(flags) + len(recording.state) + len(recording.unused)
+    calls += [(inputs, inputs[:own]) for inputs in recording.checked[: len(flags)]]
     try:
-        for inputs in recording.checked:
+        for inputs, fed in calls:
             try:
-                results = file(*(_as_in_file(x).cpu() for x in inputs))
+                results = file(*(_as_in_file(x).cpu() for x in fed))[:count]
             except ImportError:
                 raise
             except Exception as error:  # ONNX Runtime's errors have no base class of their own.
@@ -151,8 +159,25 @@ def _session(path: str | os.PathLike[str] | io.BytesIO) -> Any:
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def zeros_for(session: Any, names: Collection[str]) -> dict[str, Array]:
+    """For the required inputs of these names, with 0 for a dynamic size."""
+    zeros = {}
+    for each in (x for x in session.get_inputs() if x.name in names):
+        kind = each.type.removeprefix("tensor(").removesuffix(")")
+        sizes = [n if isinstance(n, int) else 0 for n in each.shape]
+        zeros[each.name] = np.zeros(sizes, "float32" if kind == "float" else kind)
+    return zeros
+
+
+def _listed_state(session: Any) -> list[str]:
+    """A method may only read a piece of state, or only write it."""
+    return list(json.loads(session.get_modelmeta().custom_metadata_map.get(STATE_KEY, "[]")))
+
+
 def _carried(session: Any) -> list[str]:
-    fed = {each.name for each in session.get_overridable_initializers()}
+    """The state that has an output. In files of earlier releases, its inputs are optional."""
+    fed = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
+    fed.update(_listed_state(session))
     names = [
         y.name.removesuffix(".next") for y in session.get_outputs() if y.name.endswith(".next")
     ]
@@ -173,9 +198,12 @@ def _compare_once(
     if len(due[0]) != len(own):
         problem = f"{len(own)} outputs, where the model gives {len(due[0])}"
         return [Row(k, "all", math.inf, math.nan, problem)]
-    feeds = _feeds(session.get_inputs(), args)
+    declared = session.get_inputs()
+    feeds = _feeds([each for each in declared if each.name not in state], args)
+    taken = (each.name for each in (*declared, *session.get_overridable_initializers()))
+    feeds |= {name: state[name] for name in taken if name in state}
     try:
-        results = dict(zip(names, session.run(None, feeds | state), strict=True))
+        results = dict(zip(names, session.run(None, feeds), strict=True))
     except Exception as error:  # ONNX Runtime's errors have no base class of their own.
         return [Row(k, "all", math.inf, math.nan, " ".join(str(error).split()))]
     state.update({name: results[f"{name}.next"] for name in carried})

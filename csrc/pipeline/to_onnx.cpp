@@ -1,0 +1,38 @@
+#include "pipeline/to_onnx.h"
+
+#include "backends/onnx/lower.h"
+
+namespace oge {
+namespace {
+
+std::string toJson(const std::vector<std::string>& texts) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string json;
+  for (const std::string& text : texts) {
+    json += json.empty() ? "\"" : ", \"";
+    for (const char letter : text) {
+      const auto code = static_cast<unsigned char>(letter);
+      if (code < ' ' || letter == '"' || letter == '\\') {
+        json.append("\\u00").append({kDigits[code / 16], kDigits[code % 16]});
+      } else {
+        json += letter;
+      }
+    }
+    json += '"';
+  }
+  return "[" + json + "]";
+}
+
+}  // namespace
+
+FileModel toOnnx(const Program& optimised, const Target& target, Weights weights,
+                 const Writers* writers) {
+  FileForm form = weights == Weights::Fed ? withoutFirstValues(optimised)
+                                          : withFirstValues(optimised, target, writers);
+  OnnxModel model = lowerToOnnx(form.program, target);
+  model.metadata = {{"onnx_grad_ext.state", toJson(form.state)},
+                    {"onnx_grad_ext.checks", toJson(model.checks)}};
+  return {std::move(model), std::move(form.state)};
+}
+
+}  // namespace oge
