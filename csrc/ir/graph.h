@@ -163,6 +163,8 @@ struct Program {
   Exprs inputs;
   Exprs outputs;
   std::vector<std::string> outputNames;
+  /// The names of the passes that have changed it, in order.
+  std::vector<std::string> changedBy = {};
 };
 
 /// The nodes of `block` that `roots` depend on, in order of id. Nested blocks are not entered.

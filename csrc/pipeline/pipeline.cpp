@@ -7,6 +7,7 @@
 #include "passes/contract.h"
 #include "passes/factors.h"
 #include "passes/narrow_transforms.h"
+#include "passes/pass.h"
 #include "passes/simplify/simplify.h"
 #include "passes/split_complex.h"
 #include "pipeline/summaries.h"
@@ -27,10 +28,25 @@ Program stripAutograd(const Program& program) {
   })(program);
 }
 
-void raiseLivePoison(const Program& program) {
+Program prune(const Program& recorded) {
+  Program program = neededPart(recorded);
   for (const Node* node : reachableNodes(program.outputs)) {
     if (node->op == &prim::poison) raisePoison(*node);
   }
+  return program;
+}
+
+/// Batching builds with functions that attach gradient rules.
+Program batchSamples(const Program& program) { return stripAutograd(batchMaps(program)); }
+
+Program splitIntoParts(const Program& program) {
+  const Program parts = splitComplex(program);
+  return parts.outputs == program.outputs ? program : neededPart(parts);
+}
+
+Program contractProducts(const Program& program) {
+  const Program shared = shareAdjointProducts(program);
+  return shared.outputs == program.outputs ? program : simplify(shared);
 }
 
 }  // namespace
@@ -38,21 +54,19 @@ void raiseLivePoison(const Program& program) {
 Program neededPart(const Program& recorded) { return pruneControl(stripAutograd(recorded)); }
 
 Program optimise(const Program& recorded) {
-  Program program = logged("prune", neededPart(logged("record", recorded)));
-  raiseLivePoison(program);
-  // Batching builds with functions that attach gradient rules.
-  program = logged("batch", stripAutograd(batchMaps(program)));
-  program = logged("narrow", narrowTransforms(shareLstmSteps(program)));
-  const Exprs batched = program.outputs;
-  if (const Program split = splitComplex(program); split.outputs != batched) {
-    program = logged("split", neededPart(split));
-  }
-  program = logged("simplify", simplify(logged("summarise", storeSummaries(program))));
-  const Program shared = shareAdjointProducts(program);
-  if (shared.outputs != program.outputs) program = logged("contract", simplify(shared));
-  program = logged("factors", deferFactors(program));
-  for (size_t i = 0; i < batched.size(); ++i) {
-    if (isComplex(batched[i].dtype())) program.outputs[i] = fromPairs(program.outputs[i]);
+  const std::vector<Pass> passes = {
+      {"prune", prune},
+      {"batch", batchSamples},
+      {"narrow", [](const Program& p) { return narrowTransforms(shareLstmSteps(p)); }},
+      {"split", splitIntoParts},
+      {"summarise", storeSummaries},
+      {"simplify", [](const Program& p) { return simplify(p); }},
+      {"contract", contractProducts},
+      {"factors", deferFactors},
+  };
+  Program program = runPasses(logged("record", recorded), passes);
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    if (isComplex(recorded.outputs[i].dtype())) program.outputs[i] = fromPairs(program.outputs[i]);
   }
   return program;
 }

@@ -8,6 +8,7 @@
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
 #include "passes/hoist.h"
+#include "passes/pass.h"
 #include "passes/simplify/simplify.h"
 #include "primitives/complex.h"
 #include "primitives/control_nodes.h"
@@ -22,13 +23,20 @@ constexpr double kMostPeakAfterRecomputing = 0.9;
 Program inLegalForms(Program program, const Target& target) {
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
   Builder::current().forgetAllBut(program.outputs);
-  program = logged("choose forms", checkSharedAxes(separateDraws(sharpenSigmoids(program))));
-  if (target.portable) program = spoilOutputsOfFailures(program);
-  program = logged("legalise", legalise(program, target));
-  program = logged("simplify", legalise(simplify(program, true), target));
-  program = logged("hoist", hoistInvariants(roundBeforeComparing(pruneControl(program))));
+  const auto chooseForms = [&](const Program& p) {
+    const Program chosen = checkSharedAxes(separateDraws(sharpenSigmoids(p)));
+    return target.portable ? spoilOutputsOfFailures(chosen) : chosen;
+  };
+  std::vector<Pass> passes = {
+      {"choose forms", chooseForms},
+      {"legalise", [&](const Program& p) { return legalise(p, target); }},
+      {"simplify", [&](const Program& p) { return legalise(simplify(p, true), target); }},
+      {"hoist",
+       [](const Program& p) { return hoistInvariants(roundBeforeComparing(pruneControl(p))); }},
+  };
   // On a GPU, Where is fast and If is slow.
-  return logged("masks", target.portable || target.gpu ? program : multiplyByMasks(program));
+  if (!target.portable && !target.gpu) passes.push_back({"masks", multiplyByMasks});
+  return runPasses(std::move(program), passes);
 }
 
 OnnxModel emitLeanest(const Program& legal, const Target& target) {
