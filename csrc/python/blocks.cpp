@@ -8,6 +8,7 @@
 
 #include "backends/aten/tensors.h"
 #include "frontends/eager/bindings.h"
+#include "frontends/eager/integers.h"
 #include "frontends/eager/observer.h"
 #include "primitives/all.h"
 #include "python/bindings.h"
@@ -219,9 +220,30 @@ void bindConstructs(py::module_& module) {
   });
 }
 
+void bindIntegers(py::module_& module) {
+  py::enum_<IntegerKind>(module, "IntegerKind")
+      .value("SIZE", IntegerKind::Size)
+      .value("NARROW", IntegerKind::Narrow)
+      .value("CARRIED", IntegerKind::Carried)
+      .value("ANY", IntegerKind::Any);
+  module.def("integer_kind",
+             [](const at::Tensor& x) { return integerKind(recorder().valueOf(x)); });
+  module.def("growing_integers", &growingIntegers);
+  module.def("checked", [](const at::Tensor& x, const at::Tensor& holds, const std::string& text) {
+    const Origin origin = recorder().originOf("");
+    const OriginScope scope(origin);
+    const Expr value = checked(scalarOf(x), scalarOf(holds), Refusal(origin, text, "").summary());
+    const Recorder::Pause pause(recorder());
+    const at::Tensor result = x.clone();
+    recorder().bind(result, value);
+    return result;
+  });
+}
+
 }  // namespace
 
 void bindBlocks(py::module_& module) {
+  bindIntegers(module);
   bindItem(module);
   bindConstructs(module);
   using Open = Closable<Savepoint>;

@@ -229,9 +229,13 @@ Interpreter::Outcome Interpreter::readList(const JitNode& node, const Items& inp
   if (items.empty()) return number(name == "sum" ? Expr(0) : Expr(name == "all"));
   const Expr values = stackPieces(memory_.piecesOf(items));
   const Ints axes = allAxes(values);
+  // The first number stays until another beats it, which a NaN never does.
+  const auto beating = [&] {
+    return isFloating(values.dtype()) ? where(isNan(values), select(values, 0, 0), values) : values;
+  };
   return number(name == "sum"   ? sum(values, axes)
-                : name == "max" ? amax(values, axes)
-                : name == "min" ? amin(values, axes)
+                : name == "max" ? amax(beating(), axes)
+                : name == "min" ? amin(beating(), axes)
                 : name == "any" ? any(values, axes)
                                 : all(values, axes));
 }

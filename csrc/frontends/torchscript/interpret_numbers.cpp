@@ -13,6 +13,8 @@ using Formula = Expr (*)(const Exprs&);
 
 Expr inDouble(Expr x) { return cast(x, promote(x.dtype(), DType::Double)).asWeak(); }
 
+bool areWhole(const Exprs& x) { return !isFloating(resultType(x)); }
+
 /// On bools, & | ^ are logical. On ints they are not supported.
 Expr logical(Expr x) {
   if (x.dtype() != DType::Bool)
@@ -35,15 +37,26 @@ const std::map<std::string, Formula>& formulas() {
       {"sub", [](const Exprs& x) { return x[0] - x[1]; }},
       {"mul", [](const Exprs& x) { return x[0] * x[1]; }},
       {"div", [](const Exprs& x) { return inDouble(x[0]) / inDouble(x[1]); }},
-      {"floordiv", [](const Exprs& x) { return floorDivide(x[0], x[1]); }},
-      {"remainder", [](const Exprs& x) { return remainder(x[0], x[1]); }},
+      // For floats, these four are not Python's, and not those of tensors.
+      {"floordiv",
+       [](const Exprs& x) { return areWhole(x) ? floorDivide(x[0], x[1]) : floor(x[0] / x[1]); }},
+      {"remainder",
+       [](const Exprs& x) {
+         return areWhole(x) ? remainder(x[0], x[1]) : fmod(x[1] + fmod(x[0], x[1]), x[1]);
+       }},
+      {"min",
+       [](const Exprs& x) {
+         return areWhole(x) ? minimum(x[0], x[1]) : where(x[0] < x[1], x[0], x[1]);
+       }},
+      {"max",
+       [](const Exprs& x) {
+         return areWhole(x) ? maximum(x[0], x[1]) : where(x[0] > x[1], x[0], x[1]);
+       }},
       {"fmod", [](const Exprs& x) { return fmod(inDouble(x[0]), inDouble(x[1])); }},
       {"pow", [](const Exprs& x) { return pow(inDouble(x[0]), inDouble(x[1])); }},
       {"neg", [](const Exprs& x) { return -x[0]; }},
       {"abs", [](const Exprs& x) { return abs(x[0]); }},
       {"fabs", [](const Exprs& x) { return abs(x[0]); }},
-      {"min", [](const Exprs& x) { return minimum(x[0], x[1]); }},
-      {"max", [](const Exprs& x) { return maximum(x[0], x[1]); }},
       {"eq", [](const Exprs& x) { return eq(x[0], x[1]); }},
       {"ne", [](const Exprs& x) { return ne(x[0], x[1]); }},
       {"lt", [](const Exprs& x) { return x[0] < x[1]; }},

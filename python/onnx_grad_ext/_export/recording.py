@@ -244,6 +244,8 @@ def record_once(
             observer.close()
             _C.roll_back()
         guards = [Guard(*each) for each in _C.assumptions()]
+        growing = _C.growing_integers(recorded, numbers.FITS)
+        guards += [Guard(numbers.FITS, line, False, []) for line in growing]
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
         # Their histories may hold all of the run's activations.
         del leaves, outputs, nexts

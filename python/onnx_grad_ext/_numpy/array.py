@@ -26,12 +26,12 @@ from .._record.patches import Function, paused, refuse
 from . import rules
 
 _ADVICE = "Write this step with PyTorch's operators, or move it out of the exported model."
-_DTYPES = {
+DTYPES = {
     np.dtype(name): getattr(torch, name)
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()
 }
 #: Converted code follows a call of one of these.
-_SCALAR_TYPES = [each.name for each in _DTYPES]
+_SCALAR_TYPES = [each.name for each in DTYPES]
 
 
 def map_leaves(function: Function, tree: Any) -> Any:
@@ -150,18 +150,18 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
         return answer
     expected = pytree.tree_leaves(answer)
     dtypes = [np.asarray(x).dtype for x in expected]
-    if not all(dtype in _DTYPES for dtype in dtypes):
+    if not all(dtype in DTYPES for dtype in dtypes):
         refuse(name, "its result has a dtype that a graph cannot hold", _ADVICE)
 
     problem = "this NumPy call has no counterpart in the graph"
     results = None
     if rule is not None and expected:
         try:
-            convert = lambda x, dtype=_DTYPES[dtypes[0]]: to_tensor(x, dtype)  # noqa: E731
+            convert = lambda x, dtype=DTYPES[dtypes[0]]: to_tensor(x, dtype)  # noqa: E731
             found = pytree.tree_leaves(
                 rule(convert, *map_leaves(_operand, args), **map_leaves(_operand, kwargs))
             )
-            results = [to_tensor(x, _DTYPES[dtype]) for x, dtype in zip(found, dtypes, strict=True)]
+            results = [to_tensor(x, DTYPES[dtype]) for x, dtype in zip(found, dtypes, strict=True)]
         except _C.ExportError:
             raise
         except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
@@ -215,7 +215,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]
             with paused():
                 examples = map_leaves(example, inputs)
                 typed = [np.asarray(x) if isinstance(x, (list, tuple)) else x for x in examples]
-            convert = functools.partial(convert, dtype=_DTYPES[np.result_type(*typed)])
+            convert = functools.partial(convert, dtype=DTYPES[np.result_type(*typed)])
         assert rule is not None
         return rule(*map(convert, operands))
 
@@ -299,7 +299,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return next(ours for ours, theirs in _DTYPES.items() if theirs == self.tensor.dtype)
+        return next(ours for ours, theirs in DTYPES.items() if theirs == self.tensor.dtype)
 
     shape = property(lambda self: tuple(self.tensor.shape))
     size = property(lambda self: self.tensor.numel())

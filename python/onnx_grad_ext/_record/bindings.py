@@ -16,7 +16,7 @@ from .. import _C, _compat
 from .._control import escapes
 from .._control.handlers import would_catch
 from . import numbers, origin, session
-from .numbers import Power, Truth, is_number
+from .numbers import Truth, Whole, is_number
 from .patches import Function, paused, refuse
 
 #: These take a bool as they take a tensor.
@@ -119,9 +119,7 @@ def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leave
     def prepared(x: Any) -> Any:
         if type(x) is Truth:
             return x.tensor if is_arithmetic else bool(x)
-        if type(x) is Power and among_floats and is_arithmetic:
-            return numbers.Real(x.inexact, float(x.example))
-        return x
+        return x.as_argument(among_floats=among_floats and is_arithmetic) if type(x) is Whole else x
 
     args, kwargs = replacing(prepared, (args, dict(kwargs)))
     given = {id(x): x for x in _leaves((*args, *kwargs.values()), []) if is_number(x)}
@@ -149,8 +147,7 @@ def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leave
 
 
 def _keep(x: Any) -> None:
-    if is_number(x) and escapes.matters(x.tensor):
-        escapes.keep(x.tensor, x.example)
+    numbers.keep_all((x,))
 
 
 def _fails_without_data(func: Function, args: Any, kwargs: Any) -> bool:

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
-from .numbers import Whole, compute, is_number, item, small
+from . import bounds
+from .arithmetic import extreme
+from .numbers import Whole, compute, is_number, item
 from .patches import Function, Patches
 
 
@@ -39,13 +41,20 @@ def _on_numbers(original: Function, function: Function, *counts: int) -> Functio
 
 
 def to_float(x: Any) -> Any:
-    return x if isinstance(x, float) else compute(float, torch.clone, x)
+    if not is_number(x):
+        return float(x)
+    return x if x.kind is float else compute(float, torch.clone, x, interval=lambda x: x)
 
 
 def _log(x: Any, base: Any = None) -> Any:
-    if base is None:
-        return small(compute(math.log, torch.log, x, raises=ValueError))
-    return small(compute(math.log, lambda a, b: a.log() / b.log(), x, base, raises=ValueError))
+    if base is not None:
+        return _log(x) / _log(base)
+    interval = bounds.of_positive(math.log)
+    return (
+        compute(math.log, torch.log, x, raises=ValueError, interval=interval)
+        if is_number(x)
+        else math.log(x)
+    )
 
 
 def _isqrt(n: torch.Tensor) -> torch.Tensor:
@@ -57,6 +66,7 @@ def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any
     a, b = _scalar(a), _scalar(b)
     if not is_number(a) and not is_number(b):
         return math.isclose(a, b, rel_tol=rel_tol, abs_tol=abs_tol)
+    a, b = to_float(a), to_float(b)
     allowed = max(rel_tol * max(abs(a), abs(b)), abs_tol)
     return (a == b) | ((abs(a - b) <= allowed) & (abs(a - b) < math.inf))
 
@@ -75,15 +85,22 @@ def _type(value: Any, /, *more: Any, **options: Any) -> Any:
     return value.kind if is_number(value) else type(value, *more, **options)
 
 
+_INTERVALS: dict[str, Function] = {
+    **{x: bounds.of_positive(getattr(math, x)) for x in ("isqrt", "log10", "log2", "sqrt")},
+    **dict.fromkeys(("cos", "erf", "sin", "tanh"), lambda _: (-1, 1)),
+    "exp": bounds.monotonic(math.exp),
+    "fabs": bounds.absolute,
+    "pow": bounds.power,
+}
+
+
 def _in_torch(name: str, function: Function, count: int = 1) -> tuple[Function, Function]:
     original = getattr(math, name)
     raises = OverflowError if name in ("exp", "expm1", "sinh", "cosh") else ValueError
     errors = None if name.startswith("is") else raises
 
-    def call(*values: Any) -> Any:
-        result = compute(original, function, *values, raises=errors)
-        return small(result) if name.startswith("log") else result
-
+    interval = _INTERVALS.get(name)
+    call = functools.partial(compute, original, function, raises=errors, interval=interval)
     return original, _on_numbers(original, call, count)
 
 
@@ -126,20 +143,14 @@ REPLACED: dict[Any, Function] = {
 }
 
 
-def extreme(a: Any, b: Any, *, largest: bool) -> Any:
-    """As in Python, the first stays unless the second beats it."""
-
-    def choose(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point():
-            return torch.maximum(x, y) if largest else torch.minimum(x, y)
-        return torch.where(y > x if largest else y < x, y, x)
-
-    def in_python(x: Any, y: Any) -> Any:
-        best = y if (y > x if largest else y < x) else x
-        return float(best) if float in (type(x), type(y)) else best
-
-    result = compute(in_python, choose, a, b)
-    return small(result) if all(not is_number(x) or x.is_small for x in (a, b)) else result
+def extreme_of(rows: torch.Tensor, *, largest: bool) -> torch.Tensor:
+    """Python's min or max of one-element rows. A NaN wins only if it is the first."""
+    values = rows.detach().flatten()
+    if values.is_floating_point():
+        values = torch.where(values.isnan(), values[0], values)
+    keys = values.int() if values.dtype == torch.bool else values
+    place = keys.argmax(0, keepdim=True) if largest else keys.argmin(0, keepdim=True)
+    return rows[place][0]
 
 
 def _extreme(largest: bool) -> Function:
@@ -148,7 +159,7 @@ def _extreme(largest: bool) -> Function:
             return original(*args, **kwargs)
         source = getattr(args[0], "source_tensor", None) if len(args) == 1 else None
         if source is not None and source.dim() == 1:
-            return item(source.max() if largest else source.min())
+            return item(extreme_of(source, largest=largest))
         values = args if len(args) > 1 else tuple(args[0])
         if any(map(is_number, values)):
             values = tuple(x if isinstance(x, torch.Tensor) else _scalar(x) for x in values)

@@ -1,15 +1,14 @@
 """Python numbers that only run time knows: dynamic sizes, and what `.item()` gives.
 
-Each has the example's value, and a scalar tensor that the recorder follows. Arithmetic is done on
+Each has the example's value, and a scalar tensor that the recorder follows. arithmetic.py works on
 both. Whatever needs the plain value goes through _control/escapes.py.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-import numbers
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -20,13 +19,16 @@ from .. import _C, _compat
 from .._control import escapes
 from .._control.escapes import is_fixed
 from .._control.handlers import would_catch
-from . import session, text
+from . import bounds, session, text
+from .bounds import Bounds, Interval
 from .patches import Function, paused, refuse
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_LARGEST = 2**63 - 1
-#: A factor from here on is no size, and a product with it may well pass int64.
-_LARGE_FACTOR = 2**31
+_WHOLE = torch.bool, torch.int64
+#: What the file checks of an integer that may leave int64.
+FITS = "Python's integer fits in 64 bits"
+#: Up to here, float64 holds each integer.
+_EXACT_IN_FLOAT: Interval = -(2**53), 2**53
 
 
 class Number:
@@ -38,8 +40,10 @@ class Number:
 
     def __init__(self, tensor: torch.Tensor, example: Any) -> None:
         self._tensor, self.example = tensor, example
-        #: It comes from a logarithm, so a power of two with it as the exponent fits int64.
-        self.is_small = False
+
+    @functools.cached_property
+    def bounds(self) -> Bounds:
+        return bounds.of_float(self.example)
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -59,10 +63,14 @@ class Number:
         """Makes isinstance(size, int) hold, as it does in eager."""
         return self.kind
 
+    def keep(self) -> None:
+        """Makes the example's value the only one."""
+        escapes.keep(self.tensor, self.example)
+
     def plain(self) -> Any:
         is_needed = not text.note(self._tensor, self.example) and escapes.matters(self._tensor)
         if is_needed and not escapes.ask_for_conversion():
-            escapes.keep(self.tensor, self.example)
+            self.keep()
         return self.example
 
     def __getattr__(self, name: str) -> Any:
@@ -87,7 +95,7 @@ class Number:
         if not looks_up and escapes.matters(self._tensor):
             if escapes.ask_for_conversion():
                 raise session.RecordAgain  # At once, or a cache would keep this number.
-            escapes.keep(self.tensor, self.example)
+            self.keep()
         return hash(self.example)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -108,33 +116,8 @@ class Number:
     def __deepcopy__(self, memo: Any) -> Any:
         return self
 
-    def __round__(self, digits: Any = None) -> Any:
-        if digits is None:
-            return _to_whole(round, torch.round, self)
-        digits = plain(digits)
-        if self.kind is not float and digits >= 0:
-            return +self
-        return compute(
-            lambda x: round(x, digits), lambda x: x.double().round(decimals=digits), self
-        )
-
-    def __floor__(self) -> Any:
-        return _to_whole(math.floor, torch.floor, self)
-
-    def __ceil__(self) -> Any:
-        return _to_whole(math.ceil, torch.ceil, self)
-
-    def __trunc__(self) -> Any:
-        return _to_whole(math.trunc, torch.trunc, self)
-
-    def __neg__(self) -> Any:
-        return compute(operator.neg, torch.neg, self)
-
     def __pos__(self) -> Any:
-        return compute(operator.pos, torch.clone, self) if self.kind is bool else self
-
-    def __abs__(self) -> Any:
-        return compute(abs, torch.abs, self)
+        return self
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -145,7 +128,7 @@ class Number:
     def conjugate(self) -> Any:
         return +self
 
-    real = property(__pos__)
+    real = property(conjugate)
     imag = property(lambda self: self.kind(0) + 0)
 
 
@@ -154,13 +137,33 @@ class _Integer(Number):
         return int(self.plain())
 
     def __invert__(self) -> Any:
-        return -self - 1
+        return -1 - self  # type: ignore[operator]
 
     def bit_length(self) -> Any:
         def count(x: torch.Tensor) -> torch.Tensor:
-            return (x.abs() >= torch.tensor([2**k for k in range(63)], device="cpu")).sum()
+            # Only the negative side of int64 holds every magnitude.
+            powers = torch.tensor([-(2**k) for k in range(64)], device="cpu")
+            return (torch.where(x > 0, -x, x) <= powers).sum()
 
-        return small(compute(int.bit_length, count, self))
+        def interval(x: Interval) -> Interval:
+            return 0, int(bounds.hull(bounds.magnitude(x), 2**63)[0]).bit_length()
+
+        return compute(int.bit_length, count, self, interval=interval)
+
+
+@dataclasses.dataclass
+class Wide:
+    """The rest of an integer that may leave int64, whose own tensor then wraps around."""
+
+    #: Its value, but for rounding.
+    estimate: torch.Tensor
+    operands: tuple[Any, ...]
+    #: Unless this holds, the wrapped value is no use either. None if it always does.
+    is_congruent: torch.Tensor | None = None
+    #: It is a float for some inputs, as `2 ** -k` is. Second: for ordinary ones too.
+    is_fractional: tuple[bool, bool] = (False, False)
+    #: The estimate comes from a difference, and may have lost digits that the integer has.
+    may_cancel: bool = False
 
 
 class Whole(_Integer, torch.SymInt):
@@ -169,6 +172,68 @@ class Whole(_Integer, torch.SymInt):
     kind = int
     # With one, the parser would take the first size in `x.view(n, 3)` for the whole list.
     __torch_function__ = _compat.NO_TORCH_FUNCTION
+    wide: Wide | None = None
+
+    @functools.cached_property
+    def bounds(self) -> Bounds:
+        return bounds.of_integer(_C.integer_kind(self._tensor), self.example)
+
+    @property
+    def wrapped(self) -> torch.Tensor:
+        """Its value modulo 2**64."""
+        return self._tensor
+
+    @property
+    def is_risky(self) -> bool:
+        """Whether ordinary inputs may take it out of int64."""
+        wide = self.wide
+        return bool(wide and (wide.is_fractional[1] or not bounds.is_within(self.bounds.ordinary)))
+
+    def _fits(self, wide: Wide) -> torch.Tensor:
+        is_close = (wide.estimate - self._tensor.double()).abs() < 2.0**62
+        return is_close if wide.is_congruent is None else is_close & wide.is_congruent
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        if self.wide is None or not _C.listening():
+            return self._tensor
+        if not bounds.is_within(bounds.hull(self.example)):
+            advice = "Compute with floats, as in 2.0 ** n."
+            refuse("a Python integer", "it does not fit in 64 bits", advice)
+        if self.is_risky:
+            _C.note_guard(FITS)
+        with _compat.no_torch_function():
+            return _C.checked(self._tensor, self._fits(self.wide), FITS)
+
+    @property
+    def inexact(self) -> torch.Tensor:
+        if self.wide is None or not _C.listening():
+            return self._tensor
+        if not self.wide.may_cancel:
+            return self.wide.estimate
+        with _compat.no_torch_function():
+            return torch.where(self._fits(self.wide), self._tensor.double(), self.wide.estimate)
+
+    def as_argument(self, *, among_floats: bool) -> Any:
+        """For PyTorch, which itself raises for an integer beyond 64 bits."""
+        wide = self.wide
+        if wide is None:
+            return self
+        if among_floats:
+            return Real(self.inexact, float(self.example))
+        if wide.is_fractional[1]:
+            return self
+        if self.is_risky or _C.varies(self._tensor) != _C.WITH_SIZES:
+            # Unlike `tensor`, this leaves equal sizes provably equal.
+            with _compat.no_torch_function():
+                _C.assume(self._fits(wide), True, FITS, False)
+        return Whole(self._tensor, self.example)
+
+    def keep(self) -> None:
+        if self.wide is None or bounds.is_within(bounds.hull(self.example)):
+            super().keep()
+        else:
+            keep_all(self.wide.operands)
 
     @property
     def node(self) -> Any:  # type: ignore[override]
@@ -182,9 +247,16 @@ class Whole(_Integer, torch.SymInt):
             "Pass operator.index(size), or do not declare that axis dynamic.",
         )
 
+    def __bool__(self) -> bool:
+        return super().__bool__() if self.wide is None else bool(self != 0)
+
 
 class Truth(_Integer):
     kind = bool
+    bounds = Bounds((0, 1), (0, 1))
+
+    def __pos__(self) -> Any:
+        return compute(int, torch.clone, self, interval=lambda x: x)
 
     def plain(self) -> Any:
         return self.example if text.note(self._tensor, self.example) else bool(self)
@@ -194,7 +266,7 @@ class Real(Number):
     kind = float
 
     def is_integer(self) -> Any:
-        return compute(float.is_integer, lambda x: x == x.floor(), self)
+        return compute(float.is_integer, lambda x: x - x.floor() == 0, self)
 
 
 class Complex(Number):
@@ -207,28 +279,8 @@ class Complex(Number):
     imag = property(lambda self: compute(lambda z: z.imag, lambda z: z.imag.clone(), self))
 
 
-class Power(Whole):
-    """An int in the example, as `10 ** -k` is for k = 0. Elsewhere it may be a float, or too large.
-
-    Among floats it is computed as one. Only a use as an int needs a run-time check.
-    """
-
-    def __init__(self, real: torch.Tensor, example: int, exact: Callable[[], Any]) -> None:
-        super().__init__(real, example)
-        self._exact = exact
-
-    @functools.cached_property
-    def tensor(self) -> torch.Tensor:
-        if not _C.listening():
-            return self._tensor
-        with _compat.no_torch_function():
-            _require((self._tensor == self._tensor.floor()) & (self._tensor.abs() < 2.0**63))
-            exact: torch.Tensor = self._exact()
-        return exact
-
-
 _CLASSES = {bool: Truth, int: Whole, float: Real, complex: Complex}
-TYPES = frozenset((Truth, Whole, Real, Complex, Power))
+TYPES = frozenset((Truth, Whole, Real, Complex))
 
 
 def is_number(value: object) -> bool:
@@ -244,10 +296,9 @@ def plain(value: Any) -> Any:
     return value.plain() if type(value) in TYPES else value
 
 
-def small(value: Any) -> Any:
-    if is_number(value):
-        value.is_small = True
-    return value
+def bounds_of(value: Any) -> Bounds:
+    found: Bounds = value.bounds if type(value) in TYPES else bounds.exactly(value)
+    return found
 
 
 def number(tensor: torch.Tensor, example: Any) -> Any:
@@ -271,18 +322,14 @@ def as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.scalar_tensor(
             float(value) if dtype.is_floating_point else value, dtype=dtype, device="cpu"
         )
-    tensor: torch.Tensor = value.tensor if dtype in (torch.bool, torch.int64) else value.inexact
+    tensor: torch.Tensor = value.tensor if dtype in _WHOLE else value.inexact
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _require(holds: torch.Tensor) -> None:
-    escapes.assume(holds, True, "Python's integer fits in 64 bits")
-
-
-def _keep_all(values: tuple[Any, ...]) -> None:
+def keep_all(values: tuple[Any, ...]) -> None:
     for value in filter(is_number, values):
-        if escapes.matters(value.tensor):
-            escapes.keep(value.tensor, value.example)
+        if escapes.matters(value.inexact):
+            value.keep()
 
 
 def _operand_type(examples: list[Any], result: Any) -> torch.dtype:
@@ -293,9 +340,20 @@ def _operand_type(examples: list[Any], result: Any) -> torch.dtype:
 
 
 def compute(
-    in_python: Function, in_torch: Function, *values: Any, raises: type | None = None
+    in_python: Function,
+    in_torch: Function,
+    *values: Any,
+    raises: type | None = None,
+    interval: Callable[..., Interval] | None = None,
+    by_order: bool = False,
 ) -> Any:
-    """One operation, in both forms. Python `raises` where the real result is not finite."""
+    """One operation, in both forms. An integer result must fit int64 if the operands do.
+
+    Args:
+        raises: What Python raises where the real result is not finite.
+        interval: The rule of bounds.py for the result.
+        by_order: It only compares its operands, so it needs no digits of one that is huge.
+    """
     examples = [example_of(value) for value in values]
     if not _C.listening():
         return in_python(*examples)
@@ -309,112 +367,38 @@ def compute(
             result = in_python(*examples)
         except (ArithmeticError, ValueError):
             if raises is None:
-                _keep_all(values)
+                keep_all(values)
             else:
                 escapes.assume(reals().isfinite(), False, "Python raises, as in the example")
             raise
         if raises is not None and would_catch(raises):
             escapes.assume(reals().isfinite(), True, f"Python raises no {raises.__name__}")
         dtype = _operand_type(examples, result)
-        sizes = [abs(x) for x in (*examples, result) if type(x) is int and dtype == torch.int64]
+        known = bounds.derive(interval, *map(bounds_of, values)) if interval else None
+        if by_order and dtype == torch.int64 and _is_decided_by_floats(values, known):
+            dtype = torch.float64
+        integers = [x for x in (*examples, result) if type(x) is int and dtype == torch.int64]
         # A root of a negative float is complex, and that of another is not.
         is_by_luck = type(result) is complex and not dtype.is_complex
-        if type(result) not in DTYPES or is_by_luck or max(sizes, default=0) > _LARGEST:
-            _keep_all(values)
+        if (
+            type(result) not in DTYPES
+            or is_by_luck
+            or not bounds.is_within(bounds.hull(0, *integers))
+        ):
+            keep_all(values)
             return result
         tensor = in_torch(*(as_tensor(value, dtype) for value in values))
         wanted = DTYPES[type(result)]
-        return number(tensor if tensor.dtype == wanted else tensor.to(wanted), result)
+        made = number(tensor if tensor.dtype == wanted else tensor.to(wanted), result)
+        if known is not None and is_number(made):
+            made.bounds = known.in_int64() if wanted in _WHOLE else known.in_floats()
+        return made
 
 
-def _to_whole(in_python: Function, in_torch: Function, value: Number) -> Any:
-    if value.kind is not float:
-        return +value
-    result = compute(in_python, in_torch, value)
-    return small(result) if value.is_small else result
-
-
-def _multiply(a: Any, b: Any) -> Any:
-    result = compute(operator.mul, torch.mul, a, b)
-    if type(result) is Whole and max(abs(example_of(a)), abs(example_of(b))) >= _LARGE_FACTOR:
-        with _compat.no_torch_function():
-            _require((as_tensor(a, torch.float64) * as_tensor(b, torch.float64)).abs() < 2.0**63)
-    return result
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    example = example_of(base) ** example_of(exponent)
-    is_safe = exponent.is_small if is_number(exponent) else exponent <= 3
-    if type(example) is not int or is_safe or not _C.listening():
-        return compute(operator.pow, torch.pow, base, exponent, raises=ArithmeticError)
-
-    def exact() -> Any:
-        if abs(example) > _LARGEST:
-            advice = "Compute with floats, as in 2.0 ** n."
-            refuse("a Python power", "its result does not fit in 64 bits", advice)
-        return torch.pow(as_tensor(base, torch.int64), as_tensor(exponent, torch.int64))
-
-    with _compat.no_torch_function():
-        real = torch.pow(as_tensor(base, torch.float64), as_tensor(exponent, torch.float64))
-    return Power(real, example, exact)
-
-
-def _shift(sign: Function, a: Any, b: Any) -> Any:
-    if not isinstance(a, int) or not isinstance(b, int):
-        return NotImplemented
-    sign(example_of(a), example_of(b))  # For Python's own errors.
-    if sign is operator.rshift:
-        return a // 2 ** small(min(b, 62) + 0) if is_number(b) or b < 63 else -(a < 0)
-    return 2**b if type(a) is int and a == 1 else a * 2**b
-
-
-def _add(in_python: Function, in_torch: Function, a: Any, b: Any) -> Any:
-    result = compute(in_python, in_torch, a, b)
-    stays_small = all(x.is_small if is_number(x) else abs(x) < 8 for x in (a, b))
-    return small(result) if stays_small else result
-
-
-def _of(in_python: Function, in_torch: Function, raises: type | None = None) -> Function:
-    return functools.partial(compute, in_python, in_torch, raises=raises)
-
-
-_ARITHMETIC: dict[str, Function] = {
-    "add": functools.partial(_add, operator.add, torch.add),
-    "sub": functools.partial(_add, operator.sub, torch.sub),
-    "mul": _multiply,
-    "truediv": _of(operator.truediv, torch.div, ZeroDivisionError),
-    "floordiv": _of(operator.floordiv, torch.floor_divide, ZeroDivisionError),
-    "mod": _of(operator.mod, torch.remainder, ZeroDivisionError),
-    "pow": _power,
-    "lshift": functools.partial(_shift, operator.lshift),
-    "rshift": functools.partial(_shift, operator.rshift),
-    "and": _of(operator.and_, torch.bitwise_and),
-    "or": _of(operator.or_, torch.bitwise_or),
-    "xor": _of(operator.xor, torch.bitwise_xor),
-}
-
-
-def _method(name: str, function: Function, reflected: bool) -> Function:
-    def method(self: Number, other: Any, modulus: Any = None) -> Any:
-        if issubclass(type(other), np.number | np.bool_):
-            other = other.item()
-        if not is_number(other) and not issubclass(type(other), numbers.Number):
-            return NotImplemented
-        a, b = (other, self) if reflected else (self, other)
-        if modulus is not None:
-            return pow(plain(a), plain(b), plain(modulus))
-        for kind in DTYPES:
-            if isinstance(other, kind):
-                other = other if is_number(other) else kind(other)
-                return function(other, self) if reflected else function(self, other)
-        return getattr(operator, f"__{name}__")(plain(a), plain(b))
-
-    return method
-
-
-for _name, _function in _ARITHMETIC.items():
-    setattr(Number, f"__{_name}__", _method(_name, _function, reflected=False))
-    setattr(Number, f"__r{_name}__", _method(_name, _function, reflected=True))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _function = _of(getattr(operator, _name), getattr(torch, _name))
-    setattr(Number, f"__{_name}__", _method(_name, _function, reflected=False))
+def _is_decided_by_floats(values: tuple[Any, ...], result: Bounds | None) -> bool:
+    """As for `min(2**k, 100)`, which then needs no check that the power fits."""
+    wide = [x.wide for x in values if type(x) is Whole and x.wide]
+    if result is not None and any(x.is_fractional[0] for x in wide):
+        return False
+    sides = [result] if result else map(bounds_of, values)
+    return bool(wide) and any(bounds.is_within(x.possible, _EXACT_IN_FLOAT) for x in sides)

@@ -15,7 +15,7 @@ from .. import _C, _compat
 from .._control import escapes, source
 from .._control.handlers import would_catch
 from .._staging import sites
-from . import bindings, functions, origin, session, text
+from . import arithmetic, bindings, functions, origin, session, text
 from .elements import to_list
 from .numbers import Truth, Whole, example_of, is_number, item, plain
 from .patches import Function, Patches, paused, unrecorded
@@ -198,8 +198,8 @@ HANDLERS: dict[Any, Function] = {
     torch.sym_int: _symbolic(math.trunc),
     torch.sym_float: _symbolic(functions.to_float),
     torch.sym_not: _symbolic(lambda x: x == 0),
-    torch.sym_max: _symbolic(functools.partial(functions.extreme, largest=True)),
-    torch.sym_min: _symbolic(functools.partial(functions.extreme, largest=False)),
+    torch.sym_max: _symbolic(functools.partial(arithmetic.extreme, largest=True)),
+    torch.sym_min: _symbolic(functools.partial(arithmetic.extreme, largest=False)),
 }
 
 

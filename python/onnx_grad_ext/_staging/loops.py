@@ -58,7 +58,7 @@ class _Loop:
         return self.steps.count is None
 
     def _construct(self, assigned: Sequence[str], live: Sequence[str]) -> Construct:
-        return Construct(self.site, [self.step, self.steps.test], assigned, live)
+        return Construct(self.site, [self.step, self.steps.test, self.steps.item], assigned, live)
 
     def _holds(self, condition: Any) -> bool:
         if not is_number(condition) or not _C.listening():

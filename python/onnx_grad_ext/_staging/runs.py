@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._record import session
+from .._record.functions import extreme_of
 from .._record.numbers import item
 from .._record.patches import Function
 from . import lists, sites
@@ -169,8 +170,8 @@ def _sum(items: Any, start: Any = 0) -> Any:
     return start + element(stacked(items).sum(0), items)
 
 
-def _extreme(reduce: Function, items: Any) -> Any:
-    return element(reduce(stacked(items), 0).values, items)
+def _extreme(items: Any, *, largest: bool) -> Any:
+    return element(extreme_of(stacked(items), largest=largest), items)
 
 
 def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -199,8 +200,8 @@ _ON_RUNS: dict[int, Function] = {
 #: A recording has replaced these, so they are known by name.
 _BUILTINS: dict[str, Function] = {
     "len": length,
-    "max": functools.partial(_extreme, torch.max),
-    "min": functools.partial(_extreme, torch.min),
+    "max": functools.partial(_extreme, largest=True),
+    "min": functools.partial(_extreme, largest=False),
 }
 
 

@@ -16,6 +16,7 @@ from .. import _C
 from .._control.tables import Table
 from .._numpy.array import TracedArray
 from .._record import session
+from .._record.arithmetic import unchecked
 from .._record.elements import Elements
 from .._record.numbers import example_of, is_number, plain
 from .._record.patches import Function
@@ -38,7 +39,7 @@ def as_long_as(test: Callable[[], Any]) -> Steps:
 
 
 def _whole(value: Any) -> Any:
-    value = value.item() if isinstance(value, torch.Tensor) else value
+    value = value.item() if isinstance(value, torch.Tensor | TracedArray) else value
     operator.index(example_of(value))
     return value if is_number(value) else operator.index(value)
 
@@ -48,7 +49,9 @@ def _range(*arguments: Any) -> Steps:
     range(*map(example_of, given))  # For Python's own errors.
     start, stop, step = ([0, *given, 1] if len(given) == 1 else [*given, 1])[:3]
     step = plain(step)
-    return Steps(max(-((start - stop) // step), 0), lambda i: start + i * step)
+    span = stop - start if step > 0 else start - stop
+    count = unchecked(max(span, 0) + (abs(step) - 1)) // abs(step)
+    return Steps(count, lambda i: unchecked(start + i * step))
 
 
 def steps_of(items: Any) -> Steps | None:
@@ -94,7 +97,16 @@ def _reversed(sequence: Any) -> Any:
 
 
 def _count(start: Any = 0, step: Any = 1) -> Steps:
-    return Steps(None, lambda i: start + i * step)
+    if isinstance(start, int) and isinstance(step, int):
+        return Steps(None, lambda i: start + i * step)
+    state = {"next": start}
+
+    def item(_: Any) -> Any:
+        """Floats round at each addition."""
+        value, state["next"] = state["next"], state["next"] + step
+        return value
+
+    return Steps(None, item)
 
 
 _LAZY: dict[int, Function] = {

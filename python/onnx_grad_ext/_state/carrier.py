@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._numpy.array import TracedArray
+from .._numpy.array import TracedArray, TracedScalar
 from .._record import numbers, session
 from .._record.heap import MISSING, Heap
 from .._record.patches import Patches, paused
@@ -83,6 +83,8 @@ class Carrier:
             return as_list(place, leaf, x)
         if leaf.kind == "number":
             return numbers.number(x, example)
+        if leaf.kind == "scalar":
+            return TracedScalar(x)
         return TracedArray(x) if leaf.kind == "array" else x
 
     def _enter(self) -> None:

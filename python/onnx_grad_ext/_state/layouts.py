@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._numpy.array import TracedArray, TracedScalar
+from .._numpy.array import DTYPES, TracedArray, TracedScalar
 from .._record import numbers
 from .._record.heap import MISSING, is_frameworks
 from .._staging.absent import is_absent
@@ -44,7 +44,8 @@ class Same:
 @dataclasses.dataclass(frozen=True)
 class Leaf:
     path: str
-    #: One of number, tensor, parameter and array. For a list that grows: numbers, rows or joined.
+    #: One of number, tensor and parameter, or NumPy's array or scalar. For a list that grows:
+    #: numbers, rows or joined.
     kind: str
     #: A number's may widen, so it is no part of the layout.
     dtype: torch.dtype | None = None
@@ -67,18 +68,23 @@ def as_number(value: Any) -> Any:
     """None for what is no number."""
     if type(value) in numbers.DTYPES or numbers.is_number(value):
         return value
-    if type(value) is TracedScalar:
-        return numbers.item(value.read())
-    return value.item() if issubclass(type(value), np.floating | np.integer | np.bool_) else None
+    # A narrower NumPy scalar wraps or rounds where a Python number does not.
+    if not _is_scalar(value) or value.dtype.name not in ("bool", "int64", "float64"):
+        return None
+    return numbers.item(value.read()) if type(value) is TracedScalar else value.item()
+
+
+def _is_scalar(value: Any) -> bool:
+    return type(value) is TracedScalar or issubclass(type(value), np.number | np.bool_)
 
 
 def as_tensor(value: Any) -> tuple[Tensor, str] | None:
     """With its kind of leaf."""
     kind = type(value)
     if issubclass(kind, TracedArray):
-        return value.read(), "array"
-    if kind is np.ndarray and value.dtype.kind in "bif":
-        return torch.from_numpy(value.copy()), "array"
+        return value.read(), "scalar" if value.scalar else "array"
+    if (kind is np.ndarray or _is_scalar(value)) and value.dtype in DTYPES:
+        return torch.from_numpy(np.array(value)), "array" if kind is np.ndarray else "scalar"
     if kind is torch.nn.Parameter:
         return value, "parameter"
     return (value, "tensor") if kind is Tensor and value.layout == torch.strided else None
@@ -123,7 +129,7 @@ def outline_of(value: Any, depth: int = 0) -> Any:
     """Equal for two values that differ only in their numbers and the elements of their tensors."""
     if as_number(value) is not None:
         return float
-    if issubclass(type(value), TracedArray | np.ndarray):
+    if issubclass(type(value), TracedArray | np.ndarray | np.number):
         return np.ndarray
     if issubclass(type(value), Tensor):
         return type(value), value.dtype, value.dim()
