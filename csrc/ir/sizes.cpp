@@ -63,6 +63,11 @@ bool nonNegative(const Polynomial& p, int depth) {
   return false;
 }
 
+bool isData(Expr atom) {
+  return (atom.value()->varies & (kWithData | kAtRandom | kWithWeights)) != 0 &&
+         !nonNegativeAtom(atom, kProofDepth);
+}
+
 Expr sizeRelu(Expr a) { return emit(prim::size_relu, {a}).asWeak(); }
 
 Types inferSize(const Node& /*node*/) { return {{DType::Int64, {}}}; }
@@ -170,14 +175,15 @@ bool isSizeLike(Expr x) { return x && x.dtype() == DType::Int64 && x.rank() == 0
 
 bool mayWrap(Expr x) {
   if (!x.is(prim::polynomial) || x.value()->isSize) return false;
-  const auto isData = [](Expr atom) {
-    return (atom.value()->varies & (kWithData | kAtRandom | kWithWeights)) != 0 &&
-           !nonNegativeAtom(atom, kProofDepth);
-  };
   return std::ranges::any_of(termsOf(x.node()), [&](const Term& term) {
     const bool grows = term.factors.size() > 1 || term.coefficient > 1 || term.coefficient < -1;
     return grows && std::ranges::any_of(term.factors, isData);
   });
+}
+
+bool mayBeExtreme(Expr x) {
+  if (!x.is(prim::polynomial)) return isData(x);
+  return !x.value()->isSize && std::ranges::any_of(x.node().inputs, isData);
 }
 
 Expr addSizes(Expr a, Expr b) { return (poly(a) + poly(b)).build(); }

@@ -31,6 +31,9 @@ bool isSizeLike(Expr x);
 /// Whether x may have wrapped around, as a large multiple of a number from the data may. Sums and
 /// products of such a polynomial are right, but its quotients and its order cannot be read off it.
 bool mayWrap(Expr x);
+/// Whether x is made of a number from the data that is not known to be a size. It may then lie at
+/// an end of int64, where its negation and its difference from another number wrap around.
+bool mayBeExtreme(Expr x);
 
 Expr addSizes(Expr a, Expr b);
 Expr subtractSizes(Expr a, Expr b);

@@ -64,13 +64,23 @@ Expr mish(Expr x) {
   });
 }
 
+/// As in PyTorch, the third derivative is NaN where the cosh of tanh's argument overflows.
 Expr tanhGelu(Expr x) {
   constexpr double kLinear = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = kLinear * 0.044715;
-  const auto inner = [](Expr x) { return tanh(x * (kLinear + kCubic * square(x))); };
-  return withSlope(x * (0.5 + 0.5 * inner(x)), x, [inner](Expr x, Expr y) {
-    // With t = inner(x), x (1 - t^2) / 2 is y (1 - t).
-    return (0.5 + 0.5 * inner(x)) + y * (1 - inner(x)) * (kLinear + 3 * kCubic * square(x));
+  static constexpr auto inner = [](Expr x) { return x * (kLinear + kCubic * square(x)); };
+  static constexpr auto rate = [](Expr x) { return kLinear + 3 * kCubic * square(x); };
+  static constexpr auto curvature = [](Expr x, Expr) {
+    const Expr t = tanh(inner(x));
+    const Expr squaredSech = withSlope(1 - square(t), inner(x), [](Expr u, Expr y) {
+      return -2 * y * ((exp(u) - exp(-u)) / (exp(u) + exp(-u)));
+    });
+    return squaredSech * (rate(x) + x * (3 * kCubic * x - t * square(rate(x))));
+  };
+  return withSlope(x * (0.5 + 0.5 * tanh(inner(x))), x, [](Expr x, Expr y) {
+    // x (1 - t^2) / 2 is y (1 - t).
+    const Expr t = tanh(inner(x));
+    return withSlope((0.5 + 0.5 * t) + y * (1 - t) * rate(x), x, curvature);
   });
 }
 

@@ -161,11 +161,19 @@ Expr logSumExp(Expr x, const Ints& axes, bool keep) {
   return dropAxes(log(sum(exp(x - shift), axes, true)) + shift, axes, keep);
 }
 
+Expr extremeOrZero(Expr x, const Ints& axes, bool largest, bool keep) {
+  // A spare element where there is none, since ATen refuses an empty axis.
+  for (const int64_t axis : x.rank() > 0 ? axes : Ints{}) {
+    x = pad(x, axis, 0, largerSize(1 - x.size(axis), 0));
+  }
+  return (largest ? amax : amin)(x, axes, keep);
+}
+
 Expr vectorNorm(Expr x, double order, const Ints& axes, bool keep) {
   if (isComplex(x.dtype()) && order != 2) x = abs(x);
   if (order == 0) return sum(cast(ne(x, 0), x.dtype()), axes, keep);
   if (order == 1 || countOver(x, axes).integer() == 0) return sum(abs(x), axes, keep);
-  if (std::isinf(order)) return order > 0 ? amax(abs(x), axes, keep) : amin(abs(x), axes, keep);
+  if (std::isinf(order)) return extremeOrZero(abs(x), axes, order > 0, keep);
   const Expr wide = widened(x);
   const Expr value = order == 2 ? sqrt(sum(squaredMagnitude(wide), axes, true))
                                 : pow(sum(pow(abs(wide), order), axes, true), 1 / order);

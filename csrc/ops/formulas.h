@@ -71,6 +71,8 @@ Expr trimmed(Expr x, int64_t axis, int64_t front, int64_t back);
 Expr logSumExp(Expr x, const Ints& axes, bool keep);
 /// torch.linalg.vector_norm, with its gradient at zeros and ties.
 Expr vectorNorm(Expr x, double order, const Ints& axes, bool keep);
+/// amax or amin as norms have it: 0 over an empty axis.
+Expr extremeOrZero(Expr x, const Ints& axes, bool largest, bool keep);
 
 /// The running reduction by an associative function, in log2(size) steps that double the reach.
 /// Nothing is divided, so the gradients of a product are exact at zeros.

@@ -52,8 +52,10 @@ Expr determinant(Expr a) {
     return smallDeterminant(a, *size);
   }
   return withGradient(productOver(signedPivots(a), {-1}), {a}, [](const Exprs& in, Expr y, Expr g) {
-    const Expr regular = where(asMatrices(eq(y, 0)), eyeLike(in[0]), in[0]);
-    const Expr scale = where(eq(in[0].size(-1), 1), g, g * conj(y));
+    // The determinant of one row is its element, whose gradient is 1 even at 0.
+    const Expr single = eq(in[0].size(-1), 1);
+    const Expr regular = where(asMatrices(eq(y, 0)) | single, eyeLike(in[0]), in[0]);
+    const Expr scale = where(single, g, g * conj(y));
     return Exprs{asMatrices(scale) * adjoint(inverse(regular))};
   });
 }

@@ -80,7 +80,11 @@ Expr crossEntropy(const Call& c) {
   Expr target = c["target"];
   if (!isFloating(target.dtype())) return negativeLogLikelihood(x, c);
   if (smoothing.number() != 0) target = target * (1 - smoothing) + smoothing / x.size(axis);
-  return reduced(-sum(weightedByClass(x * target, c["weight"]), {axis}), c);
+  const Expr losses = -sum(weightedByClass(x * target, c["weight"]), {axis});
+  // Without classes, PyTorch's mean is NaN.
+  return reduced(
+      losses, c,
+      cast(numel(losses.shape()) * minimum(x.size(axis), 1), computeType(losses.dtype())));
 }
 
 Expr binaryCrossEntropy(Expr x, Expr target, const Call& c) {
@@ -253,7 +257,11 @@ void addMarginLosses(OpTable& ops) {
   ops.add("cosine_embedding_loss", loss(cosineEmbedding));
   ops.add("triplet_margin_loss", loss(triplet));
   ops.add("multi_margin_loss", loss(multiMargin));
-  ops.add("multilabel_margin_loss", loss(multiLabelMargin));
+  ops.add("multilabel_margin_loss", [](const Call& c) {
+    // Unlike that of other losses, the mean over an empty batch is 0.
+    const Expr losses = multiLabelMargin(c.at(0), c.at(1), c);
+    return reduced(losses, c, maximum(numel(losses.shape()), 1));
+  });
 }
 
 }  // namespace

@@ -30,17 +30,16 @@ Expr matrixNorm(Expr x, const Call& c, const char* key, const Ints& axes) {
     const int64_t rows = wrapAxis(axes.at(0), x.rank()), columns = wrapAxis(axes.at(1), x.rank());
     const Expr values =
         singularValues(moveAxis(moveAxis(x, rows, -1), columns - (columns > rows ? 1 : 0), -1));
-    const bool sums = c.text(key) == "nuc" || values.size(-1) == 0;
-    const Expr norm =
-        sums ? sum(values, {-1}) : (c.number(key, 2) > 0 ? amax : amin)(values, {-1}, false);
+    const Expr norm = c.text(key) == "nuc"
+                          ? sum(values, {-1})
+                          : extremeOrZero(values, {-1}, c.number(key, 2) > 0, false);
     return reshape(norm, withSize(withSize(x.shape(), rows, 1), columns, 1));
   }
   // Order 1 is the largest sum of a column, and infinity that of a row.
   const double order = c.number(key);
   const bool rows = std::isinf(order);
   const Expr sums = sum(abs(x), {axes.at(rows ? 1 : 0)}, true);
-  if (countOver(x, axes).integer() == 0) return sum(sums, axes, true);
-  return (order > 0 ? amax : amin)(sums, {axes.at(rows ? 0 : 1)}, true);
+  return extremeOrZero(sums, {axes.at(rows ? 0 : 1)}, order > 0, true);
 }
 
 Expr vectorOrMatrixNorm(const Call& c) {
@@ -140,10 +139,11 @@ void addNorms(OpTable& ops) {
     const Ints axes{-2, -1};
     if (c.text("p").empty() && std::abs(c.number("p", 2)) == 2) {
       const Expr values = singularValues(c["self"]);
-      if (values.size(-1) == 0) return sum(values, {-1});
-      const Expr largest = select(values, -1, 0),
-                 smallest = select(values, -1, values.size(-1) - 1);
-      return c.number("p", 2) > 0 ? largest / smallest : smallest / largest;
+      // Slices, so that a matrix without elements has the condition number 0.
+      const Expr count = values.size(-1), one = smallerSize(count, 1);
+      const Expr largest = slice(values, -1, 0, one),
+                 smallest = slice(values, -1, count - one, one);
+      return sum(c.number("p", 2) > 0 ? largest / smallest : smallest / largest, {-1});
     }
     const Expr x = c["self"], norm = matrixNorm(x, c, "p", axes);
     const Expr product = dropAxes(norm * matrixNorm(matrices::inverse(x), c, "p", axes), axes);

@@ -66,14 +66,29 @@ Rule extreme(bool largest) {
   };
 }
 
-Expr variance(Expr x, const Ints& axes, Expr correction) {
-  const Expr freedom = cast(maximum(countOver(x, axes) - correction, 0), x.dtype());
-  const Expr value = sum(square(x - mean(x, axes, true)), axes, true) / freedom;
+/// PyTorch sums the squares of float32 numbers in float64. This power of two, one for each result,
+/// keeps them within float32 instead. It is 1 for all but huge or tiny numbers.
+Expr scaleForSquares(Expr x, const Ints& axes) {
+  if (partOf(x.dtype()) == DType::Double) return scalar(1, DType::Double);
+  const Expr total = roughSum(abs(x), axes, true);
+  const auto power = [](double value) { return scalar(value, DType::Float); };
+  return where(total > 1e15, power(0x1p-72), where(total < 1e-9, power(0x1p76), power(1)));
+}
+
+/// The variance, or with `root` the standard deviation, and the mean.
+Exprs spreadAndMean(Expr x, const Ints& axes, Expr correction, bool root) {
+  const Expr freedom = cast(maximum(countOver(x, axes) - correction, 0), partOf(x.dtype()));
+  const Expr scale = scaleForSquares(stopGradient(x), axes), y = x * scale;
+  const Expr centre = mean(y, axes, true);
+  const Expr variance = sum(squaredMagnitude(y - centre), axes, true) / freedom;
+  const Expr spread = (root ? sqrt(variance) : variance / scale) / scale;
   // The deviations sum to 0, so nothing needs to flow through the mean.
-  return withGradient(value, {x, freedom}, [axes](const Exprs& in, Expr, Expr g) {
+  const auto gradient = [axes, root](const Exprs& in, Expr result, Expr g) {
     const Expr deviation = in[0] - mean(in[0], axes, true);
+    if (root) g = masked(g / (2 * result), ne(result, 0));
     return Exprs{(in[1].number() == 0 ? abs(deviation) : deviation) * (g * (2 / in[1])), Expr()};
-  });
+  };
+  return {withGradient(spread, {x, freedom}, gradient), centre / scale};
 }
 
 Rule moments(bool root, bool withMean) {
@@ -81,10 +96,8 @@ Rule moments(bool root, bool withMean) {
     const Expr x = widened(c["self"]);
     const Ints axes = reducedAxes(c, x);
     const Expr correction = c.has("correction") ? c["correction"] : Expr(c.integer("unbiased", 1));
-    Expr spread = variance(real(x), axes, correction);
-    if (isComplex(x.dtype())) spread = spread + variance(imag(x), axes, correction);
-    Exprs results{root ? rootOrZero(spread) : spread};
-    if (withMean) results.push_back(mean(x, axes, true));
+    Exprs results = spreadAndMean(x, axes, correction, root);
+    if (!withMean) results.pop_back();
     for (Expr& result : results) {
       result = cast(dropAxes(result, axes, c.flag("keepdim")),
                     result.dtype() == x.dtype() ? c["self"].dtype() : result.dtype());

@@ -1,4 +1,6 @@
 // Sorting and order statistics. Equal elements keep their order, and NaN is the largest.
+#include <cmath>
+
 #include "ops/families.h"
 #include "ops/positions.h"
 
@@ -36,7 +38,9 @@ Expr medianPosition(Expr x, int64_t axis, bool skipNan) {
 
 /// Unlike the form with an axis, it shares the gradient among all that equal the median.
 Expr medianOfAll(Expr x, bool skipNan) {
-  const Expr flat = flatten(x);
+  // The median of no numbers is NaN.
+  const Expr missing = isFloating(x.dtype()) ? largerSize(1 - numel(x.shape()), 0) : Expr(0);
+  const Expr flat = pad(flatten(x), 0, 0, missing, std::nan(""));
   const Expr middle = squeeze(gather(flat, 0, medianPosition(flat, 0, skipNan)), 0);
   if (!isFloating(x.dtype())) return middle;
   return withGradient(middle, {x}, [](const Exprs& in, Expr result, Expr g) {

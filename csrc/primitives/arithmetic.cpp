@@ -13,6 +13,17 @@ namespace {
 
 bool onSizes(const Node& n) { return isSizeLike(n[0]) && isSizeLike(n[1]); }
 
+/// largerSize and smallerSize rest on the difference of the two, which must not wrap around.
+bool onComparableSizes(const Node& n) {
+  return onSizes(n) && !(mayBeExtreme(n[0]) || mayBeExtreme(n[1]));
+}
+
+/// divideSizes negates both operands where the divisor is negative, and moves terms out.
+bool dividesAsSizes(Expr a, Expr b) {
+  return isSizeLike(a) && isSizeLike(b) && !mayWrap(a) &&
+         (!mayBeExtreme(a) || provablyAtLeast(b, 0));
+}
+
 /// x in the shape of the node's result.
 Exprs spread(const Node& n, Expr x) { return {expand(x, broadcastOperands(n.inputs))}; }
 
@@ -78,27 +89,32 @@ Names subtractInOnnx(const Node& n, OnnxEmitter& out) {
   return {shiftingNode(out, "Sub", n)};
 }
 
-/// ONNX Runtime fails at an integer divisor of 0 even where there is nothing to divide.
+/// ONNX Runtime fails at an integer divisor of 0 even where there is nothing to divide. The lowest
+/// int32 or int64 divided by -1 ends its process.
 Exprs legaliseIntegerDivision(const Node& n, const Target& target) {
+  if (isFloating(n[1].dtype()) || n[1].integer() || n.has("safe")) return widenIntegers(n, target);
   const Expr count = numel(n.result().shape());
-  const bool isSafe = isFloating(n[1].dtype()) || n[1].integer() || n.has("safe") ||
-                      n[1].shape() == n.result().shape() || provablyAtLeast(count, 1);
-  if (isSafe) return widenIntegers(n, target);
-  return emitAll(*n.op, {n[0], where(eq(count, 0), 1, n[1])}, {{"safe", 1}});
+  const bool mayTrap =
+      n[1].dtype() >= DType::Int32 && !(isSizeLike(n[1]) && provablyAtLeast(n[1], 0));
+  const Expr negates = mayTrap ? eq(n[1], -1) : Expr(false);
+  const Expr idle =
+      n[1].shape() == n.result().shape() || provablyAtLeast(count, 1) ? Expr(false) : eq(count, 0);
+  const Expr result = emit(*n.op, {n[0], where(negates | idle, 1, n[1])}, {{"safe", 1}});
+  return {n.op == &prim::divide ? where(negates, -n[0], result) : result};
 }
 
 Exprs foldRemainder(const Node& n) {
   if (divisorCanTrap(n)) return {};
-  if (onSizes(n) && !mayWrap(n[0])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
+  if (dividesAsSizes(n[0], n[1])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
   return foldBinary(n, nullptr, [](int64_t a, int64_t b) {
     return a % b != 0 && (a % b < 0) != (b < 0) ? a % b + b : a % b;
   });
 }
 
+Expr differInSign(Expr a, Expr b) { return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0)); }
+
 /// Turns C's remainder into Python's.
-Expr withSignOfDivisor(Expr rest, Expr b) {
-  return where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest);
-}
+Expr withSignOfDivisor(Expr rest, Expr b) { return where(differInSign(rest, b), rest + b, rest); }
 
 Expr powerBySquaring(Expr x, int64_t exponent) {
   if (exponent == 0) return fullLike(x, 1);
@@ -310,7 +326,9 @@ const Primitive prim::maximum = {
     .elementwise = true,
     .infer = inferBroadcast,
     .fold = [](const Node& n) -> Exprs {
-      if (onSizes(n)) return {largerSize(n[0], n[1])};
+      if (onComparableSizes(n) || (isAll(n[1], 0) && onSizes(n) && !n[0].is(polynomial))) {
+        return {largerSize(n[0], n[1])};
+      }
       return foldBinary(
           n, [](double a, double b) { return a > b || std::isnan(a) ? a : b; },
           [](int64_t a, int64_t b) { return std::max(a, b); });
@@ -326,7 +344,7 @@ const Primitive prim::minimum = {
     .elementwise = true,
     .infer = inferBroadcast,
     .fold = [](const Node& n) -> Exprs {
-      if (onSizes(n)) return {smallerSize(n[0], n[1])};
+      if (onComparableSizes(n)) return {smallerSize(n[0], n[1])};
       return foldBinary(
           n, [](double a, double b) { return a < b || std::isnan(a) ? a : b; },
           [](int64_t a, int64_t b) { return std::min(a, b); });
@@ -369,12 +387,13 @@ Expr floorDivide(Expr a, Expr b) {
   const bool weak = a.weak() && b.weak();
   a = cast(a, dtype);
   b = cast(b, dtype);
-  if (isSizeLike(a) && isSizeLike(b) && !mayWrap(a)) return divideSizes(a, b).asWeak(weak);
+  if (dividesAsSizes(a, b)) return divideSizes(a, b).asWeak(weak);
+  // Truncation has rounded up where the remainder and the divisor differ in sign.
+  const Expr rest = fmod(a, b);
+  const Expr below = cast(differInSign(rest, b), dtype);
+  if (!isFloating(dtype)) return (truncDivide(a, b) - below).asWeak(weak);
   // Without the remainder the quotient is whole, but for rounding: floor(a / b) can be one too
   // high.
-  const Expr rest = isFloating(dtype) ? fmod(a, b) : remainder(a, b);
-  if (!isFloating(dtype)) return truncDivide(a - rest, b).asWeak(weak);
-  const Expr below = cast(ne(rest, 0) & ((rest < 0) ^ (b < 0)), dtype);
   return where(eq(b, 0), floor(a / b), round((a - rest) / b) - below).asWeak(weak);
 }
 

@@ -95,7 +95,7 @@ const Primitive prim::abs = {
     .elementwise = true,
     .infer = inferSame,
     .fold = [](const Node& n) -> Exprs {
-      if (isSizeLike(n[0]) && !mayWrap(n[0])) return {largerSize(n[0], -n[0])};
+      if (isSizeLike(n[0]) && !mayBeExtreme(n[0])) return {largerSize(n[0], -n[0])};
       return foldUnary(
           n, [](double x) { return std::abs(x); }, [](int64_t x) { return std::abs(x); });
     },

@@ -25,8 +25,12 @@ Exprs foldComparison(const Node& n, Compare compare) {
 }
 
 bool onUnknownSizes(const Node& n) {
-  return isSizeLike(n[0]) && isSizeLike(n[1]) && !mayWrap(n[0]) && !mayWrap(n[1]) &&
-         !(n[0].integer() && n[1].integer());
+  if (!isSizeLike(n[0]) || !isSizeLike(n[1]) || (n[0].integer() && n[1].integer())) return false;
+  // Proofs take the ends of int64 to be out of reach.
+  const auto mayReach = [](Expr x, Expr bound) {
+    return mayBeExtreme(x) && std::abs(bound.number().value_or(0)) > 0x1p62;
+  };
+  return !mayWrap(n[0]) && !mayWrap(n[1]) && !mayReach(n[0], n[1]) && !mayReach(n[1], n[0]);
 }
 
 bool provablyAbove(Expr a, Expr b) { return provablyAtLeast(a, b) && provablyDifferent(a, b); }

@@ -1,8 +1,11 @@
 """Table rows whose shapes name their dynamic axes, as in ("n", 3, "h", "w")."""
 
+import itertools
+import re
+
 import torch
 
-from helpers import check_gradients, check_values
+from helpers import assert_close, check, check_values, eager, run, session, with_derivatives
 
 # The first is the example. Each size is both odd and even, since strides leave a remainder.
 SIZES = (
@@ -13,6 +16,8 @@ SIZES = (
 IMAGES = ("n", 4, "h", "w")
 SIGNALS = ("n", 4, "w")
 VOLUMES = ("n", 2, "d", "h", "w")
+#: ONNX Runtime neither convolves nor pools an image without pixels, even in an empty batch.
+WITH_PIXELS = {"c": 1, "d": 1, "h": 1, "w": 1}
 
 
 def inputs_for(shapes, sizes=SIZES, make=torch.randn):
@@ -29,14 +34,47 @@ def inputs_for(shapes, sizes=SIZES, make=torch.randn):
     return inputs, {i: axes for i, axes in dynamic.items() if axes}
 
 
-def check_row(function, *shapes, sizes=SIZES, make=torch.randn, **options):
-    """Checks the value and the first two derivatives at every set of sizes."""
-    inputs, dynamic = inputs_for(shapes, sizes, make)
-    check_gradients(function, inputs, dynamic=dynamic, **options)
+def check_smallest_sizes(proto, model, shapes, example, make=torch.randn, tolerance=1e-4, least=()):
+    """Compares where each dynamic size is 0 or 1, and where all are, if eager PyTorch takes that.
+
+    `least` gives a higher bound to some sizes.
+    """
+    names = sorted({size for shape in shapes for size in shape if isinstance(size, str)})
+    groups = [[name] for name in names] + [names] * (len(names) > 1)
+    runtime = session(proto) if names else None
+    for group, size in itertools.product(groups, (0, 1)):
+        smallest = {name: max(size, dict(least).get(name, 0)) for name in group}
+        try:
+            (args,), _ = inputs_for(shapes, [example | smallest], make)
+            want = eager(model, args)
+        except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError):
+            continue
+        # For empty tensors some of PyTorch's kernels return early, and leave out gradients.
+        if size == 0 and len(want) != len(proto.graph.output):
+            continue
+        try:
+            got = run(runtime, args)
+        except Exception as error:
+            assert re.search("as in the example|the file needs", str(error)), smallest
+            continue
+        for j, (g, w) in enumerate(zip(got, want, strict=True)):
+            # The mask of an empty dropout has the dtype of its input.
+            expected = w.bool() if g.dtype == bool and g.size == 0 else w
+            assert_close(g, expected, tolerance, f"sizes {smallest}, output {j}")
+
+
+def check_row(
+    function, *shapes, sizes=SIZES, make=torch.randn, order=2, tolerance=1e-4, least=(), **options
+):
+    """Checks the value and the first two derivatives at every set of sizes, and at 0 and 1."""
+    model = with_derivatives(function, order)
+    proto = check(model, *inputs_for(shapes, sizes, make), tolerance=tolerance, **options)
+    check_smallest_sizes(proto, model, shapes, sizes[0], make, tolerance, least)
 
 
 def check_row_values(function, *shapes):
-    check_values(function, *inputs_for(shapes))
+    proto = check_values(function, *inputs_for(shapes))
+    check_smallest_sizes(proto, function, shapes, SIZES[0])
 
 
 def doubles(shape):

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from named_sizes import IMAGES, SIGNALS, SIZES, VOLUMES, check_row, doubles, inputs_for
+from named_sizes import IMAGES, SIGNALS, SIZES, VOLUMES, WITH_PIXELS, check_row, doubles, inputs_for
 
 from helpers import check, leaf
 
@@ -72,17 +72,17 @@ ROWS = {
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", ROWS)
 def test_convolution(name):
-    check_row(*ROWS[name])
+    check_row(*ROWS[name], least=WITH_PIXELS)
 
 
 @pytest.mark.parametrize("name", ["strided", "dilated_groups", "transposed"])
 def test_float64(name):
-    check_row(*ROWS[name], make=doubles)
+    check_row(*ROWS[name], make=doubles, least=WITH_PIXELS)
 
 
 @pytest.mark.parametrize("name", ["2d", "few_channels", "strided"])
 def test_empty_batch(name):
-    check_row(*ROWS[name], sizes=(SIZES[0], SIZES[1] | {"n": 0}), order=1)
+    check_row(*ROWS[name], sizes=(SIZES[0], SIZES[1] | {"n": 0}), order=1, least=WITH_PIXELS)
 
 
 def test_opset_9():

@@ -3,7 +3,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from named_sizes import IMAGES, SIGNALS, VOLUMES, check_row, doubles, inputs_for, with_ties
+from named_sizes import (
+    IMAGES,
+    SIGNALS,
+    VOLUMES,
+    WITH_PIXELS,
+    check_row,
+    doubles,
+    inputs_for,
+    with_ties,
+)
 
 from helpers import check, operator_types
 
@@ -75,12 +84,13 @@ AVERAGES = {
 
 @pytest.mark.parametrize("name", MAXIMA)
 def test_maximum_with_ties(name):
-    check_row(*MAXIMA[name], make=with_ties)
+    # Where a dilated window misses the image, PyTorch's gradient writes outside its memory.
+    check_row(*MAXIMA[name], make=with_ties, least={"h": 2, "w": 2} if name == "dilated" else ())
 
 
 @pytest.mark.parametrize("name", AVERAGES)
 def test_average(name):
-    check_row(*AVERAGES[name])
+    check_row(*AVERAGES[name], least=WITH_PIXELS)
 
 
 @pytest.mark.parametrize("row", [MAXIMA["ceil"], AVERAGES["ceil"], AVERAGES["tiles"]])

@@ -52,6 +52,7 @@ ROWS = {
     "vector_norm": (norms(linalg.vector_norm, 2, 1, 0.5, 1.5, 3, -1, INF, -INF, dim=1), MATRIX),
     "matrix_norm": (norms(linalg.matrix_norm, "fro", 1, -1, INF, -INF, dim=(2, 0)), CUBE),
     "norm": (each_of(linalg.norm, norms(linalg.norm, 1), norms(aten.norm, 3)), MATRIX),
+    "median_of_all": (lambda x: (x.median(), x.nanmedian()), MATRIX),
     "frobenius_norm": (lambda x: aten.frobenius_norm(x, [1]), MATRIX),
     "renorm": (lambda x: x.renorm(2, 0, 2.5), MATRIX),
     "_weight_norm": (lambda v, g: torch._weight_norm(v, g.expand(v.shape[0], 1)), MATRIX, (1, 1)),
@@ -94,7 +95,7 @@ def test_reduction(name):
     ],
 )
 def test_first_derivatives(row):
-    check_row(*row, order=1)
+    check_row(*row, order=1, least={"h": 1})  # PyTorch's pdist crashes without points.
 
 
 def test_aminmax():
