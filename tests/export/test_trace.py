@@ -2,6 +2,7 @@
 
 import collections
 import io
+import runpy
 import subprocess
 import sys
 
@@ -11,7 +12,18 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import grad
 
-from helpers import ExportError, Fn, assert_close, check, eager, jit_load, leaf, script, tensors
+from helpers import (
+    ExportError,
+    Fn,
+    assert_close,
+    check,
+    eager,
+    jit_load,
+    jit_save,
+    leaf,
+    script,
+    tensors,
+)
 from onnx_grad_ext import trace
 
 
@@ -160,3 +172,111 @@ def test_runs_without_this_package(tmp_path):
     )
     command = [sys.executable, "-c", code, str(tmp_path / "model.pt")]
     assert subprocess.check_output(command, text=True).strip() == "[2.0, 2.0, 2.0]"
+
+
+def descent(stops):
+    def run(x, steps):
+        for _ in range(steps):
+            x = leaf(x)
+            x = x.detach() - 0.2 * grad(x.cosh().sum(), x)[0]
+            if stops and x.abs().max() < 0.1:
+                break
+        return x
+
+    return run
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_counted_loop_is_saved_with_its_break(stops):
+    check_trace(descent(stops), [(torch.ones(3), torch.tensor(n)) for n in (3, 0, 40)])
+
+
+def test_a_gradient_through_while_is_saved():
+    def halved(x):
+        y = x = leaf(x)
+        while y.norm() > 1:
+            y = (y / 2).sin() * 1.2
+        return grad(y.sum(), x)[0]
+
+    check_trace(halved, [(torch.full((3,), value),) for value in (3.0, 0.1, 1.0)])
+
+
+def definite(a):
+    return a @ a.T + torch.eye(len(a), dtype=a.dtype)
+
+
+def packed_steps(a):
+    packed = nn.utils.rnn.pack_padded_sequence(a[:, :2, None], torch.tensor([2, 1]))
+    return nn.utils.rnn.pad_packed_sequence(packed)[0]
+
+
+#: Of a square matrix. Together they reach every kind of primitive, and each loop that a rule makes.
+SAVED = {
+    "eigh": lambda a: torch.linalg.eigh(definite(a))[1].square(),
+    "svdvals": torch.linalg.svdvals,
+    "solve": lambda a: torch.linalg.solve(definite(a), a) * torch.linalg.qr(a)[1].square(),
+    "matrix_exp": lambda a: a.matrix_exp() + torch.linalg.cholesky(definite(a)),
+    "scans": lambda a: a.cumprod(0) + a.cummax(1)[0] + a.logcumsumexp(0) + a.prod(0),
+    "fourier": lambda a: torch.fft.irfft(torch.fft.rfft(a).square(), len(a)),
+    "images": lambda a: F.interpolate(
+        F.avg_pool2d(F.max_pool2d(F.conv2d(a[None, None], a[None, None, :2, :2]), 2, 1), 2, 1),
+        scale_factor=2,
+        mode="bilinear",
+    ),
+    "indices": lambda a: a[a > 0].sum() + a.sort()[0].scatter_add(0, a.argsort(0), a) + a.flip(0),
+    "integers": lambda a: a * ((a.argsort() << 2 ^ 5) ** a.argsort(0) // 3 % 7),
+    "constants": lambda a: (
+        a.masked_fill(a > 1, -torch.inf).exp().clamp(1e-320, 1e300)
+        + a.where(a < 9, torch.nan)
+        + (a.argsort().masked_fill(a > 0, -(2**63)).amax() > 0)
+    ),
+    "packing": packed_steps,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_all_that_is_traced_is_saved_and_loaded(name):
+    def run(a):
+        y = SAVED[name](a := leaf(a))
+        return y, grad(y.sin().sum(), a)[0]
+
+    torch.manual_seed(0)
+    check_trace(run, [(torch.randn(4, 4, dtype=torch.float64),) for _ in range(2)])
+
+
+@pytest.mark.parametrize(
+    "name", ["torch", "ops", "forward", "save", "graph", "range", "größe", "int"]
+)
+def test_any_name_of_a_weight_or_an_argument_is_saved(name, tmp_path):
+    source = f"""from torch import autograd, nn, ones
+class Model(nn.Module):
+    def forward(self, {name}):
+        x = {name}.detach().requires_grad_()
+        y = x * self._buffers["{name}"] * self._buffers["lambda"]
+        return autograd.grad(y.cumprod(0).sum(), x)[0]
+model = Model()
+model._buffers["{name}"] = ones(1) * 3
+model._buffers["lambda"] = ones(1) / 2
+"""
+    (tmp_path / "model.py").write_text(source, encoding="utf-8")
+    model = runpy.run_path(str(tmp_path / "model.py"))["model"]
+    trace(model, torch.ones(3)).save(tmp_path / "m.pt")
+    x = torch.rand(4)
+    assert_close(jit_load(tmp_path / "m.pt")(x).numpy(), model(x))
+
+
+@pytest.mark.parametrize("save", [lambda m, *a, **k: m.save(*a, **k), jit_save])
+def test_a_failing_save_keeps_the_file_that_was_there(save, tmp_path):
+    resource = pytest.importorskip("resource")
+    traced = trace(saliency(nn.Linear(300, 300)), torch.ones(300))
+    (path := tmp_path / "m.pt").write_bytes(b"a week of training")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(RuntimeError):
+            save(traced, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"a week of training"]
+    save(traced, path, _extra_files={"note": "kept"})
+    assert jit_load(path, _extra_files=(extra := {"note": ""})) and extra == {"note": b"kept"}

@@ -1,11 +1,13 @@
 #include "backends/aten/script_module.h"
 
 #include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/ir/ir_views.h>
 #include <torch/csrc/jit/passes/constant_pooling.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
 
 #include <algorithm>
 #include <cctype>
+#include <limits>
 #include <set>
 
 #include "backends/aten/plan.h"
@@ -51,6 +53,50 @@ c10::TypePtr typeOf(const Nesting& nesting) {
                                      items);
 }
 
+/// Python's keywords, and the names that the source of a saved module uses itself.
+constexpr std::string_view kReservedNames =
+    " False None True and as assert async await break class continue def del elif else except"
+    " finally for from global if import in is lambda nonlocal not or pass raise return try while"
+    " with yield self torch ops range annotate unchecked_cast uninitialized getattr bool int float"
+    " inf nan CONSTANTS Tensor List Tuple Dict Optional __torch__ ";
+
+/// A name that TorchScript takes, and that is not yet among `taken`.
+std::string identifier(std::string name, std::set<std::string>& taken) {
+  std::ranges::replace_if(
+      name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  if (name.empty() || std::isdigit(static_cast<unsigned char>(name[0])) != 0) name.insert(0, "_");
+  if (kReservedNames.find(" " + name + " ") != std::string_view::npos) name += "_";
+  std::string unique = name;
+  for (size_t suffix = taken.size(); !taken.insert(unique).second; ++suffix) {
+    unique = name + "_" + std::to_string(suffix);
+  }
+  return unique;
+}
+
+/// A module is saved as Python source, where a loop has a count or a condition, but not both. This
+/// turns such a loop into `while proceed and step < count`, with the step as a carried value.
+void countInCondition(jit::LoopView loop) {
+  jit::Graph& graph = *loop.node()->owningGraph();
+  jit::Value* count = loop.maxTripCount();
+  const auto continues = [&](jit::Value* proceed, jit::Value* step) {
+    return graph.insert(c10::aten::__and__, {proceed, graph.insert(c10::aten::lt, {step, count})});
+  };
+  const jit::WithInsertPoint before(loop.node());
+  jit::Value* zero = graph.insertConstant(0);
+  loop.replaceInputCondition(continues(loop.inputCond(), zero));
+  loop.replaceMaxTripCount(graph.insertConstant(std::numeric_limits<int64_t>::max()));
+  loop.node()->addInput(zero);
+  loop.node()->addOutput()->setType(c10::IntType::get());
+
+  jit::Block& body = *loop.bodyBlock();
+  jit::Value* step = body.addInput()->setType(c10::IntType::get());
+  loop.currentTripCount()->replaceAllUsesWith(step);
+  const jit::WithInsertPoint atEnd(&body);
+  jit::Value* next = graph.insert(c10::aten::add, {step, 1});
+  body.registerOutput(next);
+  body.replaceOutput(0, continues(loop.nextCond(), next));
+}
+
 /// Writes a plan into a graph.
 class Scribe {
  public:
@@ -63,8 +109,9 @@ class Scribe {
 
   /// Adds the arguments to the graph. The device is the first input's, unless it has been filled.
   void begin(const Nesting& arguments) {
+    std::set<std::string> taken;
     for (size_t i = 0; i < arguments.items.size(); ++i) {
-      const std::string& name = arguments.keys.at(i).toStringRef();
+      const std::string name = identifier(arguments.keys.at(i).toStringRef(), taken);
       unpack(arguments.items[i], graph_->addInput(name)->setType(typeOf(arguments.items[i])), name);
     }
     expect(inputsSeen_ == program_.inputs.size(), "an interface has every input");
@@ -205,6 +252,9 @@ class Scribe {
     for (Register where : instruction.outputs) {
       fill(where, node->addOutput()->setType(plan_.types[where]));
     }
+    if (kind == c10::prim::Loop && jit::LoopView(node).loopType() == jit::LoopView::ModifiedLoop) {
+      countInCondition(jit::LoopView(node));
+    }
   }
 
   const Program& program_;
@@ -214,27 +264,14 @@ class Scribe {
   size_t inputsSeen_ = 0;
 };
 
-/// A name that Python takes, and that is not yet among `taken`.
-std::string identifier(std::string name, std::set<std::string>& taken) {
-  std::ranges::replace_if(
-      name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
-  if (name.empty() || std::isdigit(static_cast<unsigned char>(name[0])) != 0) name.insert(0, "_");
-  std::string unique = name;
-  for (size_t suffix = taken.size(); !taken.insert(unique).second; ++suffix) {
-    unique = name + "_" + std::to_string(suffix);
-  }
-  return unique;
-}
-
 }  // namespace
 
 Interface flatInterface(const Program& program) {
   Interface interface;
   interface.arguments.kind = Nesting::Kind::Tuple;
-  std::set<std::string> taken{"self"};
   for (Expr input : program.inputs) {
     interface.arguments.items.emplace_back();
-    interface.arguments.keys.emplace_back(identifier(input.node().text("name"), taken));
+    interface.arguments.keys.emplace_back(input.node().text("name"));
   }
   if (program.outputs.size() != 1) {
     interface.result.kind = Nesting::Kind::Tuple;

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,7 @@ from .. import _C, _compat
 from .._compat import children, is_script, pytree
 from .._options import disabled
 from .._record.text import Text
-from . import notices
+from . import files, notices
 from .capture import capture, modules_of
 from .signature import Input, describe_inputs, parameter_names
 
@@ -74,10 +76,19 @@ def _attempt(
             _nesting(recording.result, numbers=_C.Nesting.NUMBER),
             device_of(args, *modules_of(model).values()),
         )
-    messages = notices.about_guards(recording)
+        messages = _C.earlier_gradients(recording.program)
+    messages += notices.about_guards(recording)
     if changed := ", ".join(recording.dropped):
         messages.append(f"forward changes {changed}, and the traced module drops that update.")
-    return _compat.wrap_cpp_module(compiled), messages
+    module = _compat.wrap_cpp_module(compiled)
+    vars(module)["save"] = functools.partial(_save, compiled)
+    return module, messages
+
+
+def _save(compiled: Any, f: str | os.PathLike[str], **kwargs: Any) -> None:
+    """Writes the module, or else leaves the file as it was. libtorch's `save` empties it first."""
+    with files.staged(f) as path:
+        compiled.save(str(path), **kwargs)
 
 
 def argument_names(model: Any, count: int) -> list[str]:
