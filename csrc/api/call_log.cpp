@@ -47,7 +47,10 @@ std::unique_ptr<at::ObserverContext> CallLog::beforeCall(const at::RecordFunctio
   std::ostringstream call;
   call << function.name() << '(';
   describeArguments(call, function.inputs());
-  innermostLog->calls_.push_back(call.str() + ')');
+  // Tensor::contiguous() makes this call or not, by the strides that the sizes lead to.
+  if (std::string_view(function.name()) != "aten::contiguous") {
+    innermostLog->calls_.push_back(call.str() + ')');
+  }
   return std::make_unique<Heard>();
 }
 
@@ -56,6 +59,8 @@ void CallLog::afterCall(const at::RecordFunction& function, at::ObserverContext*
   for (const c10::IValue& result : function.outputs()) {
     if (result.isTensor() && result.toTensor().defined()) {
       innermostLog->results_.emplace_back(result.toTensor().getIntrusivePtr());
+      innermostLog->bytes_ +=
+          static_cast<double>(result.toTensor().numel() * result.toTensor().element_size());
     }
   }
 }

@@ -20,6 +20,8 @@ class CallLog {
 
   /// Each call with its plain arguments, as in "aten::view(Tensor, [4, -1])".
   const std::vector<std::string>& calls() const { return calls_; }
+  /// The size of all their results together.
+  double bytes() const { return bytes_; }
   /// The results of those calls that are still alive, the latest first.
   std::vector<at::Tensor> liveResults() const;
 
@@ -31,6 +33,7 @@ class CallLog {
   at::CallbackHandle callback_;
   std::vector<std::string> calls_;
   std::vector<WeakTensor> results_;
+  double bytes_ = 0;
 };
 
 }  // namespace oge
