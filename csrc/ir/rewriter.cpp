@@ -54,7 +54,11 @@ Exprs Rewriter::operator()(const Exprs& old) {
 }
 
 Program Rewriter::operator()(const Program& old) {
-  return {old.inputs, (*this)(old.outputs), old.outputNames};
+  return {old.inputs, resultsOf(*Builder::current().root(), old.outputs), old.outputNames};
+}
+
+Exprs Rewriter::resultsOf(const Block& block, const Exprs& old) {
+  return finish_ != nullptr ? finish_(block, old, *this) : (*this)(old);
 }
 
 void Rewriter::rebuild(const Node& old) {
@@ -94,7 +98,7 @@ const Block* Rewriter::rebuildBlock(const Block& old) {
       mapped_[old.parameters[i]] = parameters[i];
       journal_.push_back(old.parameters[i]);
     }
-    Exprs results = (*this)(old.results);
+    Exprs results = resultsOf(old, old.results);
     // What was built here cannot be used after the block.
     for (; journal_.size() > before; journal_.pop_back()) mapped_.erase(journal_.back());
     return results;

@@ -13,8 +13,11 @@ class Rewriter {
  public:
   /// Gets an old node and its new inputs. Returns its new outputs, or none to have it copied.
   using Rule = std::function<Exprs(const Node& old, const Exprs& inputs)>;
+  /// Gets the old results of the program or of a nested block, and returns the new ones.
+  using Finish = Exprs (*)(const Block& block, const Exprs& results, Rewriter& rewriter);
 
-  explicit Rewriter(Rule rule = nullptr) : rule_(std::move(rule)) {}
+  explicit Rewriter(Rule rule = nullptr, Finish finish = nullptr)
+      : rule_(std::move(rule)), finish_(finish) {}
 
   void substitute(Expr old, Expr replacement) { mapped_[old] = replacement; }
   /// The new form of old values, rebuilding what they depend on.
@@ -31,8 +34,10 @@ class Rewriter {
   bool pending(Expr old) const;
   void rebuild(const Node& old);
   const Block* rebuildBlock(const Block& old);
+  Exprs resultsOf(const Block& block, const Exprs& old);
 
   Rule rule_;
+  Finish finish_;
   std::unordered_map<Expr, Expr> mapped_;
   /// Nodes in blocks of a lower depth are kept.
   int keepBelow_ = 0;

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "ir/rewriter.h"
+#include "passes/keep_checks.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
@@ -92,11 +93,13 @@ Program shareAdjointProducts(const Program& program) {
     if (form && form.shape() == node->result().shape()) forms[node] = form;
   }
   if (forms.empty()) return program;
-  Rewriter rewriter([&](const Node& old, const Exprs&) {
-    // Each is used once: the builder may have given a form the very node that it stands for.
-    const auto entry = forms.extract(&old);
-    return entry ? Exprs{rewriter(entry.mapped())} : Exprs{};
-  });
+  Rewriter rewriter(
+      [&](const Node& old, const Exprs&) {
+        // Each is used once: the builder may have given a form the very node that it stands for.
+        const auto entry = forms.extract(&old);
+        return entry ? Exprs{rewriter(entry.mapped())} : Exprs{};
+      },
+      keepChecks);
   return rewriter(program);
 }
 

@@ -17,27 +17,58 @@ namespace {
 /// Each round takes a value out of one loop.
 constexpr int kMostRounds = 3;
 
-/// A loop may take no step just because its body would fail, as x[0] does for an empty x.
-bool isSafeAhead(const Node& old, Rewriter& outside) {
+/// Whether the axes of `from`, but for the last few, are known to broadcast to those of `to`.
+bool fitsInto(const Shape& from, const Shape& to, size_t ignored = 0) {
+  for (size_t back = ignored + 1; back <= from.size(); ++back) {
+    const Expr size = from[from.size() - back];
+    if (size != to[to.size() - back] && !isAll(size, 1)) return false;
+  }
+  return true;
+}
+
+/// A loop may take no step just because its body would fail, as x[0] does for an empty x, and x * y
+/// for sizes that do not fit. So only what cannot fail may run before such a loop.
+bool cannotFail(const Node& old, Rewriter& outside) {
   Node n = old;
   n.inputs = outside(old.inputs);
-  if (isOneOf(n, {&prim::divide, &prim::remainder}))
-    return isFloating(n[0].dtype()) || n[1].integer();
+  const Shape shape = outside(old.result().shape());
+  const auto allInputs = [&](const auto& holds) { return std::ranges::all_of(n.inputs, holds); };
+  const auto allAtLeast = [](const Shape& sizes, int64_t least) {
+    return std::ranges::all_of(sizes, [&](Expr size) { return provablyAtLeast(size, least); });
+  };
+  if (isOneOf(n, {&prim::divide, &prim::remainder}) && !isFloating(n[0].dtype()) &&
+      n[1].integer().value_or(0) == 0) {
+    return false;
+  }
+  if (n.op->elementwise) return allInputs([&](Expr x) { return fitsInto(x.shape(), shape); });
   if (n.op == &prim::slice) {
-    return provablyAtLeast(n[1], 0) &&
-           provablyAtLeast(n[0].size(n.integer("axis")), n[1] + n[2] * n.integer("step"));
+    const Expr last = n[1] + (n[2] - 1) * n.integer("step");
+    return allAtLeast({n[1], n[2]}, 0) && provablyAtLeast(n[0].size(n.integer("axis")), last + 1);
   }
   if (n.op == &prim::conv) {
-    return std::ranges::all_of(spatialSizes(n.result()),
-                               [](Expr size) { return provablyAtLeast(size, 1); });
+    return n[0].size(1) == n[1].size(1) * n.integer("groups") &&
+           allAtLeast({shape.begin() + 2, shape.end()}, 1);
   }
-  if (n.op == &prim::reshape) return numel(n[0].shape()) == numel(n.result().shape());
-  if (n.op == &prim::expand) {
-    return std::ranges::all_of(n.inputsFrom(1), [](Expr size) { return provablyAtLeast(size, 0); });
+  if (n.op == &prim::matmul) {
+    return n[0].size(-1) == n[1].size(-2) &&
+           allInputs([&](Expr x) { return fitsInto(x.shape(), shape, 2); });
   }
-  return n.op->elementwise ||
-         isOneOf(n, {&prim::permute, &prim::flip, &prim::concat, &prim::iota, &prim::matmul,
-                     &prim::sum, &prim::cumsum, &prim::softmax});
+  if (n.op == &prim::concat) {
+    const int64_t axis = n.integer("axis");
+    return allInputs([&](Expr x) { return withSize(x.shape(), axis, shape[axis]) == shape; });
+  }
+  if (n.op == &prim::reshape) return numel(n[0].shape()) == numel(shape) && allAtLeast(shape, 0);
+  if (n.op == &prim::expand) return fitsInto(n[0].shape(), shape) && allAtLeast(shape, 0);
+  if (n.op == &prim::iota) return allAtLeast(shape, 0);
+  return isOneOf(n, {&prim::permute, &prim::flip, &prim::sum, &prim::cumsum, &prim::softmax});
+}
+
+/// What comes from weights alone has fixed sizes, so only its values can make it fail.
+bool isStoredAndSafe(const Node& n) {
+  const bool dividesIntegers =
+      isOneOf(n, {&prim::divide, &prim::remainder, &prim::size_quotient}) &&
+      !isFloating(n[0].dtype());
+  return isStored(n.result()) && !dividesIntegers && !isOneOf(n, {&prim::check, &prim::look_up});
 }
 
 class Hoist {
@@ -64,8 +95,8 @@ class Hoist {
           !std::ranges::all_of(node->inputs, isShared)) {
         continue;
       }
-      if (!runs && !(isStored(node->result()) && !isOneOf(*node, {&prim::check, &prim::look_up})) &&
-          !(std::ranges::all_of(node->result().shape(), isKnown) && isSafeAhead(*node, outside))) {
+      if (!runs && !isStoredAndSafe(*node) &&
+          !(std::ranges::all_of(node->result().shape(), isKnown) && cannotFail(*node, outside))) {
         continue;
       }
       shared.insert(node->outputs.begin(), node->outputs.end());

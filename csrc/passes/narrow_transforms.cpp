@@ -13,6 +13,7 @@
 
 #include "ir/rewriter.h"
 #include "ir/walk.h"
+#include "passes/keep_checks.h"
 #include "primitives/all.h"
 #include "primitives/dft.h"
 #include "primitives/nodes.h"
@@ -258,9 +259,12 @@ Program narrowTransforms(const Program& program) {
   const auto demand = demandOf(program, nodes);
   if (demand.empty()) return program;
   Support support;
-  return Rewriter([&](const Node& old, const Exprs& inputs) {
-    return old.op == &prim::dft ? narrowed(old, inputs, support, demand.at(old.result())) : Exprs{};
-  })(program);
+  return Rewriter(
+      [&](const Node& old, const Exprs& inputs) {
+        return old.op == &prim::dft ? narrowed(old, inputs, support, demand.at(old.result()))
+                                    : Exprs{};
+      },
+      keepChecks)(program);
 }
 
 }  // namespace oge

@@ -1,4 +1,7 @@
 // Which of the equal forms of a convolution goes to ONNX.
+#include <cmath>
+#include <span>
+
 #include "ir/estimate.h"
 #include "primitives/all.h"
 #include "primitives/convolution.h"
@@ -61,6 +64,30 @@ Exprs inputWithScaledKernel(const Node& node) {
   return {};
 }
 
+/// convByRowPairs adds a kernel's three rows, and later subtracts them again. Where one tap is zero
+/// or lost in that sum, as in a masked kernel, rounding errors would take the place of exact zeros.
+bool rowsAreAlike(Expr w) {
+  // A factor for each channel scales all three rows.
+  while (isOneOf(w.node(), {&prim::multiply, &prim::divide})) {
+    const auto spansRows = [](Expr x) { return x.rank() > 1 && !isAll(x.size(-2), 1); };
+    const Expr a = w.node()[0], b = w.node()[1];
+    if (spansRows(a) == spansRows(b) || (spansRows(b) && w.is(prim::divide))) return false;
+    w = spansRows(a) ? a : b;
+  }
+  if (!isOneOf(w.node(), {&prim::weight, &prim::constant})) return false;
+  const auto bytes = bytesOf(w.node());
+  const std::span taps(static_cast<const float*>(bytes->data), bytes->size / sizeof(float));
+  const auto width = static_cast<size_t>(w.size(-1).integer().value_or(1));
+  for (size_t first = 0; first < taps.size(); first += 3 * width) {
+    for (size_t i = first; i < first + width; ++i) {
+      const auto [least, most] = std::minmax(
+          {std::abs(taps[i]), std::abs(taps[i + width]), std::abs(taps[i + 2 * width])});
+      if (!(least >= most * 0x1p-24F)) return false;
+    }
+  }
+  return true;
+}
+
 /// Whether convByRowPairs saves more in products than it spends on sums.
 bool rowPairsPay(Expr x, Expr w, const Window& window, const Target& target) {
   constexpr int64_t kBlock = 16, kLeastRows = 6, kLeastHarmonicChannels = 64;
@@ -113,8 +140,9 @@ Exprs inputAsConv(const Node& node, const Target& target) {
     if (window.before[a] < 0 || window.after[a] < 0) return {};
   }
   const Expr g = node[0], w = adjointKernel(node[1], groups);
-  const Expr x = rowPairsPay(g, w, window, target) ? convByRowPairs(g, w, window)
-                                                   : conv(g, w, {}, window, groups);
+  const Expr x = rowPairsPay(g, w, window, target) && rowsAreAlike(node[1])
+                     ? convByRowPairs(g, w, window)
+                     : conv(g, w, {}, window, groups);
   return {reshape(x, node.result().shape())};
 }
 

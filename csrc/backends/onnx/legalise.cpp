@@ -5,6 +5,7 @@
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
 #include "ir/sizes.h"
+#include "passes/keep_checks.h"
 #include "primitives/autograd.h"
 #include "primitives/nodes.h"
 #include "primitives/pooling.h"
@@ -39,26 +40,28 @@ Program legalise(const Program& program, const Target& target) {
   Program current = program;
   for (int pass = 0; pass < kMostPasses; ++pass) {
     bool changed = false;
-    current = Rewriter([&](const Node& old, const Exprs& inputs) -> Exprs {
-      if (old.inputs.empty() || !old.blocks.empty()) return {};
-      const bool same = inputs == old.inputs && Builder::current().visible(old.result());
-      Exprs outputs = same ? old.outputs : emitLike(old, inputs);
-      const Node& node = outputs.front().node();
-      if (node.op != old.op || node.outputs != outputs || node.inputs != inputs) {
-        changed = true;  // It folded into something that has yet to be looked at.
-        return outputs;
-      }
-      // The form of a pooling's gradient reads the pooling, whose own form is a branch. Equal
-      // branches are not merged, so that one waits.
-      if (pass == 0 && node.op == &prim::max_pool) {
-        changed = true;
-        return outputs;
-      }
-      Exprs form = legalForm(node, target);
-      if (form.empty() || form == outputs) return outputs;
-      changed = true;
-      return form;
-    })(current);
+    current = Rewriter(
+        [&](const Node& old, const Exprs& inputs) -> Exprs {
+          if (old.inputs.empty() || !old.blocks.empty()) return {};
+          const bool same = inputs == old.inputs && Builder::current().visible(old.result());
+          Exprs outputs = same ? old.outputs : emitLike(old, inputs);
+          const Node& node = outputs.front().node();
+          if (node.op != old.op || node.outputs != outputs || node.inputs != inputs) {
+            changed = true;  // It folded into something that has yet to be looked at.
+            return outputs;
+          }
+          // The form of a pooling's gradient reads the pooling, whose own form is a branch. Equal
+          // branches are not merged, so that one waits.
+          if (pass == 0 && node.op == &prim::max_pool) {
+            changed = true;
+            return outputs;
+          }
+          Exprs form = legalForm(node, target);
+          if (form.empty() || form == outputs) return outputs;
+          changed = true;
+          return form;
+        },
+        keepChecks)(current);
     if (!changed) return current;
   }
   refuse("no form was found that opset " + std::to_string(target.opset) + " has",

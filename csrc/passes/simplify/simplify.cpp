@@ -4,6 +4,7 @@
 
 #include "ir/rewriter.h"
 #include "ir/walk.h"
+#include "passes/keep_checks.h"
 #include "passes/simplify/rules.h"
 #include "primitives/movement.h"
 #include "primitives/nodes.h"
@@ -62,6 +63,8 @@ bool Usage::recurs(Expr a, Expr b) const {
 Expr tidied(Expr x, const Usage& usage) {
   const Node& node = x.node();
   if (node.inputs.empty() || node.outputs.size() != 1 || !node.blocks.empty()) return x;
+  // A check fails whether or not the value that waits for it has elements.
+  if (isOneOf(node, {&prim::check, &prim::look_up})) return x;
   // ONNX Runtime's optimiser mishandles tensors that it knows to be empty: it drops an Expand to 0.
   const auto isZero = [](Expr size) { return size.integer() == 0; };
   if (std::any_of(x.shape().begin(), x.shape().end(), isZero)) return zerosLike(x);
@@ -79,19 +82,21 @@ Program simplify(const Program& program, bool legalised) {
   for (int pass = 0; changed && pass < kMostPasses; ++pass) {
     changed = false;
     Usage usage(current);
-    current = Rewriter([&](const Node& old, const Exprs& inputs) -> Exprs {
-      if (old.inputs.empty() || old.outputs.size() != 1 || !old.blocks.empty()) return {};
-      const bool same = inputs == old.inputs && Builder::current().visible(old.result());
-      const Expr rebuilt = same ? old.result() : emitLike(old, inputs).front();
-      Expr x = rebuilt;
-      const auto consider = [&](Expr better) { x = canReplace(x, better) ? better : x; };
-      if (!usage.isPartialSum(old.result())) consider(joinPaddedTerms(x.node(), usage));
-      if (!legalised) consider(indexByRows(x.node()));
-      x = tidied(x, usage);
-      changed = changed || x != rebuilt;
-      usage.inherit(old.result(), x);
-      return {x};
-    })(current);
+    current = Rewriter(
+        [&](const Node& old, const Exprs& inputs) -> Exprs {
+          if (old.inputs.empty() || old.outputs.size() != 1 || !old.blocks.empty()) return {};
+          const bool same = inputs == old.inputs && Builder::current().visible(old.result());
+          const Expr rebuilt = same ? old.result() : emitLike(old, inputs).front();
+          Expr x = rebuilt;
+          const auto consider = [&](Expr better) { x = canReplace(x, better) ? better : x; };
+          if (!usage.isPartialSum(old.result())) consider(joinPaddedTerms(x.node(), usage));
+          if (!legalised) consider(indexByRows(x.node()));
+          x = tidied(x, usage);
+          changed = changed || x != rebuilt;
+          usage.inherit(old.result(), x);
+          return {x};
+        },
+        keepChecks)(current);
   }
   return current;
 }

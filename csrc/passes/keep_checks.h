@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/rewriter.h"
+
+namespace oge {
+
+/// The `Finish` of a pass whose rewrites may discard an operand. In `cat([table[i], y])[n:]` the
+/// slice needs only y, and the check that i is in range would go with the rest. This makes each
+/// result wait for the run-time checks that it depended on before the pass, and no longer does.
+Exprs keepChecks(const Block& block, const Exprs& results, Rewriter& rewriter);
+
+}  // namespace oge
