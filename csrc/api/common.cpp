@@ -72,9 +72,11 @@ std::vector<std::string> outputNames(const Inputs& inputs, const onnx_grad_ext::
   return names;
 }
 
-onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options) {
+onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options,
+                             const Sharing* sharing) {
   const bool gpu = options.target == onnx_grad_ext::Hardware::Gpu;
-  FileModel file = toOnnx(optimised.program, {options.opset, options.portable, gpu});
+  FileModel file = toOnnx(optimised.program, {options.opset, options.portable, gpu},
+                          sharing == nullptr ? Weights::Stored : Weights::Replaceable, sharing);
   warn(earlierGradients(optimised.program));
   warn(file.model.warnings);
   return onnx_grad_ext::Model(std::make_shared<OnnxModel>(std::move(file.model)), file.state);

@@ -6,6 +6,7 @@
 
 #include "ir/leaves.h"
 #include "onnx_grad_ext/onnx_grad_ext.h"
+#include "pipeline/first_run.h"
 #include "pipeline/state.h"
 
 namespace oge {
@@ -27,7 +28,8 @@ void nameOutputs(Stateful& recorded, const onnx_grad_ext::Inputs& inputs,
 /// `expected` is what the model gives when it is called on the example for the second time.
 void checkSecondCall(const Stateful& optimised, const onnx_grad_ext::Inputs& inputs,
                      const onnx_grad_ext::Tensors& expected);
-onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options);
+onnx_grad_ext::Model toModel(const Stateful& optimised, const onnx_grad_ext::Options& options,
+                             const Sharing* sharing = nullptr);
 /// Where the weights of a rewritten graph go: to the first device that is not the CPU.
 at::Device deviceOf(const onnx_grad_ext::Inputs& inputs);
 torch::jit::Module toFlatModule(const Program& optimised, const onnx_grad_ext::Inputs& inputs,

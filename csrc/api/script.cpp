@@ -7,6 +7,7 @@
 #include "api/eager.h"
 #include "backends/aten/script_module.h"
 #include "backends/aten/tensors.h"
+#include "frontends/torchscript/attributes.h"
 #include "frontends/torchscript/import.h"
 #include "ir/inputs.h"
 #include "pipeline/pipeline.h"
@@ -36,11 +37,12 @@ Script scriptOf(const torch::jit::Module& module, const std::string& method, api
   methodOf(module, method);
   return {[&, state](const Exprs& inputs) {
             if (state != api::State::Drop) {
-              Stateful made = importMethod(module, method, inputs, true);
+              script::Attributes attributes;
+              Stateful made = importMethod(module, method, inputs, &attributes);
               made.prune(state == api::State::Io);
               if (!made.initial.empty()) return made;
             }
-            return importMethod(module, method, inputs, false);
+            return importMethod(module, method, inputs, nullptr);
           },
           [&](const api::Tensors& inputs, int calls) {
             return runEagerly(module, method, inputs, calls);
@@ -93,6 +95,52 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
   return emit(made);
 }
 
+/// The state that several methods of one module have between them.
+class SharedState {
+ public:
+  /// Imports the methods until none shows more state, or more that another method reads.
+  SharedState(const torch::jit::Module& module, const std::vector<api::Method>& methods)
+      : module_(module) {
+    const c10::InferenceMode withAutograd(false);
+    const auto progress = [&] { return std::pair(attributes_.findings(), live_.size()); };
+    for (std::optional<decltype(progress())> known; known != progress();) {
+      known = progress();
+      writers_.clear();
+      for (const api::Method& method : methods) {
+        Builder builder;
+        const Builder::Use use(builder);
+        const Stateful made = import(method.name, declareInputs(method.inputs));
+        for (const std::string& name : writtenState(neededPart(made.program))) {
+          writers_[name].insert(method.name);
+        }
+      }
+    }
+  }
+
+  Stateful import(const std::string& method, const Exprs& inputs) {
+    Stateful made = importMethod(module_, method, inputs, &attributes_);
+    const auto nameAt = [&](size_t i) {
+      return made.program.inputs[inputs.size() + i].node().text("name");
+    };
+    std::vector<bool> keep = made.isWeight;
+    for (size_t i = 0; i < keep.size(); ++i) keep[i] = keep[i] || live_.contains(nameAt(i));
+    keep = liveState(made.program, keep);
+    for (size_t i = 0; i < keep.size(); ++i) {
+      if (keep[i]) live_.insert(nameAt(i));
+    }
+    made.keepOnly(keep);
+    return made;
+  }
+
+  const Writers& writers() const { return writers_; }
+
+ private:
+  const torch::jit::Module& module_;
+  script::Attributes attributes_;
+  std::set<std::string> live_;
+  Writers writers_;
+};
+
 }  // namespace
 
 std::shared_ptr<torch::jit::Graph> rewriteIfPure(const std::shared_ptr<torch::jit::Graph>& graph,
@@ -130,6 +178,34 @@ torch::jit::Module rewrite(const torch::jit::Module& module, const Inputs& input
   return oge::convert(
       oge::scriptOf(module, options.method, State::Drop), inputs, options,
       [&](const oge::Stateful& made) { return oge::toFlatModule(made.program, inputs, options); });
+}
+
+Models lowerMethods(const torch::jit::Module& module, const std::vector<Method>& methods,
+                    State state) {
+  std::set<std::string> names;
+  for (const Method& method : methods) {
+    oge::methodOf(module, method.name);
+    oge::checkInputs(method.inputs);
+    if (!names.insert(method.name).second) {
+      throw ExportError("the method '" + method.name + "' is given twice.");
+    }
+  }
+  std::optional<oge::SharedState> shared;
+  if (state != State::Drop) shared.emplace(module, methods);
+  Models models;
+  for (const Method& method : methods) {
+    oge::Script script = oge::scriptOf(module, method.name, State::Drop);
+    oge::Sharing sharing{method.name, {}};
+    if (shared) {
+      script.import = [&](const oge::Exprs& inputs) { return shared->import(method.name, inputs); };
+      sharing.writers = shared->writers();
+    }
+    const auto emit = [&](const oge::Stateful& made) {
+      return oge::toModel(made, method.options, &sharing);
+    };
+    models.emplace(method.name, oge::convert(script, method.inputs, method.options, emit));
+  }
+  return models;
 }
 
 Model lower(const torch::jit::Module& module, const Inputs& inputs, const Options& options) {

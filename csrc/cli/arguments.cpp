@@ -5,6 +5,7 @@
 namespace oge::cli {
 
 const char* const kUsage = R"(usage: onnx-grad-export MODEL.pt OUT.onnx --input NAME:DTYPE:SIZES ...
+       onnx-grad-export MODEL.pt FOLDER --method NAME --input ... --method NAME --input ...
 
 Exports a TorchScript module, which may take gradients or pack sequences, to standard ONNX.
 
@@ -13,7 +14,8 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
                             sizes of one name are equal. A scalar has no sizes: t:float32
   --output NAME             Names the next output. The default is output_0, output_1, ...
   --opset N                 The default is 17.
-  --method NAME             The default is forward.
+  --method NAME             The default is forward. Several methods share their weights and state,
+                            and each becomes FOLDER/NAME.onnx. Its inputs and outputs follow it.
   --training                Keep the mode that the module was saved in, instead of eval().
   --state io|drop           With io, what a call changes is an input NAME, which starts as zeros,
                             and an output NAME.next. That is the default if later calls need it.
@@ -116,6 +118,7 @@ bool setFlag(Arguments& arguments, const std::string& flag) {
 Arguments parseArguments(const std::vector<std::string>& words) {
   Arguments arguments;
   std::vector<std::string> paths;
+  bool hasEarlyValues = false;
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string& word = words[i];
     if (!word.starts_with('-')) {
@@ -132,9 +135,9 @@ Arguments parseArguments(const std::vector<std::string>& words) {
       return words[i];
     };
     if (option == "--input") {
-      arguments.inputs.push_back(parseInput(value()));
+      arguments.methods.back().inputs.push_back(parseInput(value()));
     } else if (option == "--output") {
-      arguments.outputs.push_back(value());
+      arguments.methods.back().outputs.push_back(value());
     } else if (option == "--opset") {
       arguments.opset = parseCount(value(), option);
     } else if (option == "--state") {
@@ -149,7 +152,11 @@ Arguments parseArguments(const std::vector<std::string>& words) {
         throw UsageError("--target is cpu or gpu, not '" + target + "'");
       }
     } else if (option == "--method") {
-      arguments.method = value();
+      if (!arguments.methods.back().name.empty()) arguments.methods.emplace_back();
+      MethodArgument& method = arguments.methods.back();
+      hasEarlyValues |= !method.inputs.empty() || !method.outputs.empty();
+      method.name = value();
+      if (method.name.empty()) throw UsageError("--method needs a name");
     } else {
       throw UsageError("unknown option " + word);
     }
@@ -159,6 +166,10 @@ Arguments parseArguments(const std::vector<std::string>& words) {
     throw UsageError("expected two paths, MODEL.pt and OUT.onnx, but got " +
                      std::to_string(paths.size()));
   }
+  if (hasEarlyValues && arguments.methods.size() > 1) {
+    throw UsageError("with several methods, each --input and --output follows its --method");
+  }
+  if (arguments.methods[0].name.empty()) arguments.methods[0].name = "forward";
   arguments.model = paths[0];
   arguments.destination = paths[1];
   return arguments;

@@ -25,15 +25,21 @@ struct InputArgument {
   std::map<int64_t, std::string> dynamicAxes;
 };
 
+struct MethodArgument {
+  /// Empty until --method names it.
+  std::string name;
+  std::vector<InputArgument> inputs;
+  std::vector<std::string> outputs;
+};
+
 struct Arguments {
   std::string model;
   std::string destination;
-  std::vector<InputArgument> inputs;
-  std::vector<std::string> outputs;
+  /// With several, the destination is a folder.
+  std::vector<MethodArgument> methods = {{}};
   std::optional<int64_t> opset;
   /// "io", "drop" or empty.
   std::string state;
-  std::string method = "forward";
   bool training = false;
   bool portable = false;
   bool gpu = false;

@@ -78,22 +78,35 @@ api::Inputs makeUpInputs(const std::vector<InputArgument>& arguments, int64_t in
   return inputs;
 }
 
-api::Model lowerModule(const torch::jit::Module& module, const Arguments& arguments) {
+api::Method methodOf(const MethodArgument& given, const Arguments& arguments, int64_t integer) {
   api::Options options;
   options.opset = arguments.opset.value_or(options.opset);
-  options.outputNames = arguments.outputs;
-  options.method = arguments.method;
+  options.outputNames = given.outputs;
+  options.method = given.name;
   options.check = arguments.check;
   options.portable = arguments.portable;
   options.target = arguments.gpu ? api::Hardware::Gpu : api::Hardware::Cpu;
   if (!arguments.state.empty()) {
     options.state = arguments.state == "io" ? api::State::Io : api::State::Drop;
   }
+  return {given.name, makeUpInputs(given.inputs, integer), options};
+}
+
+api::Models lowerModule(const torch::jit::Module& module, const Arguments& arguments) {
+  const auto lowerWith = [&](int64_t integer) -> api::Models {
+    std::vector<api::Method> methods;
+    for (const MethodArgument& each : arguments.methods) {
+      methods.push_back(methodOf(each, arguments, integer));
+    }
+    const auto& [name, inputs, options] = methods.front();
+    if (methods.size() > 1) return api::lowerMethods(module, methods, options.state);
+    return {{name, api::lower(module, inputs, options)}};
+  };
   try {
-    return api::lower(module, makeUpInputs(arguments.inputs, 1), options);
+    return lowerWith(1);
   } catch (const api::ExampleError& error) {
     try {
-      return api::lower(module, makeUpInputs(arguments.inputs, 0), options);
+      return lowerWith(0);
     } catch (const api::ExampleError&) {
       throw api::ExportError(std::string(error.what()) +
                              " If only the made-up values are at fault, pass --no-check.");
@@ -128,7 +141,9 @@ void run(const Arguments& arguments) {
   refuseToOverwrite(arguments.destination, arguments.model);
   // Freezing removes the attribute, having fixed the mode.
   if (!arguments.training && module.hasattr("training")) module.eval();
-  const api::Model model = lowerModule(module, arguments);
+  const api::Models models = lowerModule(module, arguments);
+  if (models.size() > 1) return api::save(models, arguments.destination);
+  const api::Model& model = models.begin()->second;
   api::save(model, arguments.destination,
             arguments.externalData ? api::ExternalData::Always : api::ExternalData::Past2GB);
   if (arguments.state.empty() && !model.state().empty()) {

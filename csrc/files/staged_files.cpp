@@ -70,6 +70,19 @@ bool isDataName(const fs::path& stem, const std::string& name) {
 
 }  // namespace
 
+NewFolders::NewFolders(const fs::path& folder) {
+  writing(folder, [&] {
+    fs::path path = fs::absolute(folder).lexically_normal();
+    for (; !fs::exists(fs::symlink_status(path)); path = path.parent_path()) made_.push_back(path);
+    fs::create_directories(folder);
+  });
+}
+
+NewFolders::~NewFolders() {
+  std::error_code notEmpty;
+  for (const fs::path& path : made_) fs::remove(path, notEmpty);
+}
+
 StagedFiles::Scratch::~Scratch() {
   std::error_code ignored;
   if (!folder.empty()) fs::remove_all(folder, ignored);

@@ -23,6 +23,19 @@ class ONNX_GRAD_EXT_TYPE FileError : public onnx_grad_ext::ExportError {
   std::error_code code;
 };
 
+/// Makes a folder and its missing parents. Those that are still empty at its end are removed again.
+class ONNX_GRAD_EXT_API NewFolders {
+ public:
+  explicit NewFolders(const std::filesystem::path& folder);
+  ~NewFolders();
+  NewFolders(const NewFolders&) = delete;
+  NewFolders& operator=(const NewFolders&) = delete;
+
+ private:
+  /// The innermost first.
+  std::vector<std::filesystem::path> made_;
+};
+
 /// Its functions throw FileError. A destination that is a symbolic link stays one, and the file
 /// that it names is replaced. A pipe or a device is written to.
 class ONNX_GRAD_EXT_API StagedFiles {

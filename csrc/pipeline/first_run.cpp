@@ -98,14 +98,27 @@ std::string flagName(const Program& program, const std::set<std::string>& writer
   return name;
 }
 
+bool writes(const Sharing* sharing, Expr piece) {
+  if (sharing == nullptr) return true;
+  const auto found = sharing->writers.find(nameOfInput(piece));
+  return found != sharing->writers.end() && found->second.contains(sharing->method);
+}
+
+/// For each output, the piece of state whose next value it is, or nothing.
+Exprs piecesOfOutputs(const Program& program) {
+  std::map<std::string, Expr> byOutput;
+  for (const Expr x : stateOf(program)) byOutput[nameOfInput(x) + ".next"] = x;
+  Exprs pieces;
+  for (const std::string& name : program.outputNames) pieces.push_back(byOutput[name]);
+  return pieces;
+}
+
 /// Without the next values of the state that it does not write.
-Program withWrittenAlone(const Program& program, const std::vector<std::string>& written) {
-  const Exprs state = stateOf(program);
-  const std::set<std::string> names(written.begin(), written.end());
-  const size_t first = program.outputs.size() - state.size();
+Program withWrittenAlone(const Program& program, const Sharing& sharing) {
+  const Exprs pieces = piecesOfOutputs(program);
   Program kept{program.inputs, {}, {}};
-  for (size_t i = 0; i < program.outputs.size(); ++i) {
-    if (i >= first && !names.contains(nameOfInput(state[i - first]))) continue;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (pieces[i] && !writes(&sharing, pieces[i])) continue;
     kept.outputs.push_back(program.outputs[i]);
     kept.outputNames.push_back(program.outputNames[i]);
   }
@@ -114,13 +127,13 @@ Program withWrittenAlone(const Program& program, const std::vector<std::string>&
 
 }  // namespace
 
-std::vector<std::string> writtenState(const Program& optimised) {
-  const Exprs state = stateOf(optimised);
-  const size_t first = optimised.outputs.size() - state.size();
+std::vector<std::string> writtenState(const Program& program) {
+  const Exprs pieces = piecesOfOutputs(program);
   std::vector<std::string> names;
-  for (size_t i = 0; i < state.size(); ++i) {
-    if (!isUnchanged(optimised.outputs[first + i], state[i]))
-      names.push_back(nameOfInput(state[i]));
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (pieces[i] && !isUnchanged(program.outputs[i], pieces[i])) {
+      names.push_back(nameOfInput(pieces[i]));
+    }
   }
   return names;
 }
@@ -131,15 +144,12 @@ FileForm withoutFirstValues(const Program& optimised) {
   return form;
 }
 
-FileForm withFirstValues(const Program& optimised, const Target& target, const Writers* writers) {
+FileForm withFirstValues(const Program& optimised, const Target& target, const Sharing* sharing) {
   const Exprs state = stateOf(optimised);
   if (state.empty()) return {optimised, {}};
   const OriginScope origin(Origin{.op = "the state", .scope = "state"});
-  const bool isAlone = writers == nullptr;
-  const std::vector<std::string> names =
-      isAlone ? withoutFirstValues(optimised).state : writtenState(optimised);
-  const std::set<std::string> written(names.begin(), names.end());
-  FileForm form{isAlone ? optimised : withWrittenAlone(optimised, names), {}};
+  const bool isAlone = sharing == nullptr;
+  FileForm form{isAlone ? optimised : withWrittenAlone(optimised, *sharing), {}};
   const std::vector<const Node*> nodes = reachableNodes(form.program.outputs);
   const std::unordered_set<const Node*> read(nodes.begin(), nodes.end());
 
@@ -148,16 +158,17 @@ FileForm withFirstValues(const Program& optimised, const Target& target, const W
   Exprs inputs(optimised.inputs.begin(), optimised.inputs.end() - std::ssize(state));
   for (const Expr x : state) {
     const std::string& name = nameOfInput(x);
-    const bool isRead = read.contains(&x.node());
-    if (!isAlone && !writers->contains(name)) {
+    if (!isAlone && !sharing->writers.contains(name)) {
       rewriter.substitute(x, firstValue(x));
       continue;
     }
-    if (isAlone || isRead) inputs.push_back(x);
-    if (isRead || written.contains(name)) form.state.push_back(name);
-    if (startsAsZeros(x) || (!isRead && (isAlone || !written.contains(name)))) continue;
-    Group& group = groups[isAlone ? std::set<std::string>() : writers->at(name)];
-    group.isWritten = written.contains(name);
+    const bool isRead = read.contains(&x.node()), isWritten = writes(sharing, x);
+    if (isRead || isAlone) inputs.push_back(x);
+    if (isRead || isWritten) form.state.push_back(name);
+    // A method that only writes a piece must still tell the others that it has.
+    if (startsAsZeros(x) || !(isRead || (isWritten && !isAlone))) continue;
+    Group& group = groups[isAlone ? std::set<std::string>() : sharing->writers.at(name)];
+    group.isWritten = isWritten;
     if (isRead) group.pieces.push_back(x);
   }
   for (const auto& [methods, group] : groups) {

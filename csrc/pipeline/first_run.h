@@ -20,8 +20,14 @@ namespace oge {
 /// For each piece of a model's state, the exported methods that write it.
 using Writers = std::map<std::string, std::set<std::string>>;
 
+/// Says that a program is one of several methods of a model, whose files share their state.
+struct Sharing {
+  std::string method;
+  Writers writers;
+};
+
 /// The names of the state whose next value may differ from the one that the program is given.
-std::vector<std::string> writtenState(const Program& optimised);
+std::vector<std::string> writtenState(const Program& program);
 
 struct FileForm {
   Program program;
@@ -31,8 +37,7 @@ struct FileForm {
 
 /// Its state is plain inputs, as for a file that stores no weights.
 FileForm withoutFirstValues(const Program& optimised);
-/// With `writers`, the program is one of several methods. It then takes only the state that it
-/// reads, and gives only what it writes.
-FileForm withFirstValues(const Program& optimised, const Target& target, const Writers* writers);
+/// One of several methods takes only the state that it reads, and gives only what it writes.
+FileForm withFirstValues(const Program& optimised, const Target& target, const Sharing* sharing);
 
 }  // namespace oge

@@ -82,6 +82,10 @@ std::vector<std::string> earlierGradients(const Program& program) {
 void Stateful::prune(bool always) {
   std::vector<bool> keep(initial.size());
   if (always || liveState(program, keep) != keep) keep = liveState(program, isWeight);
+  keepOnly(keep);
+}
+
+void Stateful::keepOnly(const std::vector<bool>& keep) {
   program = withOutputs(program, keep);
   program.inputs = kept(program.inputs, keep);
   initial = kept(initial, keep);

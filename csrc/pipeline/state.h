@@ -32,6 +32,8 @@ struct Stateful {
   /// Keeps the weights and what is live. Unless `always`, it keeps nothing where no output of the
   /// program's own depends on any state.
   void prune(bool always);
+  /// Drops each piece that is not marked.
+  void keepOnly(const std::vector<bool>& keep);
   /// The program's own outputs alone.
   Program withoutNext() const;
   /// The program's inputs for a first call, and for a second with the same arguments. For the

@@ -26,9 +26,13 @@ std::string toJson(const std::vector<std::string>& texts) {
 }  // namespace
 
 FileModel toOnnx(const Program& optimised, const Target& target, Weights weights,
-                 const Writers* writers) {
+                 const Sharing* sharing) {
   FileForm form = weights == Weights::Fed ? withoutFirstValues(optimised)
-                                          : withFirstValues(optimised, target, writers);
+                                          : withFirstValues(optimised, target, sharing);
+  if (form.program.outputs.empty()) {
+    refuse("it returns no tensor, and changes nothing that an exported method reads",
+           "Return what the file should compute, or leave this method out.");
+  }
   OnnxModel model = lowerToOnnx(form.program, target);
   model.metadata = {{"onnx_grad_ext.state", toJson(form.state)},
                     {"onnx_grad_ext.checks", toJson(model.checks)}};

@@ -18,8 +18,7 @@ struct FileModel {
   std::vector<std::string> state;
 };
 
-/// `writers` is for a program that is one of several methods of a model.
 FileModel toOnnx(const Program& optimised, const Target& target, Weights weights = Weights::Stored,
-                 const Writers* writers = nullptr);
+                 const Sharing* sharing = nullptr);
 
 }  // namespace oge

@@ -20,6 +20,11 @@ void bindFiles(pybind11::module_& module) {
       PyErr_SetObject(PyExc_OSError, py::make_tuple(number, message).ptr());
     }
   });
+  py::class_<Closable<NewFolders>>(module, "NewFolders")
+      .def(py::init([](const Path& folder) {
+        return Closable<NewFolders>{std::make_shared<NewFolders>(folder)};
+      }))
+      .def("close", [](Closable<NewFolders>& self) { self.object.reset(); });
   using Open = Closable<StagedFiles>;
   py::class_<Open>(module, "StagedFiles")
       .def(py::init([](const std::vector<Path>& destinations) {

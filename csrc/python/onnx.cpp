@@ -79,9 +79,8 @@ py::dict toPython(const OnnxGraph& graph) {
 }
 
 py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu, Weights weights,
-               const std::optional<Writers>& writers) {
-  const auto [model, state] =
-      toOnnx(program, {opset, portable, gpu}, weights, writers ? &*writers : nullptr);
+               const Sharing* sharing) {
+  const auto [model, state] = toOnnx(program, {opset, portable, gpu}, weights, sharing);
   py::dict result;
   result["opset"] = model.opset;
   result["graph"] = toPython(model.graph);
@@ -106,8 +105,9 @@ void bindOnnx(py::module_& module) {
       .value("STORED", Weights::Stored)
       .value("REPLACEABLE", Weights::Replaceable)
       .value("FED", Weights::Fed);
+  py::class_<Sharing>(module, "Sharing").def(py::init<std::string, Writers>());
   module.def("lower", &lower, py::arg("program"), py::arg("opset"), py::arg("portable"),
-             py::arg("gpu"), py::arg("weights") = Weights::Stored, py::arg("writers") = py::none());
+             py::arg("gpu"), py::arg("weights") = Weights::Stored, py::arg("sharing") = py::none());
   module.def("written_state", &writtenState);
 }
 

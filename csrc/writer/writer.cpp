@@ -6,6 +6,7 @@
 
 #include <fstream>
 #include <limits>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "api/bundled_checker.h"
@@ -63,17 +64,21 @@ ValueInfos checkAndInfer(const OnnxModel& model) {
   return std::move(*proto.mutable_graph()->mutable_value_info());
 }
 
+/// Equal tensors are stored once, also if they belong to different models.
 StoreTensor storeIn(std::ostream& file, const std::string& location) {
-  return [&file, location](const OnnxTensor& tensor, onnx::TensorProto& proto) {
+  return [&file, location, offsets = std::unordered_map<std::string_view, size_t>()](
+             const OnnxTensor& tensor, onnx::TensorProto& proto) mutable {
     const size_t size = byteCount(tensor);
     if (size < kSmallestExternal) return storeInline(tensor, proto);
-    auto offset = static_cast<size_t>(file.tellp());
-    if (size >= 16 * kAlignment) {
-      const std::string padding((kAlignment - offset % kAlignment) % kAlignment, '\0');
-      file << padding;
-      offset += padding.size();
+    const std::string_view bytes(static_cast<const char*>(tensor.bytes->data), size);
+    const auto [entry, isNew] = offsets.try_emplace(bytes, static_cast<size_t>(file.tellp()));
+    size_t& offset = entry->second;
+    if (isNew) {
+      const size_t gap =
+          size >= 16 * kAlignment ? (kAlignment - offset % kAlignment) % kAlignment : 0;
+      file << std::string(gap, '\0') << bytes;
+      offset += gap;
     }
-    file.write(static_cast<const char*>(tensor.bytes->data), static_cast<std::streamsize>(size));
     proto.set_data_location(onnx::TensorProto::EXTERNAL);
     const auto describe = [&](const char* key, const std::string& value) {
       onnx::StringStringEntryProto& entry = *proto.add_external_data();
@@ -101,25 +106,28 @@ void close(std::ofstream& stream, const fs::path& destination) {
   if (!stream) throw FileError(destination, error, error.message());
 }
 
-void write(const OnnxModel& model, const fs::path& path, bool external) {
-  ValueInfos inferred = checkAndInfer(model);
-  StagedFiles files({path});
+/// With a `dataStem`, the weights of all the models go to one file, which is named after that.
+void write(const std::vector<const OnnxModel*>& models, StagedFiles& files,
+           const std::vector<fs::path>& paths, const fs::path& dataStem) {
   std::ofstream data;
   StoreTensor store = storeInline;
-  if ((external && files.canHaveData()) || estimatedSize(model.graph) > kProtobufLimit) {
-    const fs::path dataPath = files.addData(path.filename());
+  if (!dataStem.empty()) {
+    const fs::path dataPath = files.addData(dataStem);
     data = create(dataPath);
     store = storeIn(data, dataPath.filename().string());
   }
-  onnx::ModelProto proto = toProto(model, store);
-  *proto.mutable_graph()->mutable_value_info() = std::move(inferred);
-  if (proto.ByteSizeLong() > kProtobufLimit) {
-    throw ExportError("cannot write the model: it is past 2 GB even without its weights.");
+  for (size_t i = 0; i < models.size(); ++i) {
+    ValueInfos inferred = checkAndInfer(*models[i]);
+    onnx::ModelProto proto = toProto(*models[i], store);
+    *proto.mutable_graph()->mutable_value_info() = std::move(inferred);
+    if (proto.ByteSizeLong() > kProtobufLimit) {
+      throw ExportError("cannot write the model: it is past 2 GB even without its weights.");
+    }
+    std::ofstream file = create(files.pathOf(i));
+    proto.SerializeToOstream(&file);
+    close(file, paths[i]);
   }
-  if (data.is_open() || !data) close(data, path);
-  std::ofstream file = create(files.pathOf(0));
-  proto.SerializeToOstream(&file);
-  close(file, path);
+  if (!dataStem.empty()) close(data, paths.front());
   files.commit();
 }
 
@@ -128,5 +136,24 @@ void write(const OnnxModel& model, const fs::path& path, bool external) {
 
 void onnx_grad_ext::save(const Model& model, const std::filesystem::path& path,
                          ExternalData external) {
-  oge::write(model.data(), path, external == ExternalData::Always);
+  oge::StagedFiles files({path});
+  const bool hasData = (external == ExternalData::Always && files.canHaveData()) ||
+                       oge::estimatedSize(model.data().graph) > oge::kProtobufLimit;
+  oge::write({&model.data()}, files, {path}, hasData ? path.filename() : "");
+}
+
+void onnx_grad_ext::save(const Models& methods, const std::filesystem::path& folder) {
+  if (methods.empty()) throw ExportError("there is no method to write.");
+  std::vector<const oge::OnnxModel*> models;
+  std::vector<std::filesystem::path> paths;
+  for (const auto& [name, model] : methods) {
+    models.push_back(&model.data());
+    paths.push_back(folder / (name + ".onnx"));
+    if (paths.back().filename() != name + ".onnx") {
+      throw ExportError("'" + name + "' cannot be the name of a file.");
+    }
+  }
+  const oge::NewFolders made(folder);
+  oge::StagedFiles files(paths);
+  oge::write(models, files, paths, "weights.onnx");
 }

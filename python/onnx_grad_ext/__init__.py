@@ -5,6 +5,7 @@ from ._native import cmake_prefix_path  # isort: skip (it checks PyTorch's versi
 from ._C import ExportError
 from ._export.aten import export_aten
 from ._export.call import install as _install
+from ._export.methods import export_methods
 from ._export.rewrite import rewrite
 from ._export.trace import trace
 from ._export.verify import verify
@@ -16,6 +17,7 @@ __all__ = [
     "cmake_prefix_path",
     "disabled",
     "export_aten",
+    "export_methods",
     "options",
     "register_decomposition",
     "register_gradient",

@@ -67,6 +67,22 @@ TEST_F(Writer, LeavesTheDataOfARenamedModelAndRemovesItsOwnWhenStale) {
   EXPECT_THAT(files(), testing::UnorderedElementsAre("best.onnx", "model.onnx.data", "model.onnx"));
 }
 
+TEST_F(Writer, WritesAllMethodsOverOneDataFileOrNone) {
+  torch::jit::Module module("Model");
+  module.register_parameter("w", at::randn({3, 1000}), false);
+  module.define("def up(self, x):\n  return x @ self.w\ndef down(self, y):\n  return self.w @ y\n");
+  onnx_grad_ext::Models methods = onnx_grad_ext::lowerMethods(
+      module, {{"up", {{"x", at::randn({2, 3})}}}, {"down", {{"y", at::randn({1000})}}}});
+  save(methods, folder);
+  EXPECT_EQ(fs::file_size(folder / "weights.onnx.data"), kWeightBytes);
+
+  auto broken = std::make_shared<OnnxModel>(model().data());
+  broken->graph.nodes.back().type = "NoSuchOperator";
+  methods.emplace("wrong", onnx_grad_ext::Model(broken));
+  EXPECT_THAT([&] { save(methods, folder / "new"); }, isRefused("NoSuchOperator"));
+  EXPECT_THAT(files(), testing::UnorderedElementsAre("up.onnx", "down.onnx", "weights.onnx.data"));
+}
+
 TEST_F(Writer, InvalidModelLeavesTheOldFile) {
   std::ofstream(path) << "old";
   for (const int64_t opset : {17, 20}) {

@@ -13,6 +13,7 @@ from torch import nn
 import onnx_grad_ext
 from helpers import Fn, leaf, script
 from onnx_grad_ext import verify
+from state import test_methods
 
 NAME = "onnx-grad-export"
 COMMAND = shutil.which(NAME, path=sysconfig.get_path("scripts")) or shutil.which(NAME)
@@ -198,3 +199,18 @@ def test_state_goes_from_call_to_call(model):
     succeeds(*arguments, "--state=drop")
     verify(Stream(), "s.onnx", *calls)
     assert len(onnx.load("s.onnx").graph.output) == 1
+
+
+def test_several_methods_share_their_weights_and_state(model, tmp_path):
+    script(test_methods.Scripted()).save("s.pt")
+    rows = "--input", "x:float32:n=2,3"
+    methods = "--method", "forward", *rows, "--method", "predict", *rows, "--method", "reset"
+    assert "no method 'late'" in command("s.pt", "out", *methods, "--method", "late").stderr
+    assert "follows its --method" in command("s.pt", "out", *rows, *methods).stderr
+    assert not (tmp_path / "out").exists()
+
+    succeeds("s.pt", "out", *methods)
+    taken = {"forward": 1, "predict": 1, "reset": 0}
+    runtimes = test_methods.check_any_order(test_methods.Scripted(), tmp_path / "out", taken)
+    assert len(runtimes["predict"].get_outputs()) == 1
+    assert (tmp_path / "out" / "weights.onnx.data").stat().st_size == 4 * 3 * 300

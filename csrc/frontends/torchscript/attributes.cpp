@@ -156,7 +156,10 @@ bool Attributes::leave(Memory& memory, Stateful& result) {
     widen(memory, forms_[slot.name], slot.before);
     widen(memory, forms_[slot.name], now);
   }
-  if (known != std::pair(forms_, resized_)) return false;
+  if (known != std::pair(forms_, resized_)) {
+    ++findings_;
+    return false;
+  }
 
   Program& program = result.program;
   for (const Slot& slot : slots_) {

@@ -25,6 +25,8 @@ class Attributes {
   void enter(Memory& memory, const Item& module, const std::map<Variable*, at::Tensor>& tensors);
   /// Adds the inputs and their next values. Returns false if the import must be made again.
   bool leave(Memory& memory, Stateful& result);
+  /// How often an import has found new changes. Imports of several methods may share this object.
+  int findings() const { return findings_; }
 
  private:
   struct Slot {
@@ -47,6 +49,7 @@ class Attributes {
   void declare(Memory& memory, const Slot& slot, const Form& form, at::Tensor initial);
   static void widen(Memory& memory, Form& form, const Item& item);
 
+  int findings_ = 0;
   std::map<std::string, Form> forms_;
   /// The lists and dicts that change their lengths.
   std::set<std::string> resized_;

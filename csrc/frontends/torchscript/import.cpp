@@ -200,7 +200,7 @@ bool needsRewriting(const jit::Graph& graph) {
 }
 
 Stateful importMethod(const jit::Module& module, const std::string& method, const Exprs& inputs,
-                      bool withState) {
+                      script::Attributes* attributes) {
   const OriginScope scope(Origin{.op = "the method " + method});
   const std::optional<jit::Method> found = module.find_method(method);
   if (!found) {
@@ -208,9 +208,8 @@ Stateful importMethod(const jit::Module& module, const std::string& method, cons
     for (const jit::Method& other : module.get_methods()) names.push_back(other.name());
     refuse("the module has no such method", "Its methods are: " + c10::Join(", ", names) + ".");
   }
-  script::Attributes attributes;
   return importFunction(*found->graph(), found->function().getSchema().arguments(), &module, inputs,
-                        withState ? &attributes : nullptr);
+                        attributes);
 }
 
 Program importGraph(const std::shared_ptr<jit::Graph>& graph, const Exprs& inputs) {

@@ -13,6 +13,10 @@
 
 namespace oge {
 
+namespace script {
+class Attributes;
+}
+
 /// Whether a graph, or anything that it calls, takes a gradient, packs a sequence, or was written
 /// by toModule.
 bool needsRewriting(const torch::jit::Graph& graph);
@@ -21,10 +25,10 @@ bool needsRewriting(const torch::jit::Graph& graph);
 ///
 /// An input whose .grad is read, or that a gradient is asked for, counts as requiring one. Nothing
 /// is run, and the module is not changed. The program is not yet optimised, and its outputs, which
-/// are the tensors and numbers in the result, have empty names. `withState` adds all that the
-/// method changes, not yet pruned.
+/// are the tensors and numbers in the result, have empty names. With `attributes`, all that
+/// this method or an earlier one changes is state, not yet pruned.
 Stateful importMethod(const torch::jit::Module& module, const std::string& method,
-                      const Exprs& inputs, bool withState);
+                      const Exprs& inputs, script::Attributes* attributes);
 
 /// The same for a graph that takes no module. Tensors that it holds become constants.
 Program importGraph(const std::shared_ptr<torch::jit::Graph>& graph, const Exprs& inputs);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <utility>
@@ -26,5 +27,8 @@ class Model {
   std::shared_ptr<const oge::OnnxModel> data_;
   std::vector<std::string> state_;
 };
+
+/// The methods of one module, by their names.
+using Models = std::map<std::string, Model>;
 
 }  // namespace onnx_grad_ext

@@ -86,6 +86,19 @@ ONNX_GRAD_EXT_API Model lower(const torch::jit::Module& module, const Inputs& in
 ONNX_GRAD_EXT_API Model lower(const Function& function, const Inputs& inputs,
                               const Options& options = {});
 
+struct Method {
+  std::string name;
+  Inputs inputs;
+  /// Its `method` and `state` are not used.
+  Options options = {};
+};
+
+/// One model for each method, over one state. Each takes the state that it reads, and gives
+/// NAME.next for what it writes. With State::Drop, each computes one call.
+ONNX_GRAD_EXT_API Models lowerMethods(const torch::jit::Module& module,
+                                      const std::vector<Method>& methods,
+                                      State state = State::Auto);
+
 /// tensor.size(axis) as an int64 scalar tensor, which stays dynamic in a recorded Function.
 ONNX_GRAD_EXT_API at::Tensor sizeOf(const at::Tensor& tensor, int64_t axis);
 

@@ -18,4 +18,8 @@ enum class ExternalData : uint8_t { Past2GB, Always };
 ONNX_GRAD_EXT_WRITER_API void save(const Model& model, const std::filesystem::path& path,
                                    ExternalData external = ExternalData::Past2GB);
 
+/// Writes NAME.onnx for each method, over the one file weights.onnx.data: all of them, or none. The
+/// folder is made if it is missing.
+ONNX_GRAD_EXT_WRITER_API void save(const Models& methods, const std::filesystem::path& folder);
+
 }  // namespace onnx_grad_ext

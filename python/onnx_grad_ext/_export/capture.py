@@ -231,7 +231,7 @@ def capture(
     *,
     output_names: Sequence[str] | None = None,
     modules: Mapping[str, torch.nn.Module] | None = None,
-    state: str = "drop",
+    state: str | Plan = "drop",
     check: bool | None = None,
     loops: bool = True,
 ) -> Iterator[Recording]:
@@ -240,7 +240,7 @@ def capture(
     Args:
         inputs: From `signature.describe_inputs`. All other arguments are constants.
         modules: Whose parameters and buffers are named, by prefix. By default the model's.
-        state: As the option of that name.
+        state: As the option of that name, or the plan that several methods share.
         check: Whether to call the witness. By default the option says.
         loops: Whether the graph may hold a loop.
     """
@@ -251,7 +251,8 @@ def capture(
                 f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
                 "Call the model once before the export."
             )
-    plan = None if state == "drop" else Plan(always=state == "io")
+    plan = Plan(always=state == "io") if state in ("auto", "io") else None
+    plan = state if isinstance(state, Plan) else plan
     job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
     check = settings().check if check is None else check
     examples = _examples(job, kwargs) if check else None

@@ -11,7 +11,7 @@ from typing import Any
 from .. import _C, _compat
 from .._options import settings
 from . import notices, ranges, symbolics
-from .capture import capture
+from .capture import capture, modules_of
 from .model import Lowered, to_onnx_program
 from .recording import Recording
 from .request import Request
@@ -75,23 +75,24 @@ def _finish(request: Request, inputs: list[Input], recording: Recording) -> Lowe
     if given.get("verify"):
         whole = _C.lower(recording.program, *target)
         run_beside_graph(to_onnx_program(whole), recording)
+    sharing = request.share(inputs, recording) if request.share else None
     recording.program.drop_unused_inputs(
         {*recording.unused, *(each.name for each in inputs if each.is_number)}
     )
+
+    def lowered_with(weights: _C.Weights) -> Lowered:
+        made = _C.lower(recording.program, *target, weights, sharing)
+        _name_output_axes(made, given["dynamic_axes"] or {})
+        return made
+
     is_bare = not given.get("export_params", True)
-    is_open = is_bare or given.get("keep_initializers_as_inputs")
-    lowered = _C.lower(
-        recording.program, *target, _C.Weights.REPLACEABLE if is_open else _C.Weights.STORED
-    )
+    is_open = is_bare or sharing or given.get("keep_initializers_as_inputs")
+    lowered = lowered_with(_C.Weights.REPLACEABLE if is_open else _C.Weights.STORED)
+    lowered["bare"] = lowered_with(_C.Weights.FED) if is_bare and lowered["state"] else None
     declared = [name for name, _, _ in lowered["graph"]["inputs"]]
     request.check_axis_keys([*declared, *recording.output_names])
-    _name_output_axes(lowered, given["dynamic_axes"] or {})
-    lowered["bare"] = None
-    if is_bare and lowered["state"]:
-        lowered["bare"] = _C.lower(recording.program, *target, _C.Weights.FED)
-        _name_output_axes(lowered["bare"], given["dynamic_axes"] or {})
-    said = notices.about_guards(recording) + notices.about_state(recording)
-    notices.warn(said + lowered["warnings"] + request.ignored_arguments())
+    said = notices.about_guards(recording) + notices.about_state(recording, is_asked=bool(sharing))
+    lowered["warnings"] = said + lowered["warnings"] + request.ignored_arguments()
     if given["verbose"]:
         print(recording.program)
     return lowered
@@ -106,7 +107,8 @@ def _recorded(
         request.kwargs,
         inputs,
         output_names=request.given["output_names"],
-        state=settings().state,
+        modules=None if request.owner is None else modules_of(request.owner),
+        state=request.plan or settings().state,
         check=request.given.get("verify") or None,
     )
 
@@ -147,6 +149,12 @@ def _lower_freely(request: Request, inputs: list[Input]) -> tuple[Lowered, Recor
 
 def lower(request: Request, translated: Collection[str] = ()) -> tuple[Lowered, Recording]:
     """The symbolic functions of the operators in `translated` count even if those have a rule."""
+    lowered, recording = lower_quietly(request, translated)
+    notices.warn(lowered["warnings"])
+    return lowered, recording
+
+
+def lower_quietly(request: Request, translated: Collection[str] = ()) -> tuple[Lowered, Recording]:
     _opset(request)
     inputs = request.describe_inputs()
     leaves = _compat.pytree.tree_leaves((request.args, request.kwargs))

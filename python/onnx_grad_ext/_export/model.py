@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, TypedDict
 
 import numpy as np
@@ -91,6 +93,25 @@ def save_legacy(
         with location.open("wb") as data:
             model = _build(lowered, graph, _store_in(data, location.name), custom_opsets)
         files.path_of(0).write_bytes(model.SerializeToString())
+
+
+def save_together(
+    models: Sequence[tuple[Lowered, Mapping[str, Any]]], files: _C.StagedFiles
+) -> None:
+    """Writes each model as its keywords of `torch.onnx.export` say, over one file of weights."""
+    with contextlib.ExitStack() as stack:
+        shared: _Store | None = None
+        for i, (lowered, given) in enumerate(models):
+            graph = lowered["graph"]
+            if given["keep_initializers_as_inputs"]:
+                graph = _weights_as_inputs(lowered, keep_values=True)
+            is_external = given["external_data"] or _estimated_size(graph) > _PROTOBUF_LIMIT
+            if is_external and shared is None:
+                location = files.add_data("weights.onnx")
+                shared = _store_in(stack.enter_context(location.open("wb")), location.name)
+            store = shared if is_external and shared else _store_inline
+            model = _build(lowered, graph, store, given["custom_opsets"])
+            files.path_of(i).write_bytes(model.SerializeToString())
 
 
 def with_weights_as_inputs(lowered: Lowered) -> onnx.ModelProto:
@@ -224,17 +245,22 @@ def _store_inline(proto: onnx.TensorProto, data: npt.NDArray[np.uint8]) -> None:
 
 
 def _store_in(file: IO[bytes], location: str) -> _Store:
+    """Equal tensors are stored once, also if they belong to different models."""
+    offsets: dict[bytes, int] = {}
+
     def store(proto: onnx.TensorProto, data: npt.NDArray[np.uint8]) -> None:
         if data.nbytes < _SMALLEST_EXTERNAL:
             _store_inline(proto, data)
             return
-        if data.nbytes >= 16 * _ALIGNMENT:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+        if (digest := hashlib.sha256(data.data).digest()) not in offsets:
+            if data.nbytes >= 16 * _ALIGNMENT:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+            offsets[digest] = file.tell()
+            file.write(data.data)
         proto.data_location = onnx.TensorProto.EXTERNAL
-        entries = {"location": location, "offset": file.tell(), "length": data.nbytes}
+        entries = {"location": location, "offset": offsets[digest], "length": data.nbytes}
         for key, value in entries.items():
             proto.external_data.add(key=key, value=str(value))
-        file.write(data.data)
 
     return store
 

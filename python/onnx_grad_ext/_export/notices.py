@@ -48,9 +48,10 @@ def about_guards(recording: Recording) -> list[str]:
     return messages
 
 
-def about_state(recording: Recording) -> list[str]:
+def about_state(recording: Recording, *, is_asked: bool) -> list[str]:
+    """With `is_asked`, the caller expects the file to have state."""
     messages = []
-    if recording.state and settings().state == "auto":
+    if recording.state and not is_asked and settings().state == "auto":
         messages.append(
             f"later calls depend on state that forward changes ({_listed(recording.state)}). Start "
             "each input NAME of the state as zeros and feed each output NAME.next back, or export "

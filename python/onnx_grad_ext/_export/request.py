@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _compat
-from .._C import ExportError
+from .._C import ExportError, Sharing
+from .._state.plan import Plan
+from .recording import Recording
 from .signature import Input, describe_inputs, in_parameter_order
 
 
@@ -24,15 +26,21 @@ class Request:
     #: All arguments of the exporter, by name.
     given: Mapping[str, Any]
     legacy: bool
+    #: For one of several methods: the object that it belongs to, the plan of all their state, and
+    #: what tells its file about the others, once it has been recorded with these inputs.
+    owner: Any = None
+    plan: Plan | None = None
+    share: Callable[[list[Input], Recording], Sharing] | None = None
 
     @contextlib.contextmanager
     def mode(self) -> Iterator[None]:
         """dynamo=False sets the training mode that it is asked for."""
         wanted = getattr(self.given.get("training"), "name", "PRESERVE")
-        modules = list(self.model.modules()) if isinstance(self.model, torch.nn.Module) else []
+        root = self.model if self.owner is None else self.owner
+        modules = list(root.modules()) if isinstance(root, torch.nn.Module) else []
         before = [getattr(module, "training", None) for module in modules]
         if wanted != "PRESERVE" and modules and before[0] is not None:
-            self.model.train(wanted == "TRAINING")
+            root.train(wanted == "TRAINING")
         try:
             yield
         finally:
