@@ -57,6 +57,8 @@ struct OnnxModel {
   OnnxGraph graph;
   /// What a runtime that the target names gets wrong in this graph, or leaves to the CPU.
   std::vector<std::string> warnings = {};
+  /// The names of the passes that have changed the graph, in order.
+  std::vector<std::string> passes = {};
   /// The message of each run-time check.
   std::vector<std::string> checks = {};
   /// For metadata_props.

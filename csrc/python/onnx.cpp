@@ -94,6 +94,7 @@ py::dict lower(const Program& program, int64_t opset, bool portable, bool gpu, W
   }
   result["checks"] = checks;
   result["warnings"] = model.warnings;
+  result["passes"] = model.passes;
   return result;
 }
 

@@ -46,6 +46,7 @@ class Lowered(TypedDict):
     metadata: dict[str, str]
     checks: list[tuple[str, str]]  # The message and the source of each run-time check.
     warnings: list[str]
+    passes: list[str]  # Those that have changed the graph, in order.
     bare: Lowered | None  # For export_params=False: the same, without first values of state.
 
 

@@ -63,6 +63,8 @@ class Page:
             self._table(title, "Name | Type | Sizes", map(_row, values))
         counts = collections.Counter(kind for _, kind, *_ in nodes).most_common()
         self._table("Operators", "Operator | Nodes", ([kind, str(n)] for kind, n in counts))
+        passes = dict.fromkeys(lowered["passes"])
+        self._table("Passes that changed the graph", "Pass", ([name] for name in passes))
         checks = dict.fromkeys(lowered["checks"])
         self._table("Run-time checks", "Message | Source", (list(map(_code, x)) for x in checks))
         errors = (
