@@ -21,9 +21,12 @@ from .. import _C
 from .._compat import pytree
 from .._control import source
 from .._control.escapes import ask_for_conversion, is_fixed, matters
+from .._record.bounds import is_within
+from .._record.numbers import DTYPES as PLAIN
 from .._record.numbers import as_tensor, example_of, is_number, item
 from .._record.patches import Function, paused, refuse
 from . import rules
+from .exact import HAS_WEAK_NUMBERS
 
 _ADVICE = "Write this step with PyTorch's operators, or move it out of the exported model."
 DTYPES = {
@@ -148,7 +151,7 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
         return answer
     if rule is None and all(is_fixed(to_tensor(x)) for x in operands if is_traced(x)):
         return answer
-    expected = pytree.tree_leaves(answer)
+    expected = [np.array(x)[()] if type(x) in PLAIN else x for x in pytree.tree_leaves(answer)]
     dtypes = [np.asarray(x).dtype for x in expected]
     if not all(dtype in DTYPES for dtype in dtypes):
         refuse(name, "its result has a dtype that a graph cannot hold", _ADVICE)
@@ -164,7 +167,14 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
             results = [to_tensor(x, DTYPES[dtype]) for x, dtype in zip(found, dtypes, strict=True)]
         except _C.ExportError:
             raise
-        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+        except (
+            TypeError,
+            ValueError,
+            IndexError,
+            AttributeError,
+            RuntimeError,
+            OverflowError,
+        ) as error:
             problem = f"NumPy cannot be followed with these arguments ({error})"
     if results is not None and name.removeprefix("numpy.") not in rules.UNSPECIFIED:
         with paused(), np.errstate(all="ignore"):
@@ -177,7 +187,9 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
     else:
         pairs = zip(results, expected, strict=True)
         arrays = iter([_aliasing_as_numpy(*pair, operands) for pair in pairs])
-    return pytree.tree_map(lambda _: next(arrays), answer)
+    return pytree.tree_map(
+        lambda x: next(arrays).item() if type(x) in PLAIN else next(arrays), answer
+    )
 
 
 def _into(name: str, out: Any, result: Any) -> Any:
@@ -202,6 +214,20 @@ def call_function(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     return result if out is None else _into(name, out, result)
 
 
+def _check_range(value: Any, dtype: torch.dtype) -> None:
+    """For a number beside narrow integers. Unless it fits, NumPy 2 raises and NumPy 1 widens."""
+    if dtype.is_floating_point or dtype in (torch.bool, torch.int64):
+        return
+    if isinstance(value, Tensor) and value.dim() == 0 and value.dtype != dtype:
+        value = None if HAS_WEAK_NUMBERS else item(value)
+    limits = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if is_number(value) and not is_within(value.bounds.possible, limits):
+        fits = (value >= limits[0]) & (value <= limits[1])
+        narrows = not HAS_WEAK_NUMBERS and not is_within(value.bounds.ordinary, limits)
+        reason = f"the number fits NumPy's {str(dtype).removeprefix('torch.')}"
+        _C.assume(as_tensor(fits, torch.bool), True, reason, narrows)
+
+
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
     name = f"numpy.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}")
     if method == "at":
@@ -215,7 +241,13 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]
             with paused():
                 examples = map_leaves(example, inputs)
                 typed = [np.asarray(x) if isinstance(x, (list, tuple)) else x for x in examples]
-            convert = functools.partial(convert, dtype=DTYPES[np.result_type(*typed)])
+            common = np.result_type(*typed)
+            # The other side may lie outside a narrow integer's range.
+            is_wide = common.kind in "iu" and "shift" not in name and "bitwise" not in name
+            dtype = torch.int64 if is_wide else DTYPES[common]
+            convert = functools.partial(convert, dtype=dtype)
+        for each in operands:
+            _check_range(each, convert(0).dtype)
         assert rule is not None
         return rule(*map(convert, operands))
 
@@ -309,6 +341,8 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     source_tensor = property(read)
     real = property(lambda self: self)
     T = property(lambda self: self.transpose())
+    mT = property(lambda self: self.swapaxes(-2, -1))  # noqa: N815
+    device = "cpu"
     reshape = _method_with_sizes(np.reshape)
     transpose = _method_with_sizes(np.transpose)
     __copy__ = copy = _method(np.copy)
@@ -402,6 +436,9 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.read())
 
+    def __array_namespace__(self, **options: Any) -> Any:
+        return self._real().__array_namespace__(**options)
+
     def __repr__(self) -> str:
         return repr(self._real())
 
@@ -416,6 +453,12 @@ class TracedScalar(TracedArray):
     """PyTorch takes a NumPy scalar wherever it takes a number."""
 
     scalar = True
+
+    def __round__(self, digits: Any = None) -> Any:
+        return round(self.item()) if digits is None else self.round(digits)
+
+    def __hash__(self) -> int:
+        return hash(self.item())
 
     @classmethod
     def __torch_function__(cls, function: Function, _: Any, args: Any, kwargs: Any = None) -> Any:

@@ -15,34 +15,61 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import exact
+
 Rule = Callable[..., Any]
 
-_SAME_NAME = """abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_not
-bitwise_or bitwise_xor ceil copysign cos cosh deg2rad divide exp exp2 expm1 floor floor_divide fmax
-fmin fmod greater greater_equal heaviside hypot isfinite isinf isnan less less_equal log log10 log1p
+_SAME_NAME = """add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_not
+bitwise_or bitwise_xor copysign cos cosh deg2rad divide exp exp2 expm1 fmax
+fmin greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p
 log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor matmul maximum minimum
-multiply negative not_equal rad2deg reciprocal remainder sin sinh sqrt square subtract tan tanh
-trunc"""
+multiply negative not_equal rad2deg reciprocal sin sinh sqrt square subtract tan tanh"""
+
+
+def _division(divide: Rule) -> Rule:
+    """In NumPy, an integer divided by 0 is 0."""
+
+    def rule(a: Tensor, b: Tensor) -> Any:
+        if a.is_floating_point():
+            return divide(a, b)
+        return torch.where(b == 0, 0, divide(a, torch.where(b == 0, 1, b)))
+
+    return rule
+
+
+def _rounding(function: Rule) -> Rule:
+    return lambda x: function(x) if x.is_floating_point() else x.clone()
+
 
 #: By the ufunc's name. The operands are tensors of one dtype.
 UFUNCS: dict[str, Rule] = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
-    "absolute": torch.abs,
-    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
+    "absolute": lambda x: x.clone() if x.dtype == torch.bool else x.abs(),
+    "cbrt": exact.cube_root,
+    "ceil": _rounding(torch.ceil),
     "conjugate": torch.clone,
     "degrees": torch.rad2deg,
-    "divmod": lambda a, b: (a.floor_divide(b), a.remainder(b)),
+    "divmod": lambda a, b: (UFUNCS["floor_divide"](a, b), UFUNCS["remainder"](a, b)),
     "equal": torch.eq,
     "fabs": torch.abs,
     "float_power": torch.pow,
+    "floor": _rounding(torch.floor),
+    "floor_divide": _division(torch.floor_divide),
+    "fmod": _division(torch.fmod),
+    "heaviside": lambda x, middle: torch.where(x.isnan(), x, x.heaviside(middle)),
     "invert": torch.bitwise_not,
     "left_shift": torch.bitwise_left_shift,
+    "matvec": lambda a, x: (a @ x[..., None])[..., 0],
     "positive": torch.clone,
     "power": torch.pow,
     "radians": torch.deg2rad,
+    "remainder": _division(torch.remainder),
     "right_shift": torch.bitwise_right_shift,
     "rint": torch.round,
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),
     "true_divide": torch.divide,
+    "trunc": _rounding(torch.trunc),
+    "vecdot": lambda a, b: (a * b).sum(-1),
+    "vecmat": lambda x, a: (x[..., None, :] @ a)[..., 0, :],
 }
 
 
@@ -86,8 +113,8 @@ def _extreme(reduce: Callable[[Tensor, Any], Tensor]) -> Rule:
 
 
 def _spread(reduce: Rule) -> Rule:
-    return lambda t, a, axis=None, dtype=None, *, ddof=0, keepdims=False: _reduce(
-        t(a), axis, keepdims, lambda x, axes: reduce(x, axes, correction=ddof)
+    return lambda t, a, axis=None, dtype=None, *, ddof=0, correction=0, keepdims=False: _reduce(
+        t(a), axis, keepdims, lambda x, axes: reduce(x, axes, correction=ddof or correction)
     )
 
 
@@ -95,13 +122,35 @@ def _position(find: Rule) -> Rule:
     return _extreme(_merged(lambda x: find(x.int() if x.dtype == torch.bool else x, -1)))
 
 
-def _quantile(scale: float) -> Rule:
-    def rule(t: Rule, a: Tensor, q: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
-        result = _reduce(t(a), axis, False, _merged(lambda x: x.quantile(t(q) * scale, -1)))
+def _quantile(whole: int) -> Rule:
+    def rule(
+        t: Rule, a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+    ) -> Tensor:
+        a = t(a, None)
+        result = _reduce(a, axis, False, _merged(lambda x: exact.quantile(t, x, q, whole, method)))
         kept = [i - a.dim() for i in reversed(_axes(a, axis))] if keepdims else []
         return functools.reduce(torch.unsqueeze, kept, result)
 
     return rule
+
+
+def _median(t: Rule, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(t(a), axis, keepdims, _merged(lambda x: exact.median(t, x)))
+
+
+def _cumulative(accumulate: Rule, identity: int) -> Rule:
+    def rule(
+        t: Rule, a: Any, axis: Any = None, dtype: Any = None, *, include_initial: bool = False
+    ) -> Any:
+        a, axis = _along(t(a), axis)
+        before = [0, 0] * (a.dim() - 1 - axis % a.dim()) + [int(include_initial), 0]
+        return torch.constant_pad_nd(accumulate(a, axis), before, identity)
+
+    return rule
+
+
+def _bincount(t: Rule, x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
+    return torch.bincount(t(x, torch.int64), None if weights is None else t(weights), minlength)
 
 
 def _average(t: Rule, a: Any, axis: Any = None, weights: Any = None) -> Tensor:
@@ -122,8 +171,10 @@ def _clip(t: Rule, a: Any, a_min: Any = None, a_max: Any = None, **named: Any) -
     low, high = named.pop("min", a_min), named.pop("max", a_max)
     if named:
         raise NotImplementedError(", ".join(named))
-    a = t(a) if low is None else torch.maximum(t(a), t(low))
-    return a if high is None else torch.minimum(a, t(high))
+    # A bound may lie outside a narrow integer's range.
+    wide = t(0).dtype if t(0).is_floating_point() else torch.int64
+    a = t(a, wide) if low is None else torch.maximum(t(a, wide), t(low, wide))
+    return a if high is None else torch.minimum(a, t(high, wide))
 
 
 def _where(t: Rule, condition: Any, *sides: Any) -> Any:
@@ -138,7 +189,9 @@ def _concatenate(t: Rule, arrays: Any, axis: int | None = 0, *, dtype: Any = Non
     return torch.cat([_along(t(x), axis)[0] for x in arrays], axis or 0)
 
 
-def _reshape(t: Rule, a: Tensor, shape: Any = None, *, newshape: Any = None) -> Tensor:
+def _reshape(
+    t: Rule, a: Tensor, shape: Any = None, *, newshape: Any = None, copy: Any = None
+) -> Tensor:
     return a.reshape(_items(newshape if shape is None else shape))
 
 
@@ -221,27 +274,24 @@ def _dot(t: Rule, a: Any, b: Any) -> Any:
 def _nan_to_num(
     t: Rule, x: Tensor, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tensor:
-    return x.nan_to_num(nan, posinf, neginf)
+    return x.nan_to_num(nan, posinf, neginf) if x.is_floating_point() else x
 
 
 def _like(value: float) -> Rule:
-    return lambda t, a, dtype=None: t(torch.full_like(a, value))
+    return lambda t, a, dtype=None, *, device=None: t(torch.full_like(a, value))
 
 
-def _filled(t: Rule, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _filled(t: Rule, shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Any:
     return t(fill_value).expand(_items(shape)).clone()
 
 
-def _arange(t: Rule, *bounds: Any, dtype: Any = None) -> Tensor:
-    return torch.arange(*bounds, dtype=t(0).dtype)
+def _constant(value: int) -> Rule:
+    return lambda t, shape, dtype=None, *, device=None: _filled(t, shape, value)
 
 
-def _linspace(t: Rule, start: Any, stop: Any, num: Any = 50, *, dtype: Any = None) -> Any:
-    steps = torch.arange(num, dtype=torch.float64) / t(num - 1, torch.float64).clamp(min=1)
-    return t(start, torch.float64) + steps * t(stop - start, torch.float64)
-
-
-def _array(t: Rule, a: Any, dtype: Any = None, *, copy: Any = None, order: Any = None) -> Any:
+def _array(
+    t: Rule, a: Any, dtype: Any = None, *, copy: Any = None, order: Any = None, device: Any = None
+) -> Any:
     return t(a)
 
 
@@ -255,18 +305,23 @@ FUNCTIONS: dict[str, Rule] = {
     "argmin": _position(torch.argmin),
     "average": _average,
     "count_nonzero": _extreme(lambda x, axes: (x != 0).sum(axes)),
-    "cumprod": lambda t, a, axis=None, dtype=None: torch.cumprod(*_along(t(a), axis)),
-    "cumsum": lambda t, a, axis=None, dtype=None: torch.cumsum(*_along(t(a), axis)),
+    "bincount": _bincount,
+    "cumprod": _cumulative(torch.cumprod, 1),
+    "cumsum": _cumulative(torch.cumsum, 0),
+    "linalg.matrix_norm": lambda t, x, *, keepdims=False, ord="fro": torch.linalg.matrix_norm(
+        t(x), ord, keepdim=keepdims
+    ),
+    "linalg.vector_norm": lambda t, x, *, axis=None, keepdims=False, ord=2: (
+        torch.linalg.vector_norm(t(x), ord, axis, keepdims)
+    ),
     "linalg.norm": _norm,
     "max": _extreme(torch.amax),
     "mean": _total(torch.mean),
-    "median": lambda t, a, axis=None, *, keepdims=False: _quantile(1)(
-        t, a, 0.5, axis, keepdims=keepdims
-    ),
+    "median": _median,
     "min": _extreme(torch.amin),
     "nanmean": _total(torch.nanmean),
     "nansum": _total(torch.nansum),
-    "percentile": _quantile(0.01),
+    "percentile": _quantile(100),
     "prod": _total(_merged(lambda x: x.prod(-1))),
     "ptp": _extreme(lambda x, axes: x.amax(axes) - x.amin(axes)),
     "quantile": _quantile(1),
@@ -274,12 +329,12 @@ FUNCTIONS: dict[str, Rule] = {
     "sum": _total(torch.sum),
     "var": _spread(torch.var),
     # Element by element
-    "around": lambda t, a, decimals=0: a.round(decimals=decimals) if decimals else a.round(),
+    "around": exact.around,
     "clip": _clip,
     "diff": lambda t, a, n=1, axis=-1: a.diff(n, axis),
     "nan_to_num": _nan_to_num,
     "real": lambda t, val: val,
-    "round": lambda t, a, decimals=0: a.round(decimals=decimals) if decimals else a.round(),
+    "round": exact.around,
     "sinc": lambda t, x: t(x).sinc(),
     "where": _where,
     # Shapes
@@ -290,6 +345,7 @@ FUNCTIONS: dict[str, Rule] = {
     "flip": lambda t, m, axis=None: m.flip(_axes(m, axis)),
     "fliplr": lambda t, m: m.flip(1),
     "flipud": lambda t, m: m.flip(0),
+    "matrix_transpose": lambda t, x: x.mT,
     "moveaxis": lambda t, a, source, destination: a.movedim(source, destination),
     "pad": _pad,
     "ravel": lambda t, a: a.flatten(),
@@ -309,9 +365,10 @@ FUNCTIONS: dict[str, Rule] = {
     "hstack": _join(torch.hstack),
     "split": _split,
     "stack": lambda t, arrays, axis=0, *, dtype=None: torch.stack([t(x) for x in arrays], axis),
+    "unstack": lambda t, x, *, axis=0: x.unbind(axis),
     "vstack": _join(torch.vstack),
     # Choosing and sorting
-    "argsort": lambda t, a, axis=-1, kind=None: _along(a, axis)[0].argsort(
+    "argsort": lambda t, a, axis=-1, kind=None, *, stable=None: _along(a, axis)[0].argsort(
         dim=axis or 0, stable=True
     ),
     "argwhere": lambda t, a: a.nonzero(),
@@ -319,7 +376,7 @@ FUNCTIONS: dict[str, Rule] = {
     "diagonal": lambda t, a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2),
     "flatnonzero": lambda t, a: a.flatten().nonzero()[:, 0],
     "nonzero": lambda t, a: a.nonzero().unbind(1),
-    "sort": lambda t, a, axis=-1, kind=None: torch.sort(*_along(a, axis))[0],
+    "sort": lambda t, a, axis=-1, kind=None, *, stable=None: torch.sort(*_along(a, axis))[0],
     "take": _take,
     "take_along_axis": _take_along_axis,
     "tril": lambda t, m, k=0: m.tril(k),
@@ -331,27 +388,40 @@ FUNCTIONS: dict[str, Rule] = {
     "inner": lambda t, a, b: t(a).inner(t(b)),
     "linalg.det": lambda t, a: torch.linalg.det(t(a)),
     "linalg.inv": lambda t, a: torch.linalg.inv(t(a)),
+    "linalg.diagonal": lambda t, x, *, offset=0: x.diagonal(offset, -2, -1),
+    "linalg.matmul": lambda t, a, b: t(a) @ t(b),
+    "linalg.trace": lambda t, x, *, offset=0, dtype=None: t(x).diagonal(offset, -2, -1).sum(-1),
+    "linalg.vecdot": lambda t, a, b, *, axis=-1: (
+        t(a).movedim(axis, -1) * t(b).movedim(axis, -1)
+    ).sum(-1),
     "outer": lambda t, a, b: t(a).flatten().outer(t(b).flatten()),
     "tensordot": lambda t, a, b, axes=2: torch.tensordot(t(a), t(b), axes),
     "trace": lambda t, a, offset=0, axis1=0, axis2=1: t(a).diagonal(offset, axis1, axis2).sum(-1),
     # New arrays
-    "arange": _arange,
+    "arange": exact.arange,
     "array": _array,
     "asanyarray": _array,
     "asarray": _array,
     "ascontiguousarray": lambda t, a, dtype=None: torch.atleast_1d(t(a)).contiguous(),
     "astype": _array,
     "copy": _array,
-    "empty": lambda t, shape, dtype=None: _filled(t, shape, 0),
+    "empty": _constant(0),
     "empty_like": _like(0),
-    "eye": lambda t, n, m=None, *, dtype=None: torch.eye(n, n if m is None else m),
+    "eye": lambda t, n, m=None, *, dtype=None, device=None: torch.eye(n, n if m is None else m),
     "full": _filled,
-    "full_like": lambda t, a, fill_value, dtype=None: t(fill_value).expand_as(a).clone(),
-    "linspace": _linspace,
-    "ones": lambda t, shape, dtype=None: _filled(t, shape, 1),
+    "full_like": lambda t, a, fill_value, dtype=None, *, device=None: (
+        t(fill_value).expand_as(a).clone()
+    ),
+    "linspace": exact.linspace,
+    "ones": _constant(1),
     "ones_like": _like(1),
-    "zeros": lambda t, shape, dtype=None: _filled(t, shape, 0),
+    "zeros": _constant(0),
     "zeros_like": _like(0),
+}
+# NumPy 2's further names.
+FUNCTIONS |= {"cumulative_prod": FUNCTIONS["cumprod"], "cumulative_sum": FUNCTIONS["cumsum"]}
+FUNCTIONS |= {
+    f"linalg.{x}": FUNCTIONS[x] for x in ("cross", "matrix_transpose", "outer", "tensordot")
 }
 
 #: Their results are not fully determined: the order of ties, or fresh memory.

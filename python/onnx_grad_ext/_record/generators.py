@@ -53,5 +53,9 @@ def scramble(generators: Iterable[Any], turn: int) -> None:
             generator.manual_seed(_C.FIRST_FREE_SEED + seed)
         elif isinstance(generator, np.random.Generator):
             set_state(generator, type(generator.bit_generator)(_C.FIRST_FREE_SEED + seed).state)
+        elif isinstance(generator, np.random.RandomState):
+            # Only the default bit generator can be seeded through it.
+            bits = getattr(np.random, state_of(generator)["bit_generator"])
+            set_state(generator, state_of(np.random.RandomState(bits(_C.FIRST_FREE_SEED + seed))))
         else:
             generator.seed((_C.FIRST_FREE_SEED + seed) % 2**32)

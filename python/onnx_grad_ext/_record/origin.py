@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NUMPY = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("numpy", "scipy"))
+_NUMPY = os.path.dirname(np.__file__) + os.sep, f"-packages{os.sep}scipy{os.sep}"
 _PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
 _PLUMBING = (_OURS, torch.overrides.__file__)
 
