@@ -13,7 +13,7 @@ import torch
 from .. import _C
 from .._compat import pytree
 from .._options import disabled
-from . import aten_plan, notices
+from . import aten_plan, faults, notices
 from .capture import capture, modules_of
 from .signature import describe_inputs
 from .trace import argument_names, device_of
@@ -21,6 +21,7 @@ from .trace import argument_names, device_of
 _Modules = Mapping[str, torch.nn.Module]
 
 
+@faults.reported()
 def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export.ExportedProgram:
     """Exports a call that takes gradients as a graph of ATen operators.
 

@@ -14,7 +14,7 @@ from .. import _compat
 from .._options import disabled, settings
 from .._record.patches import Function, Patches
 from .._record.tripwires import Reroute
-from . import jit_graph, report
+from . import faults, jit_graph, report
 from . import model as onnx_model
 from .capture import lock
 from .choice import export_if_ordinary
@@ -59,7 +59,8 @@ def _hooked(
         with lock, disabled():
             with contextlib.suppress(Reroute):
                 return export_if_ordinary(request, lambda: original(model, *args, **kwargs))
-            return own(request)
+            with faults.reported():
+                return own(request)
 
     return export
 

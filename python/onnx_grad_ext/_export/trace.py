@@ -14,7 +14,7 @@ from .. import _C, _compat
 from .._compat import children, is_script, pytree
 from .._options import disabled
 from .._record.text import Text
-from . import files, notices
+from . import faults, files, notices
 from .capture import capture, modules_of
 from .signature import Input, describe_inputs, parameter_names
 
@@ -24,6 +24,7 @@ _Nesting = tuple[Any, Any, list[Any], list[Any]]
 _Axis = tuple[str, int]
 
 
+@faults.reported()
 def trace(model: Any, args: Any) -> torch.jit.ScriptModule:
     """Records a model as a ScriptModule in which every gradient is ordinary operators.
 

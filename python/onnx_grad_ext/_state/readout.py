@@ -45,8 +45,8 @@ def after_plain_call(plan: Plan) -> list[Tensor] | None:
 
 
 def _content(leaf: Any) -> Any:
-    if (found := layouts.as_tensor(leaf)) is not None:
-        x = found[0].detach().cpu().resolve_conj().clone(memory_format=torch.contiguous_format)
+    if (found := layouts.as_tensor(leaf)) is not None and not found[0].is_meta:
+        x = found[0].detach().cpu().clone(memory_format=torch.contiguous_format)
         return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
     return repr(leaf) if layouts.is_immutable(leaf) else None
 
