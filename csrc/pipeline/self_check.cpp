@@ -6,9 +6,12 @@
 #include <cmath>
 #include <limits>
 #include <sstream>
+#include <unordered_set>
 
 #include "backends/aten/evaluate.h"
 #include "backends/aten/tensors.h"
+#include "ir/leaves.h"
+#include "ir/walk.h"
 
 namespace oge {
 namespace {
@@ -99,6 +102,18 @@ void clearSensitive(const Program& program, const std::vector<at::Tensor>& input
   }
 }
 
+/// Only state is dropped: a size of any other input may be read through an axis of the same name.
+void dropUnreadInputs(Program& program, std::vector<at::Tensor>& inputs) {
+  const std::vector<const Node*> nodes = reachableNodes(program.outputs);
+  const std::unordered_set<const Node*> read(nodes.begin(), nodes.end());
+  for (auto i = std::ssize(inputs); i-- > 0;) {
+    const Node& input = program.inputs[i].node();
+    if (!input.payload || read.contains(&input)) continue;
+    program.inputs.erase(program.inputs.begin() + i);
+    inputs.erase(inputs.begin() + i);
+  }
+}
+
 std::string extentOf(const Suspect& suspect) {
   if (std::isinf(suspect.difference)) return "in its sizes, NaNs or infinities";
   std::ostringstream text;
@@ -126,7 +141,7 @@ std::optional<Mismatch> findMismatch(const Program& optimised,
   std::vector<at::Tensor> onHost;
   onHost.reserve(inputs.size());
   for (const at::Tensor& input : inputs) onHost.push_back(input.cpu());
-  const std::vector<at::Tensor> results = evaluate(program, onHost);
+  std::vector<at::Tensor> results = evaluate(program, onHost);
 
   std::vector<Suspect> suspects;
   double largest = 1;
@@ -141,7 +156,15 @@ std::optional<Mismatch> findMismatch(const Program& optimised,
       continue;
     suspects.push_back({i, difference, scale});
   }
-  if (!suspects.empty()) clearSensitive(program, onHost, results, suspects);
+  if (suspects.empty()) return std::nullopt;
+  // The further runs compute the suspects alone. A training step has many large outputs.
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (std::ranges::count(suspects, i, &Suspect::output) > 0) continue;
+    program.outputs[i] = integerScalar(0);
+    results[i] = at::Tensor();
+  }
+  dropUnreadInputs(program, onHost);
+  clearSensitive(program, onHost, results, suspects);
   if (suspects.empty()) return std::nullopt;
   return Mismatch{compared[suspects.front().output], extentOf(suspects.front())};
 }

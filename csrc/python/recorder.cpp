@@ -114,7 +114,7 @@ void bindSession(py::module_& module) {
     recorder().addInput(x, name, axesOf(x, dynamic), InputList::OnClash::Rename);
   });
   module.def("add_state", [](const at::Tensor& x, const std::string& name, const Names& dynamic) {
-    recorder().addState(x, name, axesOf(x, dynamic));
+    recorder().addState(x, name, axesOf(x, dynamic), /*staysAsItIs=*/true);
   });
   module.def("add_weight",
              [](const at::Tensor& x, const std::string& name) { recorder().addWeight(x, name); });

@@ -12,6 +12,8 @@ from torch.optim import swa_utils
 
 import onnx_grad_ext
 from helpers import ROUTES, ExportError, Fn, check_calls, state_of
+from onnx_grad_ext._state import plan
+from onnx_grad_ext._witness.comparison import Witness
 
 BATCH = {0: {0: "n"}, 1: {0: "n"}}
 
@@ -260,3 +262,18 @@ def test_weights_come_first_and_frozen_ones_are_no_state(is_warm):
     assert state_of(proto) == [*weights, *entries, "optimizer.param_groups.0.lr"]
     assert [x.name for x in proto.graph.input[2:]] == [*state_of(proto), "started"]
     assert all(x.name.startswith("state/") for x in proto.graph.node if x.op_type == "If")
+
+
+def test_large_state_is_checked_a_pair_of_calls_at_a_time(monkeypatch):
+    """The witness holds fewer copies of it, and still compares each call."""
+    monkeypatch.setattr(plan, "_LARGE_BYTES", 0)
+    seen = []
+
+    def step(self, loss):
+        if loss > 0.1:
+            descend(self, loss)
+
+    compare = Witness._compare
+    monkeypatch.setattr(Witness, "_compare", lambda *a, **k: seen.append(a[3]) or compare(*a, **k))
+    check_calls(trainer(step), batches(4), BATCH)
+    assert {f"on call {n} of the model" for n in (2, 3, 4)} <= set(seen)

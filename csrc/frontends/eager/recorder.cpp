@@ -7,6 +7,7 @@
 #include "frontends/eager/calls.h"
 #include "frontends/eager/samples.h"
 #include "frontends/eager/user_operators.h"
+#include "pipeline/state.h"
 #include "primitives/all.h"
 #include "primitives/complex.h"
 
@@ -21,6 +22,15 @@ struct Recorder::State {
   State(Recorder& recorder, std::shared_ptr<Journal> given)
       : outer(innermostRecorder), journal(std::move(given)), listener(recorder) {}
 
+  /// An optimizer's moments start as zeros, and are twice as large as the weights. So all such
+  /// tensors show the same memory.
+  at::Tensor zerosLike(const at::Tensor& x) {
+    const auto bytes = static_cast<int64_t>(x.nbytes());
+    if (!zeros.defined() || zeros.numel() < bytes)
+      zeros = at::zeros({bytes}, x.options().dtype(at::kByte));
+    return zeros.narrow(0, 0, bytes).view(x.scalar_type()).view(x.sizes());
+  }
+
   Recorder* outer;
   Builder builder;
   Builder::Use use{builder};
@@ -31,6 +41,7 @@ struct Recorder::State {
 
   InputList inputs;
   std::vector<at::Tensor> examples;
+  at::Tensor zeros;
   std::vector<std::shared_ptr<Bytes>> shared;
   Assumptions assumptions;
   Samples samples;
@@ -74,12 +85,20 @@ void Recorder::addInput(const at::Tensor& tensor, const std::string& name, std::
   state_->bindings.bindExisting(tensor, state_->functionaliser.create(shownBy(x)));
 }
 
-void Recorder::addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes) {
+void Recorder::addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
+                        bool staysAsItIs) {
   const Pause pause(*this);
-  // A copy: state that was made for this recording is written to, and not rolled back.
-  const at::Tensor& initial = state_->examples.emplace_back(tensor.detach().clone());
+  at::Tensor initial = tensor.detach();
+  if (initial.is_cpu() && initial.numel() > 1 && initial.storage().nbytes() == initial.itemsize() &&
+      isZeros(*toBytes(initial.as_strided({}, {}), false))) {
+    initial = state_->zerosLike(initial);
+  } else if (!staysAsItIs) {
+    initial = initial.clone();
+  }
+  state_->examples.push_back(initial);
+  state_->shared.push_back(toBytes(initial, false));
   const Expr x = state_->inputs.add(name, toDType(tensor.scalar_type()), std::move(axes),
-                                    InputList::OnClash::Rename, toBytes(initial, false));
+                                    InputList::OnClash::Rename, state_->shared.back());
   // State that does not exist yet takes its example from the first call that has it.
   for (const Expr size : x.shape()) {
     if (!size.integer() && exampleOf(size) == 0) size.value()->example.reset();

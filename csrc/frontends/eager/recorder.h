@@ -41,8 +41,10 @@ class Recorder {
   /// Declares an input. Axes with one name are equal. Undeclared tensors become constants.
   void addInput(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
                 InputList::OnClash onClash);
-  /// Declares an input that has the tensor's present value unless it is fed.
-  void addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes);
+  /// Declares an input whose first value is the tensor's present one. That is copied, unless the
+  /// tensor `staysAsItIs` or is rolled back.
+  void addState(const at::Tensor& tensor, const std::string& name, std::vector<Axis> axes,
+                bool staysAsItIs = false);
   /// Names a parameter or a buffer.
   void addWeight(const at::Tensor& tensor, const std::string& name);
 

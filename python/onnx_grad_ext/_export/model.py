@@ -136,6 +136,10 @@ def to_onnx_program(lowered: Lowered) -> torch.onnx.ONNXProgram:
     for name, code, sizes, data in graph["initializers"]:
         dtype = ir.DataType(code)
         elements = data.view(dtype.numpy()).reshape(sizes)
+        if name.endswith(".first"):
+            elements = elements.copy()  # The model's next call would change it.
+        if name.endswith(".first"):
+            elements = elements.copy()  # The model's next call would change it.
         model.graph.initializers[name].const_value = ir.Tensor(elements, dtype=dtype, name=name)
     return ONNXProgram(model, None)
 

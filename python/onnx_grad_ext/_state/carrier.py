@@ -25,6 +25,12 @@ from .plan import PHASE, Grads, Plan
 from .weights import Weights
 
 
+def _copy(x: Tensor) -> Tensor:
+    """It takes no more memory than x does."""
+    is_repeated = x.numel() > 1 and not any(x.stride())
+    return x.as_strided((), ()).clone().expand(x.shape) if is_repeated else x.clone()
+
+
 class Carrier:
     """For one recording."""
 
@@ -34,7 +40,8 @@ class Carrier:
         #: Weights that the call writes, while it may still be that no output reads them.
         self._postponed = changes.Changes()
         for key, each in plan.variables.items():
-            x = self._inputs[key] = each.initial if key in plan.written else each.initial.clone()
+            # The recorder keeps this as the first value. Only what is rolled back is written to.
+            x = self._inputs[key] = each.initial if key in plan.written else _copy(each.initial)
             _C.add_state(x, each.name, {axis: f"{each.name}_dim{axis}" for axis in each.dynamic})
 
     def install(self, patches: Patches) -> None:

@@ -17,6 +17,7 @@ from .._record import numbers, session
 from .._record.heap import MISSING, Heap, Slot, entry_slot
 from .._record.patches import Patches, paused
 from .._staging.absent import load
+from .phases import lean_zeros
 from .places import Place
 from .weights import Weights
 
@@ -33,7 +34,8 @@ class _Entries(dict[str, Any]):
             first = value if type(value) in numbers.DTYPES else MISSING
             if type(value) is torch.Tensor and not _C.varies(value):
                 with paused():
-                    first = value.detach().clone()
+                    is_zeros = value.is_contiguous() and not value.flatten().view(torch.uint8).any()
+                    first = lean_zeros(value) if is_zeros else value.detach().clone()
             self.first[key] = first
         super().__setitem__(key, value)
 
@@ -71,7 +73,7 @@ class Optimizers:
                 # Without dampening, SGD's first step is any other step, from zero.
                 if type(optimizer) is torch.optim.SGD and first and group["dampening"] == 0:
                     with paused():
-                        first["momentum_buffer"] = torch.zeros_like(parameter)
+                        first["momentum_buffer"] = lean_zeros(parameter)
                 if any(value is MISSING for value in first.values()):
                     first = dict.fromkeys(first, MISSING)
                 if first:

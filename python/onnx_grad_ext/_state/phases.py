@@ -48,6 +48,11 @@ class Form:
         return torch.zeros([n or 0 for n in self.sizes], dtype=self.dtype, device="cpu")
 
 
+def lean_zeros(like: Tensor) -> Tensor:
+    """Zeros that take the memory of one element, and must not be written to."""
+    return like.new_zeros(()).expand(like.shape)
+
+
 def _scalar(number: Any) -> Tensor:
     return numbers.as_tensor(number, numbers.DTYPES[type(numbers.example_of(number))])
 
@@ -136,8 +141,10 @@ class Phases:
                 parts.append(layout_of(place, part, inner, depth + 1, is_free))
             return Container(type(value), list(map(Same, entries)), parts, value)
 
-        phase.layouts = [layout_of(each, each.value(), each.name, 0, True) for each in places]
-        return phase
+        found = [layout_of(each, each.value(), each.name, 0, True) for each in places]
+        # layout_of refers to itself, so what it holds would stay until a garbage collection.
+        values, phase.values = phase.values, {}
+        return Phase(found, values)
 
     def _stays(self, value: Any) -> bool:
         """Whether it is an older object that is known by its identity."""

@@ -25,7 +25,7 @@ from . import layouts
 from .changes import Changes
 from .names import Names
 from .optimizers import Optimizers
-from .phases import Phases
+from .phases import Phases, lean_zeros
 from .places import Place, Role, refusal
 from .weights import Weights
 
@@ -34,6 +34,7 @@ PHASE = "phase"
 _MOST_READ = 3
 #: So many recordings may each find places that the ones before did not.
 _MOST_FINDS = 40
+_LARGE_BYTES = 64 << 20
 
 
 @dataclasses.dataclass
@@ -88,6 +89,11 @@ class Plan:
     def is_idle(self) -> bool:
         """Whether each call is known to be like the first."""
         return not any((self.places, self.written, self.grads, self.strays, self._heap.scripts))
+
+    @property
+    def is_large(self) -> bool:
+        """Whether copies of the state are worth avoiding."""
+        return sum(each.initial.nbytes for each in self.variables.values()) > _LARGE_BYTES
 
     def had_grad(self, tensor: Tensor) -> bool:
         return id(tensor) in self._with_grad
@@ -220,7 +226,7 @@ class Plan:
             exists = group.tensors[0].grad is not None
             group.is_optional |= not exists
             for x in group.tensors:
-                initial = torch.zeros_like(x) if x.grad is None else x.grad.detach()
+                initial = lean_zeros(x) if x.grad is None else x.grad.detach()
                 yield (id(x), "grad"), Variable(f"{name_of(x)}.grad", initial)
             if group.is_optional:
                 name = f"{name_of(group.tensors[0])}.grad.exists"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +51,11 @@ def _is_finite(run: Run) -> bool:
     # State may well be infinite, as a best loss is at first.
     has_nan = any(x.isnan().any() for x in run.state or ())
     return not has_nan and all(torch.as_tensor(x).isfinite().all() for x in leaves)
+
+
+def _has_large_state(job: Job) -> bool:
+    """The witness then holds the state of two calls at most, and repeats calls for the others."""
+    return job.plan is not None and bool(job.plan.live) and job.plan.is_large
 
 
 def _graph_inputs(job: Job) -> list[torch.Tensor]:
@@ -127,7 +131,8 @@ class Witness:
                 f"the graph's output '{self._names[output]}' differs from eager PyTorch's {extent}"
             )
             raise Contradiction(job, where, problem, _C.line_of_output(self._program, output))
-        self.passed.append(inputs)
+        if earlier is None or not _has_large_state(job):
+            self.passed.append(inputs)
         self.errors.append((where, found))
 
     def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
@@ -176,8 +181,14 @@ class Witness:
 
     def compare_later(self, jobs: Sequence[Job], runs: Sequence[Run]) -> None:
         """Each call starts from the state that the model had, so that rounding does not add up."""
-        for number, (earlier, run) in enumerate(itertools.pairwise(runs), 2):
+        for number in range(2, len(runs) + 1):
             job, where = jobs[number - 1], f"on call {number} of the model"
+            earlier, run = runs[number - 2 : number]
+            if earlier.state == [] and _has_large_state(job):
+                again = run_in_turn(jobs[0], jobs[1:number], number - 2)
+                if len(again) < number:
+                    return
+                earlier, run = again[-2:]
             if _is_finite(runs[0]) and not _is_finite(run):
                 return
             try:
@@ -189,6 +200,8 @@ class Witness:
             except Contradiction as found:
                 found.is_later = True
                 raise
+            if _has_large_state(job):
+                earlier.state = run.state = []
 
     @staticmethod
     def calls(job: Job, *, has_branches: bool) -> tuple[list[Job], list[Run]]:
@@ -199,7 +212,7 @@ class Witness:
             is_guessed = any(x.role is not Role.CARRIED for x in plan.places.values())
             if has_branches or plan.strays or is_guessed:
                 jobs += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
-        runs = run_in_turn(job, jobs[1:])
+        runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
         if plan is not None and len(runs) > 1:
             if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
                 raise RecordAgain
@@ -213,6 +226,9 @@ class Witness:
         is_finite = _is_finite(run)
         patterns = range(1, _C.SIGN_PATTERNS + 1) if run.has_vectors else ()
         self.needs_signs = any(self._differs_under(job, each, run) for each in patterns)
+        if _has_large_state(job):
+            self.compare_later(jobs, runs)  # It frees their state before the probes need room.
+            del runs[1:]
         if len(runs) == 1:
             run.result = run.state = []
         self._first_valid(probes_for(job), job, run, is_finite)

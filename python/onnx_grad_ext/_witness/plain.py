@@ -100,7 +100,9 @@ def _kept(leaf: Any) -> Any:
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Run:
+def _call(
+    job: Job, snapshot: Snapshot, like: Run | None, log: Log | None, keeps: bool = True
+) -> Run:
     given = job.with_inputs([job.copy_of(value) for value in job.values])
     args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
     generators.scramble(snapshot.heap.generators, turn=1)
@@ -116,7 +118,7 @@ def _call(job: Job, snapshot: Snapshot, like: Run | None, log: Log | None) -> Ru
         draws, calls = observer.draws(), observer.call_count()
         has_vectors = observer.has_seen_vectors()
     seconds, plan = time.monotonic() - start, job.plan
-    state = readout.after_plain_call(plan) if plan and plan.live else []
+    state = readout.after_plain_call(plan) if keeps and plan and plan.live else []
     caches = readout.left_alone(plan) if plan else {}
     return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds, has_vectors)
 
@@ -134,11 +136,15 @@ def run_plainly(job: Job, *, like: Run | None = None, log: Log | None = None) ->
         return _call(job, snapshot, like, log)
 
 
-def run_in_turn(first: Job, later: Sequence[Job]) -> list[Run]:
-    """Successive calls of one model, as far as it gets."""
+def run_in_turn(first: Job, later: Sequence[Job], pair: int | None = None) -> list[Run]:
+    """Successive calls of one model, as far as it gets.
+
+    With `pair`, only the run at that position and the next one keep their state.
+    """
+    kept = range(len(later) + 1) if pair is None else (pair, pair + 1)
     with _untouched(first) as snapshot:
-        runs = [_call(first, snapshot, None, None)]
+        runs = [_call(first, snapshot, None, None, 0 in kept)]
         with contextlib.suppress(Exception, TooLong), environment.quiet():
             for job in later:
-                runs.append(_call(job, snapshot, runs[0], None))
+                runs.append(_call(job, snapshot, runs[0], None, len(runs) in kept))
         return runs
