@@ -3,7 +3,10 @@
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
+#include "passes/algorithms/body.h"
+#include "passes/algorithms/choose.h"
 #include "passes/batch.h"
+#include "passes/checkpoints.h"
 #include "passes/contract.h"
 #include "passes/factors.h"
 #include "passes/narrow_transforms.h"
@@ -49,13 +52,17 @@ Program contractProducts(const Program& program) {
   return shared.outputs == program.outputs ? program : simplify(shared);
 }
 
+Program checkpoint(const Program& program) {
+  if (!hasBlocks(program)) return program;
+  return neededPart(inEveryBlock<keepCheckpoints>(program));
+}
+
 }  // namespace
 
 Program neededPart(const Program& recorded) { return pruneControl(stripAutograd(recorded)); }
 
 Program optimise(const Program& recorded) {
   const std::vector<Pass> passes = {
-      {"prune", prune},
       {"batch", batchSamples},
       {"narrow", [](const Program& p) { return narrowTransforms(shareLstmSteps(p)); }},
       {"split", splitIntoParts},
@@ -63,8 +70,11 @@ Program optimise(const Program& recorded) {
       {"simplify", [](const Program& p) { return simplify(p); }},
       {"contract", contractProducts},
       {"factors", deferFactors},
+      {"checkpoints", checkpoint, true},
   };
-  Program program = runPasses(logged("record", recorded), passes);
+  const auto finish = [&](const Program& p) { return runPasses(p, passes); };
+  Program program = runPasses(logged("record", recorded), {{"prune", prune}});
+  program = withBestAlgorithm(program, finish);
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     if (isComplex(recorded.outputs[i].dtype())) program.outputs[i] = fromPairs(program.outputs[i]);
   }

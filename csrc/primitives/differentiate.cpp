@@ -28,6 +28,14 @@ bool keepsZeros(const Node& node) {
 
 }  // namespace
 
+Expr fitCotangent(Expr g, Expr x) {
+  if (g.shape() == x.shape() && g.dtype() == x.dtype()) return g;
+  return keepingPresence(g, [&](Expr each) {
+    const Shape both = broadcastShapes(each.shape(), x.shape());
+    return cast(sumTo(expand(each, both), x.shape()), x.dtype());
+  });
+}
+
 struct Backward::State {
   /// The values that lie on a path to a target, each with the nodes on such a path that use it.
   std::unordered_map<Expr, std::vector<const Node*>> users;
@@ -45,22 +53,12 @@ struct Backward::State {
 
   void accumulate(Expr x, Expr g) {
     if (!g || !users.contains(x)) return;
-    g = fit(g, x);
+    g = fitCotangent(g, x);
     for (const Expr level : reentered) {
       if (variesOver(g, level) && !variesOver(x, level)) g = sumOverMap(g, level);
     }
     Expr& sum = cotangents[x];
     sum = addCotangents(sum, g);
-  }
-
-  /// Gives a cotangent the type of its value: a rule may leave it broadcast, or not broadcast
-  /// enough.
-  static Expr fit(Expr g, Expr x) {
-    if (g.shape() == x.shape() && g.dtype() == x.dtype()) return g;
-    return keepingPresence(g, [&](Expr each) {
-      const Shape both = broadcastShapes(each.shape(), x.shape());
-      return cast(sumTo(expand(each, both), x.shape()), x.dtype());
-    });
   }
 
   static Exprs applyRule(const Node& node, const Exprs& g, const std::vector<bool>& wanted) {

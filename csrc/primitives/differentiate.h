@@ -32,6 +32,9 @@ class Backward {
   std::unique_ptr<State> state_;
 };
 
+/// Gives a cotangent the type of its value: a rule may leave it broadcast, or not broadcast enough.
+Expr fitCotangent(Expr g, Expr x);
+
 /// The cotangents of `targets`: undefined where no path leads to one, as PyTorch gives None.
 /// They can be differentiated again.
 Exprs differentiate(const Exprs& outputs, const Exprs& seeds, const Exprs& targets);

@@ -23,6 +23,11 @@ bool noneHasAllOf(const Bytes& bytes, Word exponent) {
 
 }  // namespace
 
+Expr allFinite(Expr x) {
+  const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
+  return abs(total) < largestOf(total.dtype());
+}
+
 Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
                   const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
   Expr finite = true;
@@ -30,8 +35,7 @@ Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
     while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::enlarge}))
       x = x.node()[0];
     if (isStoredAndFinite(x)) continue;
-    const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
-    finite = finite & (abs(total) < largestOf(total.dtype()));
+    finite = finite & allFinite(x);
   }
   const auto shaped = [&](Exprs values) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());

@@ -8,9 +8,11 @@
 
 namespace oge {
 
-/// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. Numbers
-/// whose sum overflows count as infinite. A portable file has just the exact form, since OpenVINO's
-/// If is not reliable.
+/// A bool scalar. Numbers whose sum overflows count as infinite.
+Expr allFinite(Expr x);
+
+/// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. A portable
+/// file has just the exact form, since OpenVINO's If is not reliable.
 Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
                   const std::function<Exprs()>& fast, const std::function<Exprs()>& exact);
 

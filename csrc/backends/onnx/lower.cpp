@@ -7,6 +7,8 @@
 #include "backends/onnx/legalise.h"
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
+#include "backends/onnx/tiles.h"
+#include "passes/algorithms/body.h"
 #include "passes/hoist.h"
 #include "passes/pass.h"
 #include "passes/simplify/simplify.h"
@@ -34,16 +36,22 @@ Program inLegalForms(Program program, const Target& target) {
       {"hoist",
        [](const Program& p) { return hoistInvariants(roundBeforeComparing(pruneControl(p))); }},
   };
-  // On a GPU, Where is fast and If is slow.
-  if (!target.portable && !target.gpu) passes.push_back({"masks", multiplyByMasks});
+  // On a GPU, Where is fast, and If and Loop are slow.
+  if (!target.portable && !target.gpu) {
+    passes.insert(passes.begin(), {"tiles", inEveryBlock<computeInTiles>, true});
+    passes.push_back({"masks", multiplyByMasks});
+  }
   return runPasses(std::move(program), passes);
 }
 
 OnnxModel emitLeanest(const Program& legal, const Target& target) {
   Emitted plain = emitOnnx(legal, target);
+  plain.model.passes = legal.changedBy;
   const Program lean = recomputeCheapValues(legal);
   if (lean.outputs == legal.outputs) return std::move(plain.model);
   Emitted recomputing = emitOnnx(logged("recompute", lean), target);
+  recomputing.model.passes = legal.changedBy;
+  recomputing.model.passes.emplace_back("recompute");
   const bool pays = recomputing.peakBytes < kMostPeakAfterRecomputing * plain.peakBytes;
   return std::move(pays ? recomputing.model : plain.model);
 }

@@ -137,6 +137,16 @@ Type unknownTypeOf(const at::Tensor& tensor) {
   return {dtype.value_or(DType::Float), Shape(tensor.dim())};
 }
 
+/// A whole number may become a loop's count, and passes choose their forms by the example's.
+void noteCount(Expr value, const at::Tensor& tensor) {
+  if (!isSizeLike(value) || !tensor.is_cpu() || !value.value()->levels.empty() ||
+      Builder::current().block() != Builder::current().root() || exampleOf(value)) {
+    return;
+  }
+  const int64_t count = *tensor.const_data_ptr<int64_t>();
+  if (count > 0 && count <= INT32_MAX && !tensor.is_neg()) value.value()->example = count;
+}
+
 void matchExample(Expr value, const at::Tensor& tensor) {
   bool matches = value.dtype() == toDType(tensor.scalar_type()) && value.rank() == tensor.dim();
   for (int64_t axis = 0; matches && axis < value.rank(); ++axis) {
@@ -150,7 +160,7 @@ void matchExample(Expr value, const at::Tensor& tensor) {
     matches = exampleOf(value.size(axis)).value_or(real) == real;
     if (matches) value.size(axis).value()->example = real;
   }
-  if (matches) return;
+  if (matches) return noteCount(value, tensor);
   refuse(std::string("its rule gives ") + nameOf(value.dtype()) + toString(value.shape()) +
              " where PyTorch gives " + nameOf(toDType(tensor.scalar_type())) +
              toString(toShape(tensor.sizes().vec())),
