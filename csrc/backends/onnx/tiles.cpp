@@ -35,6 +35,18 @@ constexpr double kMostKeptShare = 0.5;
 /// Each attempt takes a pass over the graph.
 constexpr int kMostAttempts = 24;
 
+/// As in the example, however small: a loop of one tile only rules out recomputing.
+double exampleSize(Expr size) {
+  const std::optional<int64_t> example = exampleOf(size);
+  return example ? static_cast<double>(*example) : Estimate().size(size);
+}
+
+double exampleBytes(Expr x) {
+  auto bytes = static_cast<double>(byteSize(x.dtype()));
+  for (const Expr size : x.shape()) bytes *= exampleSize(size);
+  return bytes;
+}
+
 /// How a node works on a tile: where the rows are in each operand that has them.
 struct Tiled {
   std::vector<std::optional<Place>> operands;
@@ -100,7 +112,7 @@ std::optional<Tiled> tiledByOperand(const Node& n, size_t i, const Place& place)
 class Region {
  public:
   Region(const Body& body, Expr largest, const Place& place)
-      : body_(&body), rows_(place.extent), largest_(estimate_.bytes(largest)) {
+      : body_(&body), rows_(place.extent), largest_(exampleBytes(largest)) {
     grow(largest.node(), place);
     keepWhatLeadsToLargeValues();
     dropWhatWaitsForAllRows();
@@ -109,7 +121,7 @@ class Region {
   const Nodes& nodes() const { return nodes_; }
 
   /// Nothing if tiles would not lower the peak by much.
-  Forms forms() {
+  Forms forms() const {
     Exprs ends;
     std::unordered_set<Expr> sources;
     double kept = 0, tile = kSmallestTile;
@@ -121,20 +133,20 @@ class Region {
         if (std::ranges::none_of(body_->usersOf(y), isOutside)) continue;
         if (tiled.result && !isOutermost(*tiled.result, y)) return {};
         ends.push_back(y);
-        kept += tiled.result ? estimate_.bytes(y) : 0;
-        tile = std::max(tile, tiled.result ? 0 : estimate_.bytes(y));
+        kept += tiled.result ? exampleBytes(y) : 0;
+        tile = std::max(tile, tiled.result ? 0 : exampleBytes(y));
       }
       for (size_t i = 0; i < node->inputs.size(); ++i) {
         const Expr x = (*node)[i];
-        if (!tiled.operands[i]) tile = std::max(tile, kShareOfWeight * estimate_.bytes(x));
+        if (!tiled.operands[i]) tile = std::max(tile, kShareOfWeight * exampleBytes(x));
         if (!tiled.operands[i] || !isOutside(&x.node())) continue;
         if (!isOutermost(*tiled.operands[i], x)) return {};
         if (!x.is(prim::input) && !isStored(x) && sources.insert(x).second) {
-          kept += estimate_.bytes(x);
+          kept += exampleBytes(x);
         }
       }
     }
-    const double rows = estimate_.size(rows_), rowBytes = largest_ / rows;
+    const double rows = exampleSize(rows_), rowBytes = largest_ / rows;
     if (ends.empty() || kept > kMostKeptShare * largest_ ||
         kFewestTiles * std::max(tile, rowBytes) > largest_) {
       return {};
@@ -143,7 +155,7 @@ class Region {
   }
 
  private:
-  bool isLarge(Expr x) { return !isStored(x) && estimate_.bytes(x) >= kLargeShare * largest_; }
+  bool isLarge(Expr x) const { return !isStored(x) && exampleBytes(x) >= kLargeShare * largest_; }
 
   /// Backwards through large values, and forwards through all.
   void grow(const Node& start, const Place& place) {
@@ -266,7 +278,6 @@ class Region {
   }
 
   const Body* body_;
-  Estimate estimate_;
   Expr rows_;
   double largest_;
   std::unordered_map<const Node*, Tiled> tiled_;
@@ -291,18 +302,17 @@ std::vector<Place> candidateRows(Expr x) {
 
 /// The forms for one more region, or none.
 Forms nextRegion(const Body& body, int& attempts) {
-  Estimate estimate;
   Nodes large;
   std::ranges::copy_if(body.nodes(), std::back_inserter(large), [&](const Node* node) {
     return node->blocks.empty() && !node->inputs.empty() && !isStored(node->result()) &&
-           estimate.bytes(node->result()) >= kFewestTiles * kSmallestTile;
+           exampleBytes(node->result()) >= kFewestTiles * kSmallestTile;
   });
   std::ranges::stable_sort(large, std::greater{},
-                           [&](const Node* node) { return estimate.bytes(node->result()); });
+                           [&](const Node* node) { return exampleBytes(node->result()); });
   std::unordered_set<Expr> tried;
   for (const Node* node : large) {
     // A smaller region would not lower the peak.
-    if (4 * estimate.bytes(node->result()) < estimate.bytes(large[0]->result())) break;
+    if (4 * exampleBytes(node->result()) < exampleBytes(large[0]->result())) break;
     if (tried.contains(node->result())) continue;
     for (const Place& place : candidateRows(node->result())) {
       if (++attempts > kMostAttempts) return {};

@@ -23,6 +23,8 @@ namespace oge {
 namespace {
 
 constexpr double kMostWorkLeft = 0.75;
+/// Scattering an element takes as long as masking this many.
+constexpr double kScatterWork = 8;
 
 /// The colours of one digit.
 struct Palette {
@@ -47,6 +49,19 @@ struct Palette {
     if (!isShared) return digits;
     const Expr repeating = remainder(digits, period);
     return cyclic ? where(digits < regular(), repeating, digits - (size() - count())) : repeating;
+  }
+
+  /// [colours, positions]: the digit of that colour whose band holds the position, or else any of
+  /// it.
+  Expr owners(const Band& band) const {
+    const Expr last =
+        floorDivide(iota(band.place.extent) * band.positionScale - band.offset, band.digitScale);
+    Expr near = last - unsqueeze(iota(period), 1);
+    near = band.cyclic ? remainder(near, largerSize(size(), 1)) : clamp(near, 0, size() - 1);
+    const Expr each = iota(count());
+    const Expr any = cyclic ? where(each < period, each, each + size() - count()) : each;
+    return scatterElements(expand(unsqueeze(any, 1), {count(), band.place.extent}), 0,
+                           gather(colours(), 0, near), near, Combine::Replace);
   }
 };
 
@@ -97,7 +112,7 @@ class Colouring {
       const OriginScope origin(*node);
       Exprs inputs = node->inputs;
       for (Expr& x : inputs) x = shared_.contains(x) ? shared_.at(x) : x;
-      const Expr x = node->op == &prim::one_hot ? sharedSeed(*node) : plainForm(*node, inputs);
+      const Expr x = coloured(*node, inputs);
       if (!x || x.shape() != node->result().shape()) return {};
       shared_[node->result()] = x;
     }
@@ -110,7 +125,7 @@ class Colouring {
         if (const Expr total = user != nullptr ? sumFromColours(*user) : Expr()) {
           forms[user->result()] = total;
         } else if (isPrecise(x) && !isSeed(unreshaped(x), level_)) {
-          forms[x] = dense(x);
+          forms[x] = restored(x, shared_.at(x));
         }
       }
     }
@@ -128,6 +143,18 @@ class Colouring {
   static const Band* bandOf(Expr x, const Palette& palette) {
     const auto found = palette.bands->banded.find(x);
     return palette.isShared && found != palette.bands->banded.end() ? &found->second : nullptr;
+  }
+
+  Expr coloured(const Node& node, const Exprs& inputs) const {
+    if (node.op == &prim::one_hot) return sharedSeed(node);
+    const auto repeats = [](const Palette& p) { return !p.isShared || p.period == 1; };
+    if (!isSeed(node.result(), level_) || !std::ranges::all_of(palettes_, repeats)) {
+      return plainForm(node, inputs);
+    }
+    // In this form it is still a seed to the pass that chooses the direction.
+    Shape sizes;
+    for (const Palette& palette : palettes_) sizes.push_back(palette.size());
+    return flatten(expand(reshape(seedOf(colour_, node.result().dtype()), counts_), sizes));
   }
 
   /// A one_hot for all the directions of a colour, or nothing if it covers a part of a digit.
@@ -152,27 +179,62 @@ class Colouring {
   /// [the colours of each digit..., the shape of x...]
   Expr allColours(Expr x) const { return unflatten(exitMap(x, colour_), 0, counts_); }
 
-  Expr dense(Expr x) const { return restored(x, shared_.at(x)); }
-
-  /// `coloured` has the bands of x, and its shape on their axes.
-  Expr restored(Expr x, Expr coloured) const {
-    const auto digits = std::ssize(palettes_);
-    Expr all = allColours(coloured), keep;
-    for (int64_t j = 0; j < digits; ++j) {
-      if (palettes_[j].isShared) all = gather(all, j, palettes_[j].colours());
-      const Band* band = bandOf(x, palettes_[j]);
-      if (band == nullptr) continue;
-      const Place& place = band->place;
-      Expr within = withinBand(*band, palettes_[j].bands->digit);
-      if (!place.isWholeAxisOf(x)) {
-        const Expr outer = truncDivide(iota(x.size(place.axis)), largerSize(place.inner, 1));
-        within = gather(within, 1, remainder(outer, largerSize(place.extent, 1)));
-      }
-      const Shape shape = withSize(Shape(all.rank(), Expr(1)), j, within.size(0));
-      within = reshape(within, withSize(shape, digits + place.axis, within.size(1)));
-      keep = keep ? keep & within : within;
+  /// A table [anything, positions of a band of x], shaped to broadcast against allColours(x).
+  Expr broadcastable(Expr table, int64_t digit, Expr x, const Place& place) const {
+    if (!place.isWholeAxisOf(x)) {
+      const Expr outer = truncDivide(iota(x.size(place.axis)), largerSize(place.inner, 1));
+      table = gather(table, 1, remainder(outer, largerSize(place.extent, 1)));
     }
-    return enterMap(flatten(keep ? masked(all, keep) : all, 0, digits - 1), level_);
+    const auto digits = std::ssize(palettes_);
+    const Shape shape = withSize(Shape(digits + x.rank(), Expr(1)), digit, table.size(0));
+    return reshape(table, withSize(shape, digits + place.axis, table.size(1)));
+  }
+
+  /// Each direction copies its colour, and masks what is outside its bands.
+  Expr restoredByMasks(Expr x, Expr all) const {
+    Expr keep = true;
+    for (int64_t j = 0; j < std::ssize(palettes_); ++j) {
+      if (palettes_[j].isShared) all = gather(all, j, palettes_[j].colours());
+      if (const Band* band = bandOf(x, palettes_[j])) {
+        keep =
+            keep & broadcastable(withinBand(*band, palettes_[j].bands->digit), j, x, band->place);
+      }
+    }
+    return flatten(masked(all, keep), 0, std::ssize(palettes_) - 1);
+  }
+
+  /// Each element of a colour is written to its direction, among zeros.
+  Expr restoredByScatter(Expr x, Expr all) const {
+    const int64_t last = std::ssize(palettes_) - 1;
+    Expr directions = 0;
+    for (int64_t j = 0; j <= last; ++j) {
+      const Palette& palette = palettes_[j];
+      const Band* band = bandOf(x, palette);
+      const Expr digits = band != nullptr ? broadcastable(palette.owners(*band), j, x, band->place)
+                                          : alongAxis(iota(palette.size()), j, all.rank());
+      directions = directions + digits * palette.bands->digit.stride;
+    }
+    const Expr updates = flatten(all, 0, last);
+    return scatterElements(zeros(withSize(updates.shape(), 0, sampleCount(level_)), x.dtype()), 0,
+                           flatten(expand(directions, all.shape()), 0, last), updates,
+                           Combine::Replace);
+  }
+
+  /// The value for each direction. `coloured` has the bands of x, and its shape on their axes.
+  Expr restored(Expr x, Expr coloured) const {
+    // Without directions there must be no positions either, or those would have no owner.
+    const auto hasOwners = [&](const Palette& palette) {
+      const Band* band = bandOf(x, palette);
+      return !palette.isShared || (band != nullptr && (band->place.extent == palette.size() ||
+                                                       provablyAtLeast(palette.size(), 1)));
+    };
+    Estimate estimate;
+    const bool isThin =
+        kScatterWork * estimate.size(numel(counts_)) < estimate.size(sampleCount(level_));
+    const Expr all = allColours(coloured);
+    return enterMap(isThin && std::ranges::all_of(palettes_, hasOwners) ? restoredByScatter(x, all)
+                                                                        : restoredByMasks(x, all),
+                    level_);
   }
 
   /// A sum that needs no dense operand, or nothing.

@@ -16,7 +16,6 @@
 #include "passes/algorithms/algorithms.h"
 #include "passes/algorithms/linear.h"
 #include "passes/algorithms/shortcut.h"
-#include "passes/places.h"
 #include "primitives/all.h"
 #include "primitives/convolution.h"
 #include "primitives/map.h"
@@ -71,10 +70,9 @@ class Folding {
   Expr folded(bool summed) {
     const Expr value = diagonal_.value;
     if (!part_.contains(value) || part_.crossesMapOf(value)) return {};
-    Places& kept = places_[diagonal_.seed].emplace();
     for (const int64_t axis : allAxes(value)) {
-      if (!isAll(diagonal_.sum->result().size(axis), 1))
-        kept.push_back(Place::wholeAxis(value, axis));
+      if (isAll(diagonal_.sum->result().size(axis), 1)) continue;
+      kept_.emplace_back(diagonal_.seed, axis, diagonal_.level);
     }
     transposed_.add(value, diagonal_.seed);
     moved_.insert(&(*diagonal_.sum)[0].node());
@@ -96,22 +94,13 @@ class Folding {
 
   /// Where the axes that the diagonal keeps lie in a cotangent. Nothing if they are mixed.
   std::optional<Places> placesIn(Expr g) {
-    if (places_.at(diagonal_.seed)->empty()) return Places{};
-    if (const auto found = places_.find(g); found != places_.end()) return found->second;
-    const Node& n = g.node();
-    std::optional<Places> agreed;
-    for (size_t i = 0; i < n.inputs.size(); ++i) {
-      if (!varies(n[i])) continue;
-      std::optional<Places> places = placesIn(n[i]);
-      for (size_t k = 0; places && k < places->size(); ++k) {
-        const auto next = carried(n, i, (*places)[k]);
-        if (!next) return places_[g] = std::nullopt;
-        (*places)[k] = *next;
-      }
-      if (!places || (agreed && agreed != places)) return places_[g] = std::nullopt;
-      agreed = places;
+    Places places;
+    for (Rows& rows : kept_) {
+      const std::optional<Place> place = rows.in(g);
+      if (!place) return std::nullopt;
+      places.push_back(*place);
     }
-    return places_[g] = agreed;
+    return places;
   }
 
   /// Whether the transpose of a product is computed anyway, or costs far less than the product.
@@ -182,7 +171,7 @@ class Folding {
   LinearPart part_;
   Transposition transposed_;
   std::unordered_set<const Node*> moved_;
-  std::unordered_map<Expr, std::optional<Places>> places_;
+  std::vector<Rows> kept_;
   std::unordered_map<Expr, Factored> factored_;
 };
 

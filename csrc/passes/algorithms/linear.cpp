@@ -76,6 +76,14 @@ std::optional<Ramp> rampWithin(Expr x, int depth) {
     steps[found - x.shape().begin()] = ramp->steps[0];
     return Ramp{steps, ramp->offset};
   }
+  // Indexing counts negative positions from the end, and a rising ramp has none.
+  if (n.op == &prim::where && n[0].is(prim::less) && n[0].node().inputs[0] == n[2] &&
+      isAll(n[0].node()[1], 0) && n[2].shape() == x.shape()) {
+    const auto ramp = rampWithin(n[2], depth - 1);
+    const auto isUp = [](Expr size) { return provablyAtLeast(size, 0); };
+    return ramp && isUp(ramp->offset) && std::ranges::all_of(ramp->steps, isUp) ? ramp
+                                                                                : std::nullopt;
+  }
   if (!isOneOf(n, {&prim::add, &prim::subtract, &prim::multiply})) return std::nullopt;
   const auto left = rampWithin(n[0], depth - 1), right = rampWithin(n[1], depth - 1);
   if (!left || !right) return std::nullopt;
@@ -218,6 +226,23 @@ bool LinearPart::crossesMapOf(Expr x) const {
   return std::ranges::any_of(nodes_, [&](const Node* node) {
     return isOneOf(*node, {&prim::enter_map, &prim::exit_map}) && variesOver(x, (*node)[1]);
   });
+}
+
+Rows::Rows(Expr start, int64_t axis, Expr level)
+    : level_(level), places_{{start, Place::wholeAxis(start, axis)}} {}
+
+std::optional<Place> Rows::in(Expr x) {
+  if (const auto found = places_.find(x); found != places_.end()) return found->second;
+  const Node& n = x.node();
+  std::optional<Place> agreed;
+  for (size_t i = 0; i < n.inputs.size(); ++i) {
+    if (!variesOver(n[i], level_)) continue;
+    std::optional<Place> place = in(n[i]);
+    place = place ? carried(n, i, *place) : place;
+    if (!place || (agreed && agreed != place)) return places_[x] = std::nullopt;
+    agreed = place;
+  }
+  return places_[x] = agreed;
 }
 
 Transposition::Shares Transposition::sharesOf(const Node& node) {

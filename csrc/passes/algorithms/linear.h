@@ -13,6 +13,7 @@
 #include <functional>
 
 #include "passes/algorithms/body.h"
+#include "passes/places.h"
 
 namespace oge {
 
@@ -61,6 +62,19 @@ class LinearPart {
  private:
   Nodes nodes_;
   std::unordered_set<Expr> values_;
+};
+
+/// Follows an axis of one value through the nodes after it that vary over a level.
+class Rows {
+ public:
+  Rows(Expr start, int64_t axis, Expr level);
+
+  /// Nothing if the rows are mixed on some way to x. It recurses to the values it has seen before.
+  std::optional<Place> in(Expr x);
+
+ private:
+  Expr level_;
+  std::unordered_map<Expr, std::optional<Place>> places_;
 };
 
 /// Applies the transpose of a linear part, from its last node back.
