@@ -19,7 +19,10 @@ from .checks import is_only_a_check
 
 def is_fixed(tensor: torch.Tensor) -> bool:
     """Whether a tensor's elements are the same at every run of the graph."""
-    return not _C.varies(tensor) & ~_C.WITH_WEIGHTS
+    varies = _C.varies(tensor)
+    if varies == _C.WITH_WEIGHTS and session.is_open():
+        session.current().has_read_weights = True
+    return not varies & ~_C.WITH_WEIGHTS
 
 
 def ask_for_conversion(*names: str, past_pytorch: bool = False) -> bool:

@@ -79,6 +79,7 @@ class Lessons:
     #: The code that is told that it is being exported, and that which cannot be helped so.
     told: set[CodeType] = dataclasses.field(default_factory=set)
     untold: set[CodeType] = dataclasses.field(default_factory=set)
+    array_makers: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     #: Once the model has drawn from Python or NumPy: the states that it left the generators in.
     final_states: dict[int, bytes] | None = None
 
@@ -213,6 +214,7 @@ def record_once(
             lambda: lessons.codes | snapshot.codes,
             lessons.told,
             lessons.untold,
+            lessons.array_makers,
         )
         stack.enter_context(session.opened(present))
         observer = stack.enter_context(contextlib.closing(_C.Observer(False, snapshot.meet, log)))

@@ -21,6 +21,8 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep, f"-packages{os.sep}scipy{os.sep}"
 _PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
+#: Optimizers and schedulers, and the observers of quantisation.
+_WITH_STATE = os.path.join(_TORCH, "optim", ""), os.path.join(_TORCH, "ao", "quantization", "")
 _PLUMBING = (_OURS, torch.overrides.__file__)
 
 
@@ -37,9 +39,9 @@ def is_framework(filename: str) -> bool:
 
 
 def can_be_staged(filename: str) -> bool:
-    """Of the frameworks' code, only schedulers and optimizers of one step are staged in pieces."""
-    is_optimizer = filename.startswith(f"{_TORCH}optim{os.sep}")
-    return not is_framework(filename) or (is_optimizer and not filename.endswith("lbfgs.py"))
+    """Of the frameworks' code, only what branches on its own state is staged in pieces."""
+    has_state = filename.startswith(_WITH_STATE)
+    return not is_framework(filename) or (has_state and not filename.endswith("lbfgs.py"))
 
 
 def is_library(filename: str) -> bool:

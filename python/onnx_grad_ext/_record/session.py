@@ -33,6 +33,8 @@ class Session:
     #: The code that is told that it is being exported, and that which cannot be helped so.
     told: set[CodeType]
     untold: set[CodeType]
+    #: By file and name, the functions whose new NumPy arrays are traced: see _numpy/fresh.py.
+    array_makers: set[tuple[str, str]]
     #: Makes this recording's random numbers from Python and NumPy.
     draws: Any = None
     #: The code that the next recording should run converted.
@@ -67,6 +69,8 @@ class Session:
     shared_memory: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: Python has had a varying tensor's memory. Only the witness can tell what has come of that.
     has_shown_memory: bool = False
+    #: Python may have taken a plain value from a weight, which the graph then does not show.
+    has_read_weights: bool = False
     #: How many calls of vmap are open.
     maps: int = 0
 

@@ -153,7 +153,8 @@ class Carrier:
             self._heap, self._weights, plan.known_keys() | self._hooked, plan.names
         )
         named = set(map(id, self._weights.before.values()))
-        if not plan.always and not plan.variables and named.issuperset(map(id, found.written)):
+        is_unread = not (plan.always or plan.variables or present.has_read_weights)
+        if is_unread and named.issuperset(map(id, found.written)):
             self._postponed.written, found.written = found.written, []
         if plan.add(found):
             plan.add(self._postponed)
