@@ -106,8 +106,7 @@ void addRandom(OpTable& ops) {
   });
   ops.add("multinomial", multinomial);
 
-  ops.refuseAll({"poisson", "binomial", "_standard_gamma", "_sample_dirichlet"},
-                "ONNX cannot draw from this distribution");
+  ops.refuseAll({"poisson", "binomial"}, "ONNX cannot draw from this distribution");
 }
 
 }  // namespace oge

@@ -103,6 +103,25 @@ Expr stridedPositions(const Call& c) {
   return checked(positions, inside, "as_strided reaches memory outside its tensor");
 }
 
+/// The first elements stay, and new ones are zeros. A tensor that shares its memory is not `alone`,
+/// and goes on sharing it, so its number of elements must stay.
+Expr resized(const Call& c, const Shape& shape) {
+  if (!c.flag("in_order") || c.has("memory_format")) {
+    refuse("only a contiguous tensor can be resized in the graph", "Call contiguous() first.");
+  }
+  const Expr x = flatten(c["self"]), count = numel(shape);
+  if (!c.flag("alone")) {
+    if (exampleOf(count) != exampleOf(x.size(0))) {
+      refuse("it changes the size of a tensor whose memory another one shares",
+             "Make a new tensor of that size instead.");
+    }
+    const Expr stays = eq(count, x.size(0));
+    return reshape(c.assuming(x, stays, "a tensor that shares its memory keeps its size"), shape);
+  }
+  const Expr kept = smallerSize(count, x.size(0));
+  return reshape(pad(slice(x, 0, 0, kept), 0, 0, count - kept), shape);
+}
+
 Exprs splitInto(Expr x, int64_t axis, const Shape& lengths) {
   Exprs parts;
   Expr start = 0;
@@ -312,6 +331,8 @@ void addViews(OpTable& ops) {
     return slice(x, axis, checked(start, holds, "narrow() reaches past the end"), length);
   });
   ops.add("unfold", unfold);
+  ops.add("resize_", [](const Call& c) { return resized(c, asSizes(c.list("size"))); });
+  ops.add("resize_as_", [](const Call& c) { return resized(c, c["the_template"].shape()); });
   ops.add("as_strided",
           [](const Call& c) { return gather(flatten(c["self"]), 0, stridedPositions(c)); });
   ops.add("as_strided_scatter", [](const Call& c) {

@@ -82,6 +82,8 @@ void bindOperators(py::module_& module) {
   module.def("set_translated", [](std::set<std::string> names) {
     return std::exchange(translatedOperators(), std::move(names));
   });
+  module.def("is_translated",
+             [](const std::string& name) { return translatedOperators().contains(name); });
   setTranslator(translate);
 }
 

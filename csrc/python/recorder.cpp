@@ -166,6 +166,9 @@ void bindValues(py::module_& module) {
                py::handle(builtin->tp_dict)[name] = value;
                PyType_Modified(builtin);
              });
+  module.def("fix_rank", [](const at::Tensor& x) {
+    if (recorder().bindings().find(x) != nullptr) recorder().variableOf(x);
+  });
   module.def("follow", [](const at::Tensor& x) { recorder().variableOf(x); });
   module.def("note_write", [](const at::Tensor& x) { recorder().bindings().noteWrite(x); });
   module.def("last_write", [](const at::Tensor& x) { return recorder().bindings().lastWrite(x); });

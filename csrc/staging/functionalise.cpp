@@ -72,7 +72,8 @@ bool changesOnlyTheView(const Call& call) {
   static const std::vector<std::string> names = {
       "aten::squeeze_",  "aten::unsqueeze_", "aten::t_",         "aten::transpose_",
       "aten::swapaxes_", "aten::swapdims_",  "aten::as_strided_"};
-  return std::find(names.begin(), names.end(), call.name) != names.end();
+  return std::find(names.begin(), names.end(), call.name) != names.end() ||
+         (call.has("alone") && !call.flag("alone"));
 }
 
 }  // namespace
@@ -218,6 +219,7 @@ std::vector<Argument> Functionaliser::call(Call call, bool gradMode,
   const std::vector<Variable*> aliased = tensorsWhere(call, &Argument::aliased);
   Variable* parent = aliased.size() == 1 ? aliased.front() : nullptr;
   const bool reshapes = changesOnlyTheView(call);
+  const bool mayResize = !outs.empty() || call.has("alone");
   const auto shared =
       parent == nullptr && !reshapes ? nullptr : std::make_shared<const Call>(std::move(call));
 
@@ -227,7 +229,7 @@ std::vector<Argument> Functionaliser::call(Call call, bool gradMode,
     if (!value) continue;
     if (i < written.size()) {
       Variable* tensor = results[i].variable = written[i];
-      const bool resized = reshapes || (!outs.empty() && read(tensor).shape() != value.shape());
+      const bool resized = reshapes || (mayResize && read(tensor).shape() != value.shape());
       if (!resized) {
         write(tensor, value, gradMode);
       } else if (!reshapes && tensor->parent != nullptr) {

@@ -1,4 +1,7 @@
-"""Without gradients, attention layers take fast paths that give other values."""
+"""Without gradients, attention layers take fast paths that give other values.
+
+Those are the operators _transformer_encoder_layer_fwd and _native_multi_head_attention.
+"""
 
 import pytest
 import torch

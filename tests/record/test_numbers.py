@@ -46,7 +46,7 @@ OF_FLOAT = "; ".join(
 )
 OF_TWO = """a + b; a - b; a * b; a / b; a // b; a % b; a < b; a <= b; a == b; a != b; min(a, b);
 max(a, b); abs(a - b) / 2; math.copysign(a, b); math.fmod(a, b); math.hypot(a, b); math.atan2(a, b);
-math.isclose(a, b); math.pow(a, b)"""
+math.isclose(a, b); math.pow(a, b); math.remainder(a, b)"""
 OF_INTS = "a & b; a | b; a ^ b; a >> b; a << b; a ** b"
 TABLE = [
     (kinds, text.strip())

@@ -109,6 +109,11 @@ bool isAutocast(const c10::FunctionSchema& schema, const at::Tensor& result) {
              at::autocast::get_autocast_dispatch_key_from_device_type(result.device().type()));
 }
 
+bool isPointwise(const c10::FunctionSchema& schema) {
+  const auto handle = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+  return handle && handle->hasTag(at::Tag::pointwise);
+}
+
 }  // namespace
 
 struct CallListener::OpenCall : at::ObserverContext {
@@ -191,6 +196,7 @@ std::unique_ptr<at::ObserverContext> CallListener::beforeCall(const at::RecordFu
   auto call = std::make_unique<OpenCall>(std::move(*schema));
   call->listener = self;
   self->setListening(false);
+  ++self->openCalls_;
   try {
     // A boxed call shows its whole stack.
     const size_t count = call->schema.arguments().size();
@@ -217,7 +223,12 @@ void CallListener::afterCall(const at::RecordFunction& function, at::ObserverCon
   } catch (const std::exception& error) {
     call.listener->recorder_.fail(Refusal(call.origin, error.what(), ""));
   }
+  --call.listener->openCalls_;
   call.listener->setListening(true);
+}
+
+void CallListener::willUse(const Variable* tensor) const {
+  if (openCalls_ == 0) squeezes_.fixRank(tensor, recorder_.assumptions());
 }
 
 Argument CallListener::convert(const c10::IValue& value, OpenCall& call) {
@@ -316,8 +327,15 @@ void CallListener::open(OpenCall& call, c10::ArrayRef<const c10::IValue> inputs)
     argument.isOut = declared.is_out();
     call.call.arguments.emplace_back(declared.name(), std::move(argument));
   }
-  if (name.starts_with("aten::as_strided")) {
+  const bool resizes = name == "aten::resize_" || name == "aten::resize_as_";
+  if (resizes || name.starts_with("aten::as_strided")) {
     const at::Tensor& self = inputs[0].toTensor();
+    if (resizes) {
+      const Variable* variable = recorder_.variableOf(self);
+      call.call.arguments.emplace_back("alone", Argument()).second.value =
+          variable->parent == nullptr &&
+          (numel(variable->state.value.shape()).integer() == 0 || self.storage().use_count() == 1);
+    }
     call.call.arguments.emplace_back("in_order", Argument()).second.value =
         self.storage_offset() == 0 &&
         (self.numel() == 0 || liesInOrder(self, recorder_.valueOf(self)));
@@ -369,6 +387,7 @@ std::vector<Argument> CallListener::follow(OpenCall& call, const std::vector<at:
     for (const at::Tensor& x : call.written)
       memory->didWrite(recorder_.bindings().find(x), call.gradMode);
   }
+  squeezes_.follow(call.call, isPointwise(call.schema), made, recorder_.assumptions());
   for (const auto& [holds, reason] : notes->assumed) recorder_.assumptions().add(holds, reason);
   return made;
 }
@@ -409,6 +428,8 @@ void CallListener::noteRandomness(const OpenCall& call, const std::vector<Argume
   const bool isLayer = !notes.masks.empty();
   // Of these calls, `self` only lends its sizes.
   const bool selfCounts = call.call.name == "aten::multinomial" ||
+                          call.call.name == "aten::_standard_gamma" ||
+                          call.call.name == "aten::_sample_dirichlet" ||
                           (call.call.name == "aten::bernoulli" && !call.call.has("p"));
   unsigned parameters = 0;
   for (const auto& [name, argument] : call.call.arguments) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "frontends/eager/recorder.h"
+#include "frontends/eager/squeezes.h"
 
 namespace oge {
 
@@ -19,6 +20,9 @@ class CallListener {
 
   bool listening() const { return listening_; }
   void setListening(bool on) { listening_ = on; }
+
+  /// Whatever asks for a tensor, other than a call, may depend on its rank.
+  void willUse(const Variable* tensor) const;
 
   /// The numbers among the arguments of the next call.
   std::optional<Places> announced;
@@ -45,6 +49,8 @@ class CallListener {
   CallListener* outer_;
   at::CallbackHandle callback_;
   bool listening_ = false;
+  int openCalls_ = 0;
+  Squeezes squeezes_;
 };
 
 /// Refuses a value whose type contradicts the real tensor's, and notes the example's sizes.

@@ -67,6 +67,13 @@ void settleTies(const c10::FunctionSchema& schema, const Arguments& inputs,
   indices.variable_data().copy_(order.reshape_as(indices));
 }
 
+/// grouped_mm leaves fresh memory beyond its last group, where the graph has zeros.
+void clearUngrouped(const Arguments& inputs, const at::Tensor& result) {
+  if (!inputs[2].isTensor() || result.dim() != 2 || storageOf(result) == nullptr) return;
+  const int64_t axis = inputs[0].toTensor().dim() == 2 ? 0 : 1;
+  result.variable_data().slice(axis, inputs[2].toTensor()[-1].item<int64_t>()).zero_();
+}
+
 }  // namespace
 
 struct Observer::OpenCall : at::ObserverContext {
@@ -148,6 +155,7 @@ void Observer::close(OpenCall& call, c10::ArrayRef<c10::IValue> outputs) {
   Tensors before;
   for (const at::Tensor& x : reportsChange ? results : Tensors()) before.push_back(x.clone());
   if (sorts(name)) settleTies(call.op.schema(), call.inputs, results.back());
+  if (name == "aten::_grouped_mm") clearUngrouped(call.inputs, results[0]);
   if (spoilsFailures && name == "aten::linalg_cholesky_ex" && storageOf(results[0]) != nullptr) {
     results[0].variable_data().masked_fill_(results[1].ne(0).unsqueeze(-1).unsqueeze(-1), NAN);
   }

@@ -119,7 +119,9 @@ void Recorder::addWeight(const at::Tensor& tensor, const std::string& name) {
 
 Variable* Recorder::variableOf(const at::Tensor& tensor) {
   const Pause pause(*this);
-  return state_->bindings.variableOf(tensor);
+  Variable* variable = state_->bindings.variableOf(tensor);
+  state_->listener.willUse(variable);
+  return variable;
 }
 
 Expr Recorder::valueOf(const at::Tensor& tensor) {

@@ -313,13 +313,32 @@ Exprs translated(const ConcreteCall& call, Exprs values) {
   return values;
 }
 
+/// A call such as unique() or nonzero() of constants has results whose sizes only running it shows.
+Exprs withKnownSizes(const Call& call, Exprs values) {
+  const auto isConstant = [](Expr x) {
+    return x && x.value()->varies == 0 && x.value()->levels.empty() && !x.active();
+  };
+  const auto isOpen = [](Expr x) { return !staticSizes(x.shape()); };
+  if (!std::ranges::all_of(values, isConstant) || std::ranges::none_of(values, isOpen)) {
+    return values;
+  }
+  const auto op = pureOperator(call);
+  const Tensors results = op ? concreteCall(*op, call).results : Tensors();
+  for (size_t i = 0; i < results.size() && results.size() == values.size(); ++i) {
+    values[i] = toConstant(results[i]);
+  }
+  return values;
+}
+
 Exprs applyExtendedRule(const Call& call) {
   const bool nested = Decomposing::names().contains(call.name);
   const auto decomposition = nested ? nullptr : Registry<Decomposition>::instance().find(call);
   const auto gradient = nested ? nullptr : Registry<Gradient>::instance().find(call);
   const bool registered = decomposition || gradient;
   const bool isTranslated = translatedOperators().contains(call.name);
-  if (!registered && hasRule(call) && !isTranslated) return applyBuiltInRule(call);
+  if (!registered && hasRule(call) && !isTranslated) {
+    return withKnownSizes(call, applyBuiltInRule(call));
+  }
 
   const auto op = pureOperator(call);
   if (!op && registered) {

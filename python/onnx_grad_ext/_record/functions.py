@@ -62,6 +62,16 @@ def _isqrt(n: torch.Tensor) -> torch.Tensor:
     return root - (root * root > n).long()
 
 
+def _remainder(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """To the nearest multiple of y, or to the even one of two. Each step is exact."""
+    size = y.abs()
+    below = x.abs().fmod(size)
+    above = size - below
+    is_odd = x.abs().fmod(2 * size) >= size
+    rest = torch.where((below > above) | ((below == above) & is_odd), -above, below)
+    return torch.where(x.signbit(), -rest, rest)
+
+
 def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
     a, b = _scalar(a), _scalar(b)
     if not is_number(a) and not is_number(b):
@@ -134,6 +144,7 @@ REPLACED: dict[Any, Function] = {
             _of_complex(complex, lambda x, y=0: x + 1j * y, 1, 2),
         ]
     ),
+    **dict([_in_torch("remainder", _remainder, 2)]),
     math.log: _on_numbers(math.log, _log, 1, 2),
     math.isclose: _is_close,
     int: _on_numbers(int, math.trunc, 1),

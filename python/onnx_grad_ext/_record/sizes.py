@@ -37,6 +37,11 @@ def _size(func: Function, tensor: Tensor, dim: Any = None) -> Any:
     return shape_of(tensor)[dim]
 
 
+def _rank(func: Function, tensor: Tensor) -> Any:
+    _C.fix_rank(tensor)
+    return func(tensor)
+
+
 def _product(sizes: Any) -> Any:
     return functools.reduce(operator.mul, sizes) if sizes else 1
 
@@ -181,6 +186,7 @@ HANDLERS: dict[Any, Function] = {
     Tensor.shape.__get__: lambda _, tensor: shape_of(tensor),  # type: ignore[attr-defined]
     Tensor.nbytes.__get__: lambda func, x: _numel(func, x) * x.element_size(),  # type: ignore[attr-defined]
     Tensor.size: _size,
+    **_all((Tensor.dim, Tensor.ndim.__get__), _rank),  # type: ignore[attr-defined]
     Tensor.stride: _stride,
     Tensor.unbind: _unbind,
     torch.unbind: _unbind,

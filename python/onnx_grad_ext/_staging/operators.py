@@ -79,14 +79,14 @@ class _Flattened:
     """A step that gives a flat tuple, and notes the structure, as PyTorch's compiler does."""
 
     #: For snapshots, which leave the structure as a trial has found it.
-    holds = ("_function",)
+    holds = ("function",)
 
     def __init__(self, function: Function) -> None:
-        self._function = function
+        self.function = function
         self.structure: Any = None
 
     def __call__(self, *leaves: Any) -> tuple[Any, ...]:
-        results, self.structure = pytree.tree_flatten(self._function(*leaves))
+        results, self.structure = pytree.tree_flatten(self.function(*leaves))
         return tuple(results)
 
 
