@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import from_numpy
+from torch.utils import _pytree as pytree
 
 from helpers import ROUTES, check, export
 from onnx_grad_ext import ExportError
@@ -163,6 +164,28 @@ def assigned(a):
     return table
 
 
+def filled_in_a_loop(a):
+    table, scores = np.empty((len(a), 2)), np.ones(3)
+    for i, row in enumerate(a):
+        table[i] = row[:2]
+        scores[0] += row.max()
+    scores[1] = torch.from_numpy(a).sum().item()
+    scores[2] = len(a)
+    return table, scores
+
+
+def looked_up(a):
+    return np.array([10.0, 20, 30, 40])[a.argmax(1)]
+
+
+@pytest.mark.parametrize("function", [accumulated, assigned, filled_in_a_loop, looked_up])
+def test_an_array_that_the_model_makes_takes_traced_values(function):
+    check(through(lambda a: pytree.tree_leaves(function(a))), inputs(), dynamic=DYNAMIC)
+
+
+OLDER = np.zeros(4, np.float32)
+
+
 def through_a_reversed_view(a):
     a[::-1][0] = 1
     return a
@@ -185,8 +208,8 @@ def stale_reversed_view(a):
         (lambda a: np.fill_diagonal(a, 0) or a, "numpy.fill_diagonal"),
         (lambda a: np.asarray_chkfinite(a.T).T, "numpy"),
         (lambda a: np.frombuffer(a, np.float32), "compiled code"),
-        (accumulated, "numpy.add"),
-        (assigned, "numpy.asarray"),
+        (lambda a: np.add(a[0], 1, out=OLDER), "numpy.add"),
+        (lambda a: OLDER[a.argmax(1)], "numpy.asarray"),
         (through_a_reversed_view, "reversed view"),
         (stale_reversed_view, "reversed view"),
     ],

@@ -17,6 +17,8 @@ void forEachTensor(const c10::IValue& value, const Visit& visit) {
   for (const c10::IValue& item : value.toListRef()) forEachTensor(item, visit);
 }
 
+bool isSparse(const at::Tensor& x) { return x.defined() && (x.is_sparse() || x.is_sparse_csr()); }
+
 at::Tensor wholeStorage(const c10::Storage& storage) {
   return at::empty({0}, at::TensorOptions(at::kByte).device(storage.device())).set_(storage);
 }
@@ -61,6 +63,7 @@ struct Journal::State {
   std::unordered_map<const c10::StorageImpl*, WeakStorage> created;
   std::unordered_set<const void*> saved;
   std::unordered_set<const c10::StorageImpl*> written;
+  std::unordered_map<const c10::TensorImpl*, at::Tensor> olderSparse;
   UndoLog log;
 
   void save(const at::Tensor& tensor) {
@@ -69,6 +72,17 @@ struct Journal::State {
     const Unobserved unobserved;
     log.add([weak = weakStorageOf(tensor), before = wholeStorage(tensor.storage()).clone()] {
       restoreElements(weak, before);
+    });
+  }
+
+  void saveSparse(const at::Tensor& tensor) {
+    const c10::TensorImpl* key = tensor.unsafeGetTensorImpl();
+    if (!olderSparse.contains(key) || !saved.insert(key).second) return;
+    const Unobserved unobserved;
+    log.add([tensor, before = tensor.clone()] {
+      const Unobserved restoring;
+      if (!tensor.is_sparse()) tensor.resize_as_sparse_(before);
+      tensor.copy_(before);
     });
   }
 
@@ -90,7 +104,13 @@ struct Journal::State {
       const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
       // Normalisation updates these without its schema saying so.
       const bool statistics = argument.name().starts_with("running_");
-      forEachTensor(call.inputs()[first + i], [&](const at::Tensor& tensor) {
+      const c10::IValue& input = call.inputs()[first + i];
+      if (input.isTensor() && isSparse(input.toTensor())) {
+        // A result may be its indices or its values, whose memory is then not new.
+        context->results = 0;
+        if (written) innermost->saveSparse(input.toTensor());
+      }
+      forEachTensor(input, [&](const at::Tensor& tensor) {
         context->storages.push_back(storageOf(tensor));
         if (written && !statistics) innermost->written.insert(storageOf(tensor));
         if (written || statistics) innermost->save(tensor);
@@ -137,6 +157,7 @@ Journal::~Journal() {
 void Journal::willWrite(const at::Tensor& tensor) { state_->save(tensor); }
 
 void Journal::watch(const at::Tensor& tensor) {
+  if (isSparse(tensor)) state_->olderSparse.emplace(tensor.unsafeGetTensorImpl(), tensor);
   if (storageOf(tensor) == nullptr || !tensor.is_leaf() ||
       state_->created.contains(storageOf(tensor)) ||
       !state_->saved.insert(tensor.unsafeGetTensorImpl()).second) {

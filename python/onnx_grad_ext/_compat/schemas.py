@@ -48,6 +48,27 @@ def is_custom_and_writes(overload: Any) -> bool:
     return overload.namespace != "aten" and bool(overload._schema.is_mutable)
 
 
+def composite_of_a_library(op: Any, args: Any, kwargs: Any) -> Any:
+    """The overload that a call goes to, if its only kernel is CompositeImplicitAutograd."""
+    overloads = overloads_of(op)
+    name = overloads[0]._schema.name
+    if overloads[0].namespace in ("aten", "prim", "profiler"):
+        return None
+    if len(overloads) > 1:
+        overloads = [getattr(op, torch._C._jit_resolve_packet(name, *args, **kwargs) or "default")]
+    keys = "CompositeImplicitAutograd CompositeExplicitAutograd CPU CUDA Autograd AutogradCPU"
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    known = torch._C._dispatch_has_kernel(overloads[0].name())
+    kernels = [key for key in keys.split() if known and has(overloads[0].name(), key)]
+    return overloads[0] if kernels == ["CompositeImplicitAutograd"] else None
+
+
+def call_composite(overload: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the kernel itself, past the dispatcher, so that only the calls inside it are seen."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    return torch.library.get_kernel(overload, "CPU").call_boxed(keys, *args, **kwargs)
+
+
 def as_python_call(overload: Any, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The dispatcher's arguments as a Python implementation of the operator takes them."""
     args, kwargs = [], {}

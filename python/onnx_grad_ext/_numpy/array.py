@@ -25,7 +25,7 @@ from .._record.bounds import is_within
 from .._record.numbers import DTYPES as PLAIN
 from .._record.numbers import as_tensor, example_of, is_number, item
 from .._record.patches import Function, paused, refuse
-from . import rules
+from . import fresh, rules
 from .exact import HAS_WEAK_NUMBERS
 
 _ADVICE = "Write this step with PyTorch's operators, or move it out of the exported model."
@@ -194,6 +194,8 @@ def follow(name: str, function: Function, rule: Function | None, args: Any, kwar
 
 def _into(name: str, out: Any, result: Any) -> Any:
     if not isinstance(out, TracedArray):
+        if fresh.ask_for_traced_arrays():
+            return out
         problem = "it writes a traced value into a NumPy array that is not traced"
         refuse(name, problem, "Write `a = a + b`, or make the array with numpy.zeros_like.")
     out.writable(name).copy_(to_tensor(result))
@@ -271,7 +273,9 @@ def escape(tensor: Tensor) -> None:
         elif not module.startswith("onnx_grad_ext."):
             break
         frame = frame.f_back
-    if matters(tensor) and not ask_for_conversion(*_SCALAR_TYPES):
+    if not matters(tensor) or (source.is_in_subscript() and fresh.ask_for_traced_arrays()):
+        return
+    if not ask_for_conversion(*_SCALAR_TYPES):
         refuse(
             name, "it turns a traced value into a plain NumPy array, which is a constant", _ADVICE
         )

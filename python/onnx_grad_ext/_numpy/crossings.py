@@ -17,11 +17,22 @@ from .._record import session
 from .._record.numbers import Number, example_of, is_number
 from .._record.patches import Function, Patches, paused
 from .._record.tripwires import attempt, reroute
-from .array import TracedArray, call_function, call_ufunc, escape, is_traced, leaves_of, map_leaves
+from . import fresh
+from .array import (
+    DTYPES,
+    TracedArray,
+    call_function,
+    call_ufunc,
+    escape,
+    is_traced,
+    leaves_of,
+    map_leaves,
+    to_tensor,
+)
 
 # NumPy does not hand these calls to the traced values that they may be given.
 _UNDISPATCHED = """arange array asanyarray asarray ascontiguousarray empty eye full linspace ones
-prod take zeros"""
+prod take zeros empty_like full_like ones_like zeros_like"""
 # Given a tensor, these try its method of the same name, and return a tensor.
 _DELEGATING = """argmax argmin argsort around clip cumprod cumsum moveaxis nonzero repeat reshape
 round squeeze swapaxes take transpose"""
@@ -57,9 +68,12 @@ def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _undispatched(original: Function, *args: Any, **kwargs: Any) -> Any:
-    if not any(map(is_traced, leaves_of((args, kwargs)))):
-        return original(*args, **kwargs)
-    return call_function(original, args, kwargs)
+    if any(map(is_traced, leaves_of((args, kwargs)))):
+        return call_function(original, args, kwargs)
+    made = original(*args, **kwargs)
+    is_fresh = original.__name__ in fresh.MAKERS and type(made) is np.ndarray
+    is_traceable = is_fresh and made.flags.owndata and made.dtype in DTYPES
+    return TracedArray(to_tensor(made).clone()) if is_traceable and fresh.is_wanted() else made
 
 
 def convert(kind: type, *args: Any) -> Any:

@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import _C, _compat
 from .._numpy import crossings
+from .._sparse import calls as sparse
 from .._staging import sites
-from . import bindings, indexing, numbers, session, sizes, tensors
+from . import bindings, composites, indexing, numbers, session, sizes, tensors
 from .patches import Function, refuse
 
 #: Some ten minutes of recording.
@@ -92,6 +93,10 @@ class Mode(TorchFunctionMode):
             return NotImplemented  # A subclass goes first, and its own calls come here.
         caller = sys._getframe(1)
         entering, self._entering = self._entering, None
+        is_python = caller.f_code is handle_torch_function.__code__ and func is not entering
+        if sparse.takes_part(func, args, kwargs) and (not is_python or sparse.has_rule(func)):
+            with self:
+                return sparse.call(func, args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(func, *args, **kwargs)
         if (replacement := REPLACEMENTS.get(func)) is not None:
@@ -99,7 +104,7 @@ class Mode(TorchFunctionMode):
                 return replacement(*args, **kwargs)
         if func is torch.Tensor.split or func is torch.split:
             sizes.note_split(*args, **kwargs)
-        if caller.f_code is handle_torch_function.__code__ and func is not entering:
+        if is_python:
             assert caller.f_back is not None
             return self._enter(func, caller.f_back.f_globals, args, kwargs)
         if isinstance(func, _compat.HigherOrderOperator):
@@ -109,6 +114,9 @@ class Mode(TorchFunctionMode):
                 "Write it in Python, with PyTorch's ordinary operators.",
             )
         _count_call()
+        if (composite := composites.find(func, args, kwargs)) is not None:
+            with self:
+                return composites.call(composite, args, kwargs)
         return bindings.call(func, args, kwargs)
 
     def _enter(self, func: Any, namespace: dict[str, Any], args: Any, kwargs: Any) -> Any:

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 from .. import _C, _compat
-from .._control import escapes
+from .._control import escapes, source
 from .._control.escapes import is_fixed
 from .._control.handlers import would_catch
+from .._numpy import fresh
 from . import bounds, session, text
 from .bounds import Bounds, Interval
 from .patches import Function, paused, refuse
@@ -70,7 +71,8 @@ class Number:
     def plain(self) -> Any:
         is_needed = not text.note(self._tensor, self.example) and escapes.matters(self._tensor)
         if is_needed and not escapes.ask_for_conversion():
-            self.keep()
+            if not (source.is_in_subscript() and fresh.ask_for_traced_arrays()):
+                self.keep()
         return self.example
 
     def __getattr__(self, name: str) -> Any:

@@ -9,10 +9,8 @@ import torch
 
 from .. import _C
 from .._compat import pytree, schemas
+from .composites import DECOMPOSITIONS, GRADIENTS
 from .mode import REPLACEMENTS, following
-
-_decompositions: dict[str, Callable[..., Any]] = {}
-_gradients: dict[str, Callable[..., Any]] = {}
 
 
 def register_decomposition(op: Any, function: Callable[..., Any] | None) -> None:
@@ -29,7 +27,7 @@ def register_decomposition(op: Any, function: Callable[..., Any] | None) -> None
         is_whole = len(schemas.overloads_of(whole)) == len(overloads)
         return _store(REPLACEMENTS, [*overloads, whole] if is_whole else overloads, function)
     names = _pure_names(overloads)
-    _store(_decompositions, names, function)
+    _store(DECOMPOSITIONS, names, function)
     for name in names:
         _C.set_decomposition(name, function is not None)
 
@@ -44,7 +42,7 @@ def register_gradient(op: Any, function: Callable[..., Any] | None) -> None:
             the arguments. None removes the rule.
     """
     names = _pure_names(_overloads(op, function))
-    _store(_gradients, names, function)
+    _store(GRADIENTS, names, function)
     for name in names:
         _C.set_gradient(name, function is not None)
 
@@ -89,7 +87,7 @@ def _flattened(results: Any) -> list[torch.Tensor | None]:
 def decompose(name: str, values: Sequence[Any]) -> list[torch.Tensor | None]:
     args, kwargs = schemas.as_python_call(schemas.find(name), values)
     with following():
-        return _flattened(_decompositions[name](*args, **kwargs))
+        return _flattened(DECOMPOSITIONS[name](*args, **kwargs))
 
 
 def differentiate(
@@ -103,4 +101,4 @@ def differentiate(
     is_one = schemas.returns_one_tensor(overload)
     given = (gradients[0], results[0]) if is_one else (tuple(gradients), tuple(results))
     with following():
-        return _flattened(_gradients[name](*given, *args, **kwargs))
+        return _flattened(GRADIENTS[name](*given, *args, **kwargs))

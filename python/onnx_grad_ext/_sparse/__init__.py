@@ -1,0 +1,1 @@
+"""Sparse tensors, as their indices and values."""
