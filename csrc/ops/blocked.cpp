@@ -2,6 +2,8 @@
 
 #include "ops/formulas.h"
 #include "ops/matrices.h"
+#include "ops/positions.h"
+#include "ops/steps.h"
 #include "primitives/batching.h"
 
 namespace oge::matrices {
@@ -9,20 +11,11 @@ namespace {
 
 using namespace formulas;
 
-/// A power of two.
-constexpr int64_t kBlock = 32;
-
-Expr rowsOf(Expr a, Expr start, Expr count) { return slice(a, -2, start, count); }
-Expr columnsOf(Expr a, Expr start, Expr count) { return slice(a, -1, start, count); }
-Expr blockCount(Expr a) { return divideSizes(a.size(-1) + (kBlock - 1), kBlock); }
-Shape withMatrices(Expr a, Expr rows, Expr columns) {
-  return withSize(withSize(a.shape(), -2, rows), -1, columns);
-}
+Expr blockCount(Expr a) { return blocksFor(a.size(-1)); }
 
 /// With zeros up to a whole number of blocks.
 Expr inWholeBlocks(Expr a) {
-  const Expr missing = blockCount(a) * kBlock - a.size(-1);
-  return pad(pad(a, -1, 0, missing), -2, 0, missing);
+  return paddedTo(asSquare(a), blockCount(a) * kBlock, blockCount(a) * kBlock);
 }
 
 /// The inverses of lower or upper triangular blocks. Given the inverses X of the pieces on the
@@ -47,13 +40,14 @@ Expr solveBlock(Expr block, Expr inverse, Expr b) {
 }
 
 Expr substituteByRows(Expr a, Expr b, bool lower, bool unit) {
-  const Expr size = a.size(-1), rows = unsqueeze(iota(size), 1);
-  return iterate(size, {b}, [&](Expr step, const Exprs& carried) {
-    const Expr k = lower ? step : size - 1 - step, x = carried[0], column = columnsOf(a, k, 1);
-    const Expr solved = unit ? rowsOf(x, k, 1) : rowsOf(x, k, 1) / rowsOf(column, k, 1);
-    const Expr unsolved = lower ? rows > k : rows < k;
-    return Exprs{where(unsolved, x - column * solved, where(eq(rows, k), solved, x))};
-  })[0];
+  const Layout at(withRank(a, b.rank()));
+  const Expr size = a.size(-1), m = at.in(withRank(a, b.rank()));
+  const Expr x = at.steps(size, {at.in(b)}, [&](Expr step, const Exprs& carried) {
+    const Expr k = lower ? step : size - 1 - step, column = at.column(m, k);
+    const Expr solved = unit ? at.row(carried[0], k) : at.row(carried[0], k) / at.row(column, k);
+    return Step{{carried[0] - column * solved}, {solved}, {}};
+  })[1];
+  return reshape(at.out(lower ? x : flip(x, at.rows())), b.shape());
 }
 
 /// [..., blocks, kBlock, kBlock]: the triangles on the diagonal of `whole`, with ones after `size`.
@@ -90,16 +84,15 @@ Expr substituteByBlocks(Expr a, Expr b, bool lower, bool unit) {
   return reshape(rowsOf(all, 0, size), b.shape());
 }
 
-/// Each step takes a column's product with itself from the whole matrix. That spoils only the rows
-/// and columns that are done, so it needs no mask.
+/// Each step takes a column's product with itself from the whole matrix.
 Expr choleskyByColumns(Expr a) {
-  if (a.size(-1).integer() == 0) return a;
-  const auto step = [&](Expr k, const Exprs& carried) {
-    const Expr m = reshape(carried[0], a.shape()), column = columnsOf(m, k, 1);
-    const Expr l = column / sqrt(real(rowsOf(column, k, 1)));
-    return Step{{m - l * adjoint(l)}, {l}, {}};
-  };
-  return reshape(moveAxis(squeeze(collect(a.size(-1), {a}, step)[0], -1), 0, -1), a.shape());
+  const Layout at(a);
+  const Expr columns =
+      at.steps(a.size(-1), {at.in(transpose(a))}, [&](Expr k, const Exprs& carried) {
+        const Expr column = at.row(carried[0], k), l = column / sqrt(real(at.column(column, k)));
+        return Step{{carried[0] - conj(at.turned(l)) * l}, {l}, {}};
+      })[1];
+  return reshape(transpose(at.out(columns)), a.shape());
 }
 
 /// Each step factors one column of blocks, and goes on with the smaller matrix that is left.
@@ -113,7 +106,7 @@ Expr choleskyByBlocks(Expr a) {
     const Expr l =
         lowerPart(choleskyByColumns(corner + one * cast(iota(kBlock) + done >= size, one.dtype())));
     const Expr below = columnsOf(rowsOf(m, kBlock, left), 0, kBlock);
-    const Expr turned = solveBlock(l, inverseOfBlocks(l, true), adjoint(below));
+    const Expr turned = solveLowerBlock(l, adjoint(below));
     const Expr rest =
         columnsOf(rowsOf(m, kBlock, left), kBlock, left) - matmul(adjoint(turned), turned);
     const Expr panel = pad(concat({l, adjoint(turned)}, -2), -2, done, 0);
@@ -156,6 +149,10 @@ const Primitive substitution = {
 };
 
 }  // namespace
+
+Expr solveLowerBlock(Expr block, Expr b) {
+  return solveBlock(block, inverseOfBlocks(block, true), b);
+}
 
 Expr substitute(Expr a, Expr b, bool lower, bool unit) {
   return emit(substitution, {a, b}, {{"lower", lower ? 1 : 0}, {"unit", unit ? 1 : 0}});

@@ -3,6 +3,7 @@
 #include "ops/formulas.h"
 #include "ops/jacobi.h"
 #include "ops/matrices.h"
+#include "ops/qr.h"
 #include "primitives/batching.h"
 #include "primitives/rules.h"
 
@@ -14,7 +15,6 @@ using namespace formulas;
 Expr asRow(Expr vector) { return unsqueeze(vector, -2); }
 Expr asColumn(Expr vector) { return unsqueeze(vector, -1); }
 Expr eyeFor(Expr values) { return identity(values.size(-1), values.size(-1), values.dtype()); }
-Expr asSquare(Expr a) { return reshape(a, withSize(a.shape(), -2, a.size(-1))); }
 Expr skew(Expr a) { return a - adjoint(a); }
 
 Shape vectorShape(Expr a, Expr size) {
@@ -41,17 +41,36 @@ Exprs expandEigensystem(const Node& n) {
           n.has("any_signs") ? vectors : vectors * conventionFor(vectors)};
 }
 
+/// Orthonormal columns along these rows, which are orthogonal and have descending lengths.
+Expr directionsOf(Expr rows, Expr lengths) {
+  const Expr units = rows / asColumn(lengths);
+  const Expr overlaps = lowerPart(matmul(units, adjoint(units)), -1),
+             sizes = squaredMagnitude(overlaps);
+  const Shape shape = adjoint(rows).shape();
+  // A short row keeps the rounding errors of the long ones. One step of Gram and Schmidt mends a
+  // little.
+  const auto nearly = [&] {
+    return Exprs{reshape(adjoint(units - matmul(overlaps, units)), shape)};
+  };
+  // Q is orthonormal where a length is zero too.
+  const auto byQr = [&] {
+    const Reflectors q = factorQr(adjoint(rows));
+    const Expr phases = phaseOf(diagonalOf(q.packed)) + 0 * lengths;  // With their NaNs.
+    return Exprs{reshape(columnsOfQ(q, 0, rows.size(-2)) * asRow(phases), shape)};
+  };
+  const Expr isNear = (roughSum(sizes, allAxes(sizes)) < epsilonOf(rows.dtype())) &
+                      all(lengths > epsilonOf(rows.dtype()), allAxes(lengths));
+  return reshape(branch(isNear, nearly, byQr)[0], shape);
+}
+
 /// For a with no more columns than rows.
 Exprs ofTallMatrix(Expr a) {
   const auto [rows, rotation, scale] = orthogonalise(adjoint(a));
   const Expr lengths = sqrt(sum(squaredMagnitude(rows), {-1}));
   const Expr order = topIndices(lengths, -1, lengths.size(-1), true);
-  // Unlike the rows over their lengths, Q is orthonormal where a length is zero too.
-  const Reflectors q = factorQr(adjoint(rowsInOrder(rows, order)));
-  const Expr left = applyReflectors(q, identity(a.size(-2), a.size(-1), a.dtype()), false);
   const Expr values = gatherElements(lengths, -1, order);
-  const Expr phases = phaseOf(diagonalOf(q.packed)) + 0 * values;  // With their NaNs.
-  return {left * asRow(phases), values * scale, adjoint(rowsInOrder(rotation, order))};
+  return {directionsOf(rowsInOrder(rows, order), values), values * scale,
+          adjoint(rowsInOrder(rotation, order))};
 }
 
 Types inferSingularSystem(const Node& n) {
@@ -169,8 +188,7 @@ Expr singularValues(Expr a) { return emitAll(kSingularSystem, {a}, {{"any_signs"
 Expr completedBasis(Expr columns) {
   const Expr size = columns.size(-2), count = columns.size(-1);
   if (size == count) return columns;
-  const Expr rest = slice(identity(size, size, columns.dtype()), -1, count, size - count);
-  const Expr more = applyReflectors(factorQr(stopGradient(columns)), rest, false);
+  const Expr more = columnsOfQ(factorQr(stopGradient(columns)), count, size - count);
   return concat({columns, reshape(more, withSize(columns.shape(), -1, size - count))}, -1);
 }
 

@@ -9,8 +9,6 @@
 namespace oge::formulas {
 namespace {
 
-constexpr int64_t kMostUnrolledSteps = 12;
-
 Exprs gradientOfNumberBounds(const Exprs& in, Expr /*result*/, Expr g) {
   const bool closed = conventions().clampPassesAtBounds;
   const Expr x = in[0], low = in[1], high = in[2];
@@ -231,22 +229,23 @@ Exprs iterate(Expr count, const Exprs& initial,
   }));
 }
 
-Exprs collect(Expr count, const Exprs& initial, const LoopBody& body) {
-  const auto steps = count.integer();
-  if (!steps || *steps > kMostUnrolledSteps) {
-    const Exprs results = loop(count, initial, body);
-    return {results.begin() + std::ssize(initial), results.end()};
-  }
+Exprs loopOrUnroll(Expr count, const Exprs& initial, const LoopBody& body) {
+  const int64_t steps = count.integer().value_or(0);
+  if (steps <= 0 || steps > kMostUnrolledSteps) return loop(count, initial, body);
   std::vector<Exprs> pieces;
   Step last{initial, {}, {}};
-  for (int64_t step = 0; step < *steps; ++step) {
+  for (int64_t step = 0; step < steps; ++step) {
     last = body(step, last.carried);
     pieces.resize(last.scanned.size());
     for (size_t i = 0; i < pieces.size(); ++i) pieces[i].push_back(last.scanned[i]);
   }
-  Exprs stacked;
-  for (const Exprs& each : pieces) stacked.push_back(stack(each, 0));
-  return stacked;
+  for (const Exprs& each : pieces) last.carried.push_back(stack(each, 0));
+  return last.carried;
+}
+
+Exprs collect(Expr count, const Exprs& initial, const LoopBody& body) {
+  const Exprs results = loopOrUnroll(count, initial, body);
+  return {results.begin() + std::ssize(initial), results.end()};
 }
 
 }  // namespace oge::formulas

@@ -84,7 +84,10 @@ Expr productOver(Expr x, const Ints& axes, bool keep = false);
 /// Applies `body` `count` times to values whose shapes do not change. A few steps are unrolled.
 Exprs iterate(Expr count, const Exprs& initial,
               const std::function<Exprs(Expr step, const Exprs& carried)>& body);
-/// The same for at least one step, but it gives the scanned values, stacked.
+/// As loop() without a condition, and unrolled in the same way.
+Exprs loopOrUnroll(Expr count, const Exprs& initial, const LoopBody& body);
+/// Only the scanned values of that.
 Exprs collect(Expr count, const Exprs& initial, const LoopBody& body);
+inline constexpr int64_t kMostUnrolledSteps = 12;
 
 }  // namespace oge::formulas

@@ -6,8 +6,12 @@
 // The batch axes come last here, so that even for 3 x 3 matrices each operator works on long runs.
 #include "ops/jacobi.h"
 
+#include <cmath>
+
 #include "ops/formulas.h"
 #include "ops/matrices.h"
+#include "ops/rotations.h"
+#include "ops/steps.h"
 
 namespace oge::matrices {
 namespace {
@@ -19,12 +23,10 @@ constexpr int64_t kMostSweeps = 60;
 /// The largest element while it is rotated. The fourth powers of those that matter stay in range.
 constexpr double kLargest = 1024;
 
-/// Moves the last `count` axes to the front, or with a negative count the first ones to the back.
-Expr cycled(Expr x, int64_t count) {
-  Ints order = allAxes(x);
-  std::rotate(order.begin(), count > 0 ? order.end() - count : order.begin() - count, order.end());
-  return permute(x, order);
-}
+/// For more rows than this, or a dynamic number, rotateAllPairs does nearly all of the work first.
+constexpr int64_t kMostRowsUnprepared = 8;
+
+bool isPrepared(Expr a) { return !provablyAtLeast(kMostRowsUnprepared, a.size(-2)); }
 
 /// With axes of size 1 at the end, up to this rank.
 Expr leading(Expr x, int64_t rank) {
@@ -81,23 +83,36 @@ class Rotation {
 
 using Body = std::function<Exprs(const Exprs&)>;
 
-/// Sweeps until `isOpen` holds for no matrix.
-Exprs sweepWhile(const Exprs& initial, const Body& sweep,
+/// Sweeps until `isOpen` holds for no matrix. `needed` says that of each at the start.
+Exprs sweepWhile(const Exprs& initial, Expr needed, const Body& sweep,
                  const std::function<Expr(const Exprs&)>& isOpen) {
   const auto shaped = [&](Exprs values) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], initial[i].shape());
     return values;
   };
-  return shaped(loop(kMostSweeps, initial, [&](Expr, const Exprs& carried) {
-    const Exprs next = shaped(sweep(shaped(carried)));
-    const Expr open = isOpen(next);
-    return Step{next, {}, any(open, allAxes(open))};
-  }));
+  return shaped(loop(
+      kMostSweeps, initial,
+      [&](Expr, const Exprs& carried) {
+        const Exprs next = shaped(sweep(shaped(carried)));
+        const Expr open = isOpen(next);
+        return Step{next, {}, any(open, allAxes(open))};
+      },
+      any(needed, allAxes(needed))));
 }
 
 /// Rounding lets the rows of a rotation drift from length 1. `spoiler` is 1, or NaN.
 Expr finished(Expr rotation, Expr spoiler) {
   return cycled(rotation * (spoiler / sqrt(sum(squaredMagnitude(rotation), {1}, true))), -2);
+}
+
+/// Whether moving the shorter row of each pair by mere rounding of the whole would make the rows
+/// orthogonal. The eigenvectors of a a^H give that unless a's singular values lie far apart.
+Expr isNearlyOrthogonal(Expr rows) {
+  const Expr products = matmul(rows, adjoint(rows)), lengths = real(diagonalOf(products));
+  const Expr longer =
+      maximum(unsqueeze(lengths, -1), unsqueeze(lengths, -2)) + tinyOf(rows.dtype());
+  const Expr moves = roughSum(squaredMagnitude(lowerPart(products, -1)) / longer, {-2, -1});
+  return moves <= sum(lengths, {-1}) * std::pow(kRoundingsLeft * epsilonOf(rows.dtype()), 2);
 }
 
 Expr nanUnless(Expr holds, DType dtype) {
@@ -108,7 +123,17 @@ Expr nanUnless(Expr holds, DType dtype) {
 
 Diagonalised diagonalise(Expr given) {
   const DType part = partOf(given.dtype());
-  const Expr scale = largestElement(cycled(given, 2)), a = cycled(given, 2) / scale;
+  const Expr scale = largestElement(cycled(given, 2));
+  Expr a = cycled(given, 2) / scale, first = expand(cast(identityLike(a), a.dtype()), a.shape());
+  const double enough = std::pow(epsilonOf(part), 2);
+  Expr tolerated = enough;
+  if (isPrepared(given)) {
+    const Expr scaled = cycled(a, -2), x = rotateAllPairs(scaled);
+    const Expr b = matmul(matmul(x, scaled), adjoint(x));
+    tolerated = roughSum(squaredMagnitude(a), {0, 1}) * (square(kRoundingsLeft) * enough) + enough;
+    a = reshape(cycled(0.5 * (b + adjoint(b)), 2), a.shape());
+    first = reshape(cycled(x, 2), a.shape());
+  }
   const Expr n = a.size(0), elsewhere = 1 - identityLike(a);
   const auto entries = [&](Expr m, Expr i, Expr j) {
     return gather(flatten(m, 0, 1), 0, i * n + j);
@@ -128,11 +153,10 @@ Diagonalised diagonalise(Expr given) {
     });
   };
   const auto left = [](const Exprs& now) { return roughSum(squaredMagnitude(now[1]), {0, 1}); };
-  const double enough = std::pow(epsilonOf(part), 2);
-  const Exprs last = sweepWhile({real(entries(a, iota(n), iota(n))), a * elsewhere,
-                                 expand(cast(identityLike(a), a.dtype()), a.shape())},
-                                sweep, [&](const Exprs& now) { return left(now) > enough; });
-  const Expr spoiler = nanUnless(left(last) <= enough, part);
+  const Exprs initial{real(entries(a, iota(n), iota(n))), a * elsewhere, first};
+  const Exprs last = sweepWhile(initial, left(initial) > tolerated, sweep,
+                                [&](const Exprs& now) { return left(now) > enough; });
+  const Expr spoiler = nanUnless(left(last) <= tolerated, part);
   return {cycled(last[0] * (scale * spoiler), -1), finished(last[2], spoiler)};
 }
 
@@ -158,9 +182,18 @@ Orthogonalised orthogonalise(Expr given) {
       return Exprs{turn.ofRows(rows), turn.ofRows(in[1]), in[2] | open};
     });
   };
-  const Expr start = expand(cast(identityLike(a), a.dtype()), withSize(a.shape(), 1, n));
-  const Exprs last = sweepWhile({a, start, zeros(sum(a, {1}).shape(), DType::Bool)}, sweep,
-                                [](const Exprs& now) { return now[2]; });
+  Exprs initial{a, expand(cast(identityLike(a), a.dtype()), withSize(a.shape(), 1, n)),
+                zeros(sum(a, {1}).shape(), DType::Bool)};
+  Expr needed = true;
+  if (isPrepared(given)) {
+    const Expr rows = cycled(a, -2),
+               x = rotateAllPairs(matmul(rows, adjoint(rows)) / (kLargest * kLargest));
+    const Expr turned = matmul(x, rows);
+    needed = ~isNearlyOrthogonal(turned);
+    initial[0] = reshape(cycled(turned, 2), a.shape());
+    initial[1] = reshape(cycled(x, 2), initial[1].shape());
+  }
+  const Exprs last = sweepWhile(initial, needed, sweep, [](const Exprs& now) { return now[2]; });
   const Expr spoiler = nanUnless(~any(last[2], {0}) & isFinite(scale), part);
   return {cycled(last[0] * (spoiler / kLargest), -2), finished(last[1], spoiler),
           unsqueeze(scale, -1)};

@@ -21,7 +21,7 @@ struct Orthogonalised {
   /// [..., 1]
   Expr scale;
 };
-/// For a with no more rows than columns. It never forms a a^H, which would lose half the digits.
+/// For a with no more rows than columns. a a^H, which has half the digits, only gives it a start.
 Orthogonalised orthogonalise(Expr a);
 
 }  // namespace oge::matrices

@@ -3,7 +3,9 @@
 
 #include "ops/families.h"
 #include "ops/formulas.h"
+#include "ops/lu.h"
 #include "ops/matrices.h"
+#include "ops/qr.h"
 
 namespace oge {
 namespace {
@@ -24,7 +26,7 @@ Expr singularity(const LuFactors& lu) { return firstFailure(eq(diagonalOf(lu.pac
 
 /// The factors whose product is the determinant: the diagonal of U, negated where rows swapped.
 Expr signedPivots(Expr a) {
-  const LuFactors lu = factorLu(stopGradient(a));
+  const LuFactors lu = factorSquare(a);
   const Expr diagonal = diagonalOf(lu.packed);
   return where(ne(lu.pivots, iota(a.size(-1))), -diagonal, diagonal);
 }
@@ -147,28 +149,19 @@ Expr solveWithFactors(const Call& c) {
   // x a = b is a^T x^T = b^T.
   Expr x = left ? c["B"] : transpose(c["B"]);
   if (c.flag("adjoint")) x = conj(x);
-  if (left != c.flag("adjoint")) {
-    x = solveWithLu(packed, order, x);
-  } else {
-    x = solveTriangular(transpose(packed), x, Triangle::Lower);
-    x = solveTriangular(transpose(packed), x, Triangle::Upper, true);
-    x = matmul(permutation(order, x.dtype()), x);
-  }
+  x = solveWithLu(packed, order, x, left == c.flag("adjoint"));
   if (c.flag("adjoint")) x = conj(x);
   return left ? x : transpose(x);
 }
 
-Expr leadingColumns(const Reflectors& q, Expr count) {
-  return applyReflectors(q, identity(q.packed.size(-2), count, q.packed.dtype()), false);
-}
-
 Exprs qr(const Call& c) {
-  const Expr a = c["A"];
-  const Reflectors q = factorQr(a);
-  const std::string mode = c.text("mode");
-  const Expr rows = mode == "complete" ? a.size(-2) : smallerSize(a.size(-2), a.size(-1));
-  return {mode == "r" ? zeros(Shape(1, 0), a.dtype()) : leadingColumns(q, rows),
-          upperPart(slice(q.packed, -2, 0, rows))};
+  const Expr a = c["A"], height = a.size(-2);
+  const Exprs factors = reducedQr(a);
+  if (c.text("mode") == "r") return {zeros(Shape(1, 0), a.dtype()), factors[1]};
+  const Expr count = factors[0].size(-1);
+  if (c.text("mode") != "complete" || count == height) return factors;
+  const Expr others = columnsOfQ(factorQr(stopGradient(a)), count, height - count);
+  return {concat({factors[0], others}, -1), pad(factors[1], -2, 0, height - count)};
 }
 
 Expr matrixPower(const Call& c) {
@@ -217,11 +210,11 @@ Expr tensorSolve(const Call& c) {
 void addSolvers(OpTable& ops) {
   ops.add({"linalg_inv", "inverse"}, [](const Call& c) { return inverse(c.at(0)); });
   ops.add("linalg_inv_ex", [](const Call& c) {
-    return Exprs{inverse(c["A"]), singularity(factorLu(c["A"]))};
+    return Exprs{inverse(c["A"]), singularity(factorSquare(c["A"]))};
   });
   ops.add("linalg_solve", solveFromSide);
   ops.add("linalg_solve_ex", [](const Call& c) {
-    return Exprs{solveFromSide(c), singularity(factorLu(c["A"]))};
+    return Exprs{solveFromSide(c), singularity(factorSquare(c["A"]))};
   });
   ops.add("linalg_solve_triangular", [](const Call& c) {
     const bool upper = c.flag("upper"), unit = c.flag("unitriangular");
@@ -271,7 +264,7 @@ void addFactorisations(OpTable& ops) {
   });
   ops.add("linalg_qr", qr);
   ops.add({"linalg_householder_product", "orgqr"}, [](const Call& c) {
-    return leadingColumns({c.at(0), c.at(1)}, c.at(0).size(-1));
+    return columnsOfQ({c.at(0), c.at(1)}, 0, c.at(0).size(-1));
   });
   ops.add("ormqr", [](const Call& c) {
     const Reflectors q{c["self"], c["input2"]};

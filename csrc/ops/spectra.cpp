@@ -3,6 +3,7 @@
 #include "ops/decompositions.h"
 #include "ops/families.h"
 #include "ops/formulas.h"
+#include "ops/lu.h"
 #include "ops/matrices.h"
 
 namespace oge {

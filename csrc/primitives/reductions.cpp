@@ -97,7 +97,7 @@ template <Spelling Type>
 Names positionInOnnx(const Node& n, OnnxEmitter& out) {
   const OnnxAttributes along{{"axis", n.integer("axis")}};
   const std::string best = out.node(Type.text, {n[0]}, along);
-  if (!isFloating(n[0].dtype())) return {best};
+  if (!isFloating(n[0].dtype()) || n.has("rough")) return {best};
   const std::string firstNan =
       out.node("ArgMax", {castNode(out, isNanNode(out, n[0]), DType::Float)}, along);
   return {out.node("Where", {isNanNode(out, nanWitness(n, out)), firstNan, best})};
