@@ -96,6 +96,13 @@ Expr columnPositions(const Call& c, const Window& window, const Shape& sizes) {
 Results im2col(const Call& c) {
   return onBatch(c["self"], 2, [&](Expr x) {
     const Window window = windowOf(c, 2);
+    const Shape kernel = sizesPerAxis(c, "kernel_size", 2);
+    // Slices copy whole rows of pixels, and a Gather one pixel at a time.
+    if (const auto taps = staticSizes(kernel);
+        taps && !window.strided() && numel(kernel).integer() <= kMostSlicedTaps) {
+      const Shape outputs = window.outputSizes(spatialSizes(x), kernel);
+      return flatten(stack(tapSlices(x, *taps, outputs, window), 2), 1, 2);
+    }
     const Expr positions = columnPositions(c, window, spatialSizes(x));
     return flatten(gather(flatten(padImage(x, window), 2), 2, positions), 1, 2);
   });

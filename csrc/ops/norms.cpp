@@ -4,8 +4,10 @@
 #include "ops/decompositions.h"
 #include "ops/families.h"
 #include "ops/formulas.h"
+#include "ops/lu.h"
 #include "ops/matrices.h"
 #include "ops/spatial.h"
+#include "primitives/branching.h"
 
 namespace oge {
 namespace {
@@ -85,14 +87,17 @@ Expr distancesBetween(const Call& c) {
   const Expr a = c["x1"], b = c["x2"];
   const double order = c.number("p");
   const int64_t mode = c.integer("compute_mode", 0);
-  const auto many = [](Expr x) {
-    return provablyAtLeast(x.size(-2), kMostPointsWithoutProduct + 1);
+  const auto byDifferences = [&] {
+    return Exprs{distance(unsqueeze(a, -2) - unsqueeze(b, -3), order)};
   };
-  if (order != 2 || !(mode == 1 || (mode == 0 && (many(a) || many(b))))) {
-    return distance(unsqueeze(a, -2) - unsqueeze(b, -3), order);
-  }
-  const Expr lengths = sum(square(a), {-1}, true) + transpose(sum(square(b), {-1}, true));
-  return rootOrZero(relu(lengths + matmul(-2 * a, transpose(b))));
+  if (order != 2 || mode == 2) return byDifferences()[0];
+  const auto byProduct = [&] {
+    const Expr lengths = sum(square(a), {-1}, true) + transpose(sum(square(b), {-1}, true));
+    return Exprs{rootOrZero(relu(lengths + matmul(-2 * a, transpose(b))))};
+  };
+  const Expr many =
+      (a.size(-2) > kMostPointsWithoutProduct) | (b.size(-2) > kMostPointsWithoutProduct);
+  return branch(mode == 1 ? Expr(true) : onlyForSpeed(many), byProduct, byDifferences)[0];
 }
 
 Expr distancesWithin(const Call& c) {

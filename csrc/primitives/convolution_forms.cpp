@@ -13,8 +13,6 @@ namespace {
 
 /// ONNX Runtime convolves blocks of 8 or 16 channels, and gathers short rows slowly.
 constexpr int64_t kFewChannels = 8;
-/// Bounds the nodes of a form that has some for each tap.
-constexpr int64_t kMostSlicedTaps = 49;
 
 bool areFew(Expr channels) { return channels.integer().value_or(kFewChannels) < kFewChannels; }
 
@@ -242,23 +240,6 @@ Exprs inputBySpacing(const Node& node) {
   const int64_t groups = node.integer("groups");
   const Expr whole = conv(g, adjointKernel(node[1], groups), {}, plain, groups);
   return {reshape(cropImage(whole, window.before, sizes), node.result().shape())};
-}
-
-/// For each tap, in order, the pixels that it reads for all outputs: (batch, channels, outputs).
-Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window) {
-  Exprs slices{padImage(x, window)};
-  for (size_t a = 0; a < kernel.size(); ++a) {
-    Exprs finer;
-    for (const Expr part : slices) {
-      for (int64_t tap = 0; tap < kernel[a]; ++tap) {
-        finer.push_back(
-            slice(part, imageAxis(a), tap * window.dilation[a], outputs[a], window.stride[a]));
-      }
-    }
-    slices = std::move(finer);
-  }
-  for (Expr& part : slices) part = flatten(part, 2);
-  return slices;
 }
 
 /// With few channels in a group, rows of the image are the longest blocks to copy patches in.

@@ -2,7 +2,9 @@
 
 #include "primitives/all.h"
 #include "primitives/batching.h"
+#include "primitives/branching.h"
 #include "primitives/nodes.h"
+#include "primitives/repeats.h"
 #include "primitives/rules.h"
 #include "primitives/scatter_forms.h"
 
@@ -41,13 +43,14 @@ AtenValues gatherInAten(const Node& n, AtenEmitter& out) {
 Exprs legaliseScatterAdd(const Node& n, const Target& target) {
   const int64_t axis = n.integer("axis");
   const Expr updates = n[0], index = n[1];
+  if (const Expr placed = placeDistinctRows(updates, axis, index, n[2])) return {placed};
   if (updates.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
   if (updates.dtype() < DType::Int32) return widenIntegers(n, target);
   if (target.opset < 16) {
     const Expr rows = moveAxis(updates, axis, 0);
     return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
   }
-  if (!target.portable && slotsPay(updates, axis, n[2])) {
+  if (!avoidsBranches(target) && slotsPay(updates, axis, n[2])) {
     return {addRowsInSlots(updates, axis, index, n[2], target)};
   }
   return {addRowsByElements(zerosLike(n.result()), updates, axis, index)};
@@ -67,7 +70,13 @@ Exprs legaliseScatterElements(const Node& n, const Target& target) {
   if (combine == Combine::Replace) return {};
   if (x.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
   if (x.dtype() < DType::Int32) return widenIntegers(n, target);
-  if (target.opset >= (combine <= Combine::Multiply ? 16 : 18)) return {};
+  if (target.opset >= (combine <= Combine::Multiply ? 16 : 18)) {
+    const int64_t axis = n.integer("axis");
+    const bool bySlots = combine > Combine::Multiply && !n.has("few") && !avoidsBranches(target) &&
+                         n[2].shape() == n[1].shape() && slotsPay(n[2], axis, x.size(axis));
+    const Expr rows = bySlots && n[1].rank() > 1 ? rowIndex(x, axis, n[1]) : Expr();
+    return rows ? Exprs{extremeOfRowsInSlots(x, n[2], axis, rows, combine)} : Exprs{};
+  }
   const Expr positions = flatten(flatPositions(x, n.integer("axis"), n[1]));
   const Expr totals = combineRowsBySorting(flatten(n[2]), positions, numel(x.shape()), combine);
   return {combined(x, reshape(totals, x.shape()), combine)};
@@ -90,8 +99,9 @@ Names scatterElementsInOnnx(const Node& n, OnnxEmitter& out) {
   if (combine <= Combine::Multiply || !isFloating(n[0].dtype())) return {result};
   // A comparison skips NaN, and a sum does not.
   const Expr zero = scalar(0, n[0].dtype());
-  return {reduce(result, out.node("Where", {out.node("Equal", {n[2], n[2]}), zero, n[2]}),
-                 Combine::Add)};
+  const std::string kept = out.node("Where", {out.node("Equal", {n[0], n[0]}), result, n[0]});
+  return {
+      reduce(kept, out.node("Where", {out.node("Equal", {n[2], n[2]}), zero, n[2]}), Combine::Add)};
 }
 
 AtenValues scatterElementsInAten(const Node& n, AtenEmitter& out) {

@@ -55,6 +55,22 @@ Expr withBatchLast(Expr x) {
   return gather(elements, 0, unsqueeze(iota(rows), 1) + iota(columns) * rows);
 }
 
+/// A float64 product cannot read an operand transposed. Where that operand is far the largest, the
+/// other one and the result are transposed instead.
+Expr withoutLargeTranspose(const Node& n) {
+  Estimate estimate;
+  for (size_t i = 0; i < 2 && n[0].dtype() == DType::Double; ++i) {
+    const Expr x = n[i], other = n[1 - i];
+    if (!x.is(prim::permute) || transpose(x.node()[0]) != x || isStored(x) ||
+        estimate.elements(x) <= 2 * (estimate.elements(other) + estimate.elements(n.result()))) {
+      continue;
+    }
+    return transpose(i == 0 ? matmul(transpose(other), x.node()[0])
+                            : matmul(x.node()[0], transpose(other)));
+  }
+  return {};
+}
+
 /// A call of the matrix kernel takes as long as hundreds of products along a long axis.
 Exprs legaliseMatmul(const Node& n, const Target& target) {
   constexpr int64_t kMostProducts = 64, kLeastMatrices = 128;
@@ -63,7 +79,8 @@ Exprs legaliseMatmul(const Node& n, const Target& target) {
   if (!products || *products > kMostProducts || batchOf(a) != batchOf(b) ||
       a.dtype() < DType::Float || target.gpu || target.portable ||
       Estimate().size(numel(batchOf(a))) < kLeastMatrices) {
-    return widenIntegers(n, target);
+    const Expr form = withoutLargeTranspose(n);
+    return form ? Exprs{form} : widenIntegers(n, target);
   }
   const Expr product = sum(unsqueeze(withBatchLast(a), 2) * withBatchLast(b), {1});
   return {reshape(transpose(flatten(product, 0, 1)), n.result().shape())};

@@ -150,6 +150,29 @@ Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {
   return scatterElements(x, axis, spread, updates, Combine::Add);
 }
 
+Expr placeDistinctRows(Expr updates, int64_t axis, Expr index, Expr size) {
+  Expr source = index;
+  while (source.is(prim::reshape)) source = source.node()[0];
+  if (!source.is(prim::nonzero) && !(source.is(prim::top_indices) && source.rank() == 1)) return {};
+  const Expr count = index.size(0);
+  const Expr rows =
+      scatterElements(full({size}, count, DType::Int64), 0, index, iota(count), Combine::Replace);
+  return gather(pad(updates, axis, 0, 1), axis, rows);
+}
+
+Expr extremeOfRowsInSlots(Expr x, Expr updates, int64_t axis, Expr index, Combine combine) {
+  const Slots slots(index, x.size(axis), 1);
+  const Expr padded = pad(updates, axis, 0, 1, neutralOf(combine, x.dtype()));
+  const Expr filled = gather(padded, axis, slots.rows(index.size(0))),
+             rest = gather(padded, axis, slots.rest);
+  const Expr best = (combine == Combine::Max ? amax : amin)(filled, {axis + 1}, false);
+  const Expr targets =
+      expand(alongAxis(gather(slots.index, 0, slots.rest), axis, x.rank()), rest.shape());
+  return marked(scatterElements(combined(x, best, combine), axis, targets, rest, combine).node(),
+                "few")
+      .front();
+}
+
 Expr combined(Expr a, Expr b, Combine combine) {
   switch (combine) {
     case Combine::Add:

@@ -22,6 +22,12 @@ Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Tar
 /// several threads.
 Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index);
 
+/// scatterAdd, if the index is known to name each row at most once: one Gather. Otherwise nothing.
+Expr placeDistinctRows(Expr updates, int64_t axis, Expr index, Expr size);
+/// The largest or the smallest of x and the rows of `updates` that a vector of indices sends there,
+/// by slots as above.
+Expr extremeOfRowsInSlots(Expr x, Expr updates, int64_t axis, Expr index, Combine combine);
+
 /// a and b combined, element by element.
 Expr combined(Expr a, Expr b, Combine combine);
 

@@ -106,6 +106,22 @@ Expr joinPositions(const Exprs& positions, const Shape& sizes) {
   return flat;
 }
 
+Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window) {
+  Exprs slices{padImage(x, window)};
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    Exprs finer;
+    for (const Expr part : slices) {
+      for (int64_t tap = 0; tap < kernel[a]; ++tap) {
+        finer.push_back(
+            slice(part, imageAxis(a), tap * window.dilation[a], outputs[a], window.stride[a]));
+      }
+    }
+    slices = std::move(finer);
+  }
+  for (Expr& part : slices) part = flatten(part, 2);
+  return slices;
+}
+
 Expr toPixelRows(Expr image) { return transpose(flatten(image, 2)); }
 
 Expr fromPixelRows(Expr rows, const Shape& sizes) { return unflatten(transpose(rows), 2, sizes); }

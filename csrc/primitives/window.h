@@ -51,6 +51,11 @@ Exprs windowPositions(const Window& window, const Shape& outputs, const Shape& k
 /// Joins such tables into one (all outputs, all taps) of positions in a flattened image.
 Expr joinPositions(const Exprs& positions, const Shape& sizes);
 
+/// For each tap, in order, the pixels that it reads for all outputs: (batch, channels, outputs).
+Exprs tapSlices(Expr x, const Ints& kernel, const Shape& outputs, const Window& window);
+/// Bounds the nodes of a form that has some for each tap.
+inline constexpr int64_t kMostSlicedTaps = 49;
+
 /// (batch, channels, sizes...) to (batch, pixels, channels), where a pixel is read as one block.
 Expr toPixelRows(Expr image);
 Expr fromPixelRows(Expr rows, const Shape& sizes);

@@ -372,3 +372,38 @@ def test_the_gradient_of_cross_entropy_scatters_into_no_zeros():
     inputs = [(torch.randn(n, 5), torch.arange(n) % 5) for n in (4, 9)]
     proto = check(slope_of(loss), inputs, {0: {0: "n"}, 1: {0: "n"}})
     assert "ConstantOfShape" not in operator_types(proto)
+
+
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+def test_extremes_of_rows_by_slots(reduce):
+    def pooled(x, index):
+        start = x.new_zeros(5, 16)
+        return start.scatter_reduce(0, index[:, None].expand_as(x), x, reduce, include_self=False)
+
+    torch.manual_seed(0)
+    # One target gets more rows than it has slots, and one gets none.
+    crowded = torch.tensor([0] * 30 + [1, 2, 4])
+    indices = torch.randint(5, (12,)), crowded, crowded[:0]
+    inputs = [(torch.randn(len(index), 16), index) for index in indices]
+    axes = {0: {0: "n"}, 1: {0: "n"}}
+    assert "TopK" in operator_types(check_gradients(pooled, inputs, axes))
+    inputs[1][0][[0, 29, 31], [1, 2, 3]] = torch.nan
+    check_values(pooled, inputs, axes)
+
+
+def test_the_gradient_of_masked_rows_adds_nothing():
+    inputs = [(torch.randn(n, 4),) for n in (6, 0, 1, 9)]
+    proto = check(slope_of(lambda _, x: x[x[:, 0] > 0]), inputs, BATCH)
+    assert all(each.name != "reduction" for node in proto.graph.node for each in node.attribute)
+
+
+def test_a_float64_product_transposes_its_small_operand():
+    inputs = [(torch.randn(500, 40).double(), torch.randn(2, 40).double())]
+    proto = check_values(lambda a, b: (b @ a.T, a.T @ a[:, :2]), inputs)
+    assert all(node.input[0] != "in0" for node in proto.graph.node if node.op_type == "Transpose")
+
+
+def test_distances_between_many_points_go_by_a_product():
+    inputs = [(torch.randn(n, 3).double(), torch.randn(4, 3).double()) for n in (5, 25, 26, 0)]
+    proto = check_gradients(torch.cdist, inputs, BATCH, order=1, tolerance=1e-9)
+    assert "MatMul" in operator_types(proto)

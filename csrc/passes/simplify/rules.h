@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "ir/builder.h"
+#include "primitives/repeats.h"
 
 namespace oge {
 
@@ -55,9 +55,6 @@ Expr scaleKernelInstead(const Node& node, const Usage& usage);
 Expr spareScatteredZeros(const Node& node, const Usage& usage);
 /// Reads or writes whole rows where an index is the same along them.
 Expr indexByRows(const Node& node);
-
-/// If x expands axes that are known to be 1, its source with the rank of x. Otherwise x.
-Expr unexpanded(Expr x);
 
 /// Axes of a reshape's operand, and those of its result that hold the same elements.
 struct AxisGroup {
