@@ -12,6 +12,7 @@
 
 #include "primitives/all.h"
 #include "primitives/batching.h"
+#include "primitives/branching.h"
 #include "primitives/rules.h"
 
 namespace oge {
@@ -178,9 +179,10 @@ class Transform {
       const Shape shape = withSize(x.shape(), -1, count);
       return Exprs{reshape(real(z), shape), reshape(imag(z), shape)};
     };
-    const Exprs y = branch((n2 <= kLargestFactor) | (n2 <= 8 * n1),
-                           [&] { return parts(inTwoStages(x, n1, n2, count, byProduct())); },
-                           [&] { return parts(asConvolution(x, n, count)); });
+    const Exprs y = branch(
+        onlyForSpeed((n2 <= kLargestFactor) | (n2 <= 8 * n1)),
+        [&] { return parts(inTwoStages(x, n1, n2, count, byProduct())); },
+        [&] { return parts(asConvolution(x, n, count)); });
     return complex(y[0], y[1]);
   }
 

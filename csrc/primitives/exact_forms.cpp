@@ -2,6 +2,7 @@
 
 #include "ir/estimate.h"
 #include "primitives/all.h"
+#include "primitives/branching.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
@@ -70,10 +71,10 @@ Exprs integerSum(const Node& n, const Target& target) {
 }
 
 /// Applies `step` until it says to stop, at most `most` times. More steps than are needed must do
-/// no harm: a portable file has no Loop, and takes them all.
+/// no harm: a file that avoids branches takes them all.
 Exprs repeated(int64_t most, Exprs values, const Target& target,
                const std::function<Step(const Exprs&)>& step) {
-  if (!target.portable && target.opset >= 11) {
+  if (!avoidsBranches(target) && target.opset >= 11) {
     return loop(most, values, [&](Expr, const Exprs& carried) { return step(carried); });
   }
   for (int64_t i = 0; i < most; ++i) values = step(values).carried;
@@ -98,7 +99,7 @@ Exprs legaliseSum(const Node& n, const Target& target) {
   // Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
   // as long as a copy. A large sum of that kind is skipped at run time.
   const auto isUncertain = [&](int64_t axis) { return x.size(axis).is(prim::where); };
-  if (!target.portable && target.opset >= 11 && !n.has("needed") &&
+  if (!avoidsBranches(target) && target.opset >= 11 && !n.has("needed") &&
       std::ranges::all_of(axes, isUncertain) &&
       exampleOf(numel(n.result().shape())).value_or(0) >= kLargeTensor) {
     return branch(

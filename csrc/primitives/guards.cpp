@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "primitives/all.h"
+#include "primitives/branching.h"
 #include "primitives/nodes.h"
 #include "primitives/resizing.h"
 
@@ -41,7 +42,7 @@ Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());
     return values;
   };
-  if (target.portable && !finite.integer()) return shaped(exact());
+  if (avoidsBranches(target) && !finite.integer()) return shaped(exact());
   return shaped(branch(
       finite, [&] { return shaped(fast()); }, [&] { return shaped(exact()); }));
 }

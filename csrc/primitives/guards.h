@@ -11,8 +11,8 @@ namespace oge {
 /// A bool scalar. Numbers whose sum overflows count as infinite.
 Expr allFinite(Expr x);
 
-/// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. A portable
-/// file has just the exact form, since OpenVINO's If is not reliable.
+/// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. A file that
+/// avoids branches has just the exact form.
 Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
                   const std::function<Exprs()>& fast, const std::function<Exprs()>& exact);
 

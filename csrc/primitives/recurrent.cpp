@@ -5,6 +5,7 @@
 #include "ir/aten_emitter.h"
 #include "ir/onnx_emitter.h"
 #include "primitives/all.h"
+#include "primitives/branching.h"
 #include "primitives/guards.h"
 
 namespace oge {
@@ -154,7 +155,7 @@ Exprs legaliseRecurrent(const Node& node, const Target& target) {
   tested.erase(tested.begin() + 1);
   return whileFinite(
       target, tested, node.outputs, [&] { return fused; },
-      [&] { return target.portable ? withNanPassedOn(layer, fused) : runAsLoops(layer); });
+      [&] { return avoidsBranches(target) ? withNanPassedOn(layer, fused) : runAsLoops(layer); });
 }
 
 AtenValues emitAten(const Node& node, AtenEmitter& aten) {

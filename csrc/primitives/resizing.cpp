@@ -3,6 +3,7 @@
 #include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
+#include "primitives/branching.h"
 #include "primitives/guards.h"
 #include "primitives/pooling.h"
 
@@ -80,7 +81,7 @@ Exprs adjointByProduct(const Node& n) {
 Exprs legaliseAdjoint(const Node& n, const Target& target) {
   if (!isShort(n[3]) || !isShort(n[1].size(0))) return adjointByScatter(n);
   const auto exact = [&]() -> Exprs {
-    if (target.opset >= 16 || !target.portable) return adjointByScatter(n);
+    if (target.opset >= 16 || !avoidsBranches(target)) return adjointByScatter(n);
     // That scatter would need a Loop.
     const Expr g = checked(n[0], all(abs(n[0]) <= largestOf(n[0].dtype()), allAxes(n[0])),
                            "the gradient of a resizing is not finite");
