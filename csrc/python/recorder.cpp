@@ -26,6 +26,9 @@ using Tensors = std::vector<at::Tensor>;
 using OptionalTensors = std::vector<std::optional<at::Tensor>>;
 using Names = std::map<int64_t, std::string>;
 
+/// Calls of torch.utils.checkpoint: how many are open, and how many outermost ones there have been.
+thread_local int64_t openCheckpoints = 0, checkpoints = 0;
+
 std::vector<Axis> axesOf(const at::Tensor& x, const Names& dynamic) {
   std::vector<Axis> axes;
   for (const int64_t size : x.sizes()) axes.push_back({size, "", {}});
@@ -93,9 +96,11 @@ void bindSession(py::module_& module) {
       .def(py::init([](const OpenJournal& journal,
                        std::function<std::pair<std::string, std::string>()> locate) {
         Closable<Recorder> made{std::make_shared<Recorder>(journal.object)};
+        openCheckpoints = 0;
         made->locate = [locate = std::move(locate)] {
           auto [location, scope] = locate();
-          return Origin{"", std::move(location), std::move(scope), false};
+          return Origin{"", std::move(location), std::move(scope), false,
+                        openCheckpoints > 0 ? checkpoints : 0};
         };
         return made;
       }))
@@ -109,6 +114,9 @@ void bindSession(py::module_& module) {
     recorder().journal().watch(x);
     if (Savepoint* savepoint = recorder().bindings().savepoint) savepoint->watch(x);
   });
+  module.def("enter_checkpoint", [] { checkpoints += openCheckpoints++ == 0 ? 1 : 0; });
+  // After an error, a generator may get here only in a later recording.
+  module.def("leave_checkpoint", [] { openCheckpoints -= openCheckpoints > 0 ? 1 : 0; });
   module.def("raise_failure", [] { recorder().raiseFailure(); });
   module.def("add_input", [](const at::Tensor& x, const std::string& name, const Names& dynamic) {
     recorder().addInput(x, name, axesOf(x, dynamic), InputList::OnClash::Rename);

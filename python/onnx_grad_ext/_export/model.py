@@ -140,6 +140,8 @@ def to_onnx_program(lowered: Lowered) -> torch.onnx.ONNXProgram:
             elements = elements.copy()  # The model's next call would change it.
         if name.endswith(".first"):
             elements = elements.copy()  # The model's next call would change it.
+        if name.endswith(".first"):
+            elements = elements.copy()  # The model's next call would change it.
         model.graph.initializers[name].const_value = ir.Tensor(elements, dtype=dtype, name=name)
     return ONNXProgram(model, None)
 

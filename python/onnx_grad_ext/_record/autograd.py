@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -93,7 +94,9 @@ def _run_engine(
 
 def _follow(values: Any) -> Any:
     for value in values if isinstance(values, tuple) else (values,):
-        if isinstance(value, torch.Tensor) and _C.listening():
+        # A frozen wrapper, such as a quantised weight, is followed through the tensors inside it.
+        is_frozen_wrapper = hasattr(value, "__tensor_flatten__") and not value.requires_grad
+        if isinstance(value, torch.Tensor) and not is_frozen_wrapper and _C.listening():
             _C.follow(value)
     return values
 
@@ -175,15 +178,26 @@ def _hook_functions(patches: Patches) -> None:
     )
 
 
+@contextlib.contextmanager
+def _in_checkpoint() -> Iterator[None]:
+    """The graph marks what is computed here, and the file computes it again for the gradient."""
+    _C.enter_checkpoint()
+    try:
+        yield
+    finally:
+        _C.leave_checkpoint()
+
+
 def _without_checkpoint(function: Function, _preserve_rng_state: bool, *args: Any) -> Any:
     """A checkpoint changes no value. A reentrant one passes a gradient only if an input has one."""
     tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
-    with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+    with torch.set_grad_enabled(tracked and torch.is_grad_enabled()), _in_checkpoint():
         return function(*args)
 
 
 def _no_recomputation(*_: Any, **__: Any) -> Iterator[None]:
-    yield
+    with _in_checkpoint():
+        yield
 
 
 def install(patches: Patches) -> None:
