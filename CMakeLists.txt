@@ -81,12 +81,22 @@ if(TARGET onnx_grad_ext::onnx)
 endif()
 
 if(ONNX_GRAD_EXT_PYTHON)
+  if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    message(FATAL_ERROR "The Python package needs Linux: only there can it keep the trial runs of "
+      "a model from changing your files. Export in WSL or in a container.")
+  endif()
+  sources_in(sources sandbox)
+  add_library(oge_sandbox OBJECT ${sources})
+  oge_configure(oge_sandbox OPTIMISE 1)
+  set_target_properties(oge_sandbox PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
   include(third_party/python.cmake)
   sources_in(sources python)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
   oge_configure(_C OPTIMISE 1 BY_FOLDER)
   set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(_C PRIVATE oge_internals onnx_grad_ext::torch_python)
+  target_link_libraries(_C PRIVATE
+    oge_internals oge_sandbox onnx_grad_ext::torch_python ${CMAKE_DL_LIBS})
 endif()
 
 include(cmake/install.cmake)

@@ -29,10 +29,11 @@ LAYERS = (
     "plugin",
     "writer",
     "cli",
+    "sandbox",
     "python",
 )
 #: These compile without libtorch, and so in seconds.
-WITHOUT_TORCH = LAYERS[1 : LAYERS.index("backends/aten")]
+WITHOUT_TORCH = (*LAYERS[1 : LAYERS.index("backends/aten")], "sandbox")
 NOT_PYTORCHS = {
     "_dim",
     "_diverted",

@@ -43,6 +43,8 @@ void bindTorchScript(pybind11::module_& module);
 void bindBlocks(pybind11::module_& module);
 /// vmap's levels.
 void bindMaps(pybind11::module_& module);
+/// What keeps a run of the model from changing anything outside the process.
+void bindSandbox(pybind11::module_& module);
 /// The operator table, and users' own operators.
 void bindOperators(pybind11::module_& module);
 

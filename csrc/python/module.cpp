@@ -19,5 +19,6 @@ PYBIND11_MODULE(_C, module) {
   oge::python::bindTorchScript(module);
   oge::python::bindBlocks(module);
   oge::python::bindMaps(module);
+  oge::python::bindSandbox(module);
   oge::python::bindOperators(module);
 }
