@@ -12,6 +12,7 @@
 #include "frontends/eager/ranges.h"
 #include "frontends/eager/samples.h"
 #include "frontends/torchscript/script_call.h"
+#include "ops/table.h"
 #include "pipeline/pipeline.h"
 #include "pipeline/state.h"
 #include "primitives/all.h"
@@ -269,6 +270,17 @@ void bindNumbers(py::module_& module) {
                  if (sizes[i]) shape.at(i) = recorder().valueOf(*sizes[i]).asWeak();
                }
                const Expr sample = (normal ? randomNormal : randomUniform)(shape, DType::Double);
+               recorder().bind(x, sample);
+               if (repeatable) recorder().samples().noteOutside(sample, x);
+             });
+  module.def("bind_gamma_draw",
+             [](const at::Tensor& x, const at::Tensor& alpha, bool normalised, bool repeatable) {
+               const OriginScope origin(recorder().originOf("a random number"));
+               Call call;
+               call.name = normalised ? "aten::_sample_dirichlet" : "aten::_standard_gamma";
+               call.arguments.emplace_back("self", Argument()).second.value =
+                   stopGradient(recorder().valueOf(alpha));
+               const Expr sample = applyRule(call).front();
                recorder().bind(x, sample);
                if (repeatable) recorder().samples().noteOutside(sample, x);
              });

@@ -19,6 +19,10 @@ DRAWN = {
     "normal": (lambda n: NUMPY.normal(2, 0.5, (n,)), 2, 0.5),
     "float32": (lambda n: NUMPY.standard_normal(n, dtype=np.float32), 0, 1),
     "exponential": (lambda n: NUMPY.exponential(2, n), 2, 2),
+    "gamma": (lambda n: np.random.gamma(4, 0.5, n), 2, 1),
+    "standard_gamma": (lambda n: NUMPY.standard_gamma(0.25, n), 0.25, 0.5),
+    "beta": (lambda n: NUMPY.beta(0.5, 0.5, n), 0.5, 8**-0.5),
+    "dirichlet": (lambda n: np.random.dirichlet([1, 1, 2], n)[:, 2].copy(), 0.5, 20**-0.5),
     "randint": (lambda n: np.random.randint(1, 4, n), 2, (2 / 3) ** 0.5),
     "integers": (lambda n: NUMPY.integers(2, size=n, endpoint=True), 1, (2 / 3) ** 0.5),
     "choice": (lambda n: np.random.choice([-1.0, 1.0], n), 0, 1),
@@ -46,6 +50,9 @@ def test_arrays_are_drawn_in_the_graph(name):
         (lambda: random.randint(0, 1), 0.5),
         (lambda: random.choice([1.0, 2.0]), 1.5),
         (np.random.rand, 0.5),
+        (lambda: np.random.beta(0.4, 0.4), 0.5),
+        (lambda: random.betavariate(1, 3), 0.25),
+        (lambda: random.gammavariate(4, 0.1), 0.4),
     ],
 )
 def test_numbers_are_drawn_in_the_graph(draw, mean):
@@ -57,8 +64,8 @@ def test_numbers_are_drawn_in_the_graph(draw, mean):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x + torch.from_numpy(np.random.gamma(2, size=2)),
-        lambda x: x * random.betavariate(1, 2),
+        lambda x: x + np.random.gamma(x.sum().item()),
+        lambda x: x * random.paretovariate(2),
         lambda x: x[random.sample(range(2), 2)],
         eval("lambda x: x * random.random()"),
     ],
@@ -69,14 +76,14 @@ def test_the_rest_is_refused(function):
 
 
 def test_a_draw_that_no_output_needs_is_no_obstacle():
-    check_values(lambda x: (np.random.gamma(2), x + 1)[1], [(torch.ones(2),)])
+    check_values(lambda x: (np.random.weibull(2), x + 1)[1], [(torch.ones(2),)])
 
 
 def globally_seeded(x):
     torch.manual_seed(3)
     np.random.seed(4)
     random.seed(5)
-    return torch.dropout(x, 0.5, True) + torch.rand(3) + np.random.gamma(2) + random.random()
+    return torch.dropout(x, 0.5, True) + torch.rand(3) + np.random.weibull(2) + random.random()
 
 
 @pytest.mark.parametrize(

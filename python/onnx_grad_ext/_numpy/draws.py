@@ -1,7 +1,7 @@
 """Random numbers from NumPy and from Python's `random`, drawn in the graph.
 
-Each distribution is written in uniform and normal samples. For the example, those are taken from
-the real generator in such a way that the result is eager's own, so that the two can be compared.
+Each distribution is written in uniform, normal and Gamma samples. For the example, those are taken
+from the real generator so that the result is eager's own, and the two can be compared.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._control.converted import table
+from .._control.escapes import is_fixed
 from .._record import bindings, generators
 from .._record.numbers import example_of, is_number, item, plain
 from .._record.patches import Function, Patches, paused, refuse
@@ -49,6 +50,22 @@ class _Rules:
         _C.bind_draw(sample, sizes, normal, self._repeatable)
         return sample
 
+    def _gamma(self, alpha: Any, shape: Any, draw: Function, normalised: bool = False) -> Tensor:
+        """Gamma draws, or along the last axis those of a Dirichlet distribution."""
+        alpha = _real(alpha)
+        if not is_fixed(alpha):
+            raise TypeError("a comparison could not repeat how many numbers the generator takes")
+        with paused():
+            sample = torch.tensor(np.asarray(draw()), dtype=torch.float64, device="cpu")
+        _C.bind_gamma_draw(sample, alpha.expand(shape), normalised, self._repeatable)
+        return sample
+
+    def _beta(self, a: Any, b: Any, shape: Any, draw: Function) -> Tensor:
+        pairs = torch.stack(torch.broadcast_tensors(_real(a), _real(b)), -1)
+        return self._gamma(pairs, (*shape, 2), lambda: np.stack([x := draw(), 1 - x], -1), True)[
+            ..., 0
+        ]
+
     def _below(self, count: Any, shape: Any, draw: Function) -> Tensor:
         """Whole numbers from 0 up to `count`."""
         limit = _real(count)
@@ -69,6 +86,14 @@ class _Python(_Rules):
     def normalvariate(self, mu: Any = 0.0, sigma: Any = 1.0) -> Any:
         draw = self._generator.normalvariate
         return mu + sigma * item(self._sample((), lambda _: draw(0, 1), True))
+
+    def gammavariate(self, alpha: Any, beta: Any) -> Any:
+        draw = functools.partial(self._generator.gammavariate, example_of(alpha), 1)
+        return item(self._gamma(alpha, (), draw)) * beta
+
+    def betavariate(self, alpha: Any, beta: Any) -> Any:
+        draw = functools.partial(self._generator.betavariate, example_of(alpha), example_of(beta))
+        return item(self._beta(alpha, beta, (), draw))
 
     def randrange(self, start: Any, stop: Any = None) -> Any:
         start, stop = (0, start) if stop is None else (start, stop)
@@ -139,6 +164,25 @@ class _NumPy(_Rules):
         draw = self._generator.standard_exponential
         share = self._sample(_shape(size, scale), lambda sizes: -np.expm1(-draw(sizes)))
         return _result(-_real(scale) * (-share).log1p(), size)
+
+    def _drawing(self, name: str, *args: Any) -> Function:
+        return lambda: getattr(self._generator, name)(*map_leaves(example, args))
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Any:
+        sizes = _shape(size, shape, scale)
+        drawn = self._gamma(shape, sizes, self._drawing("standard_gamma", shape, sizes))
+        return _result(_real(scale) * drawn, size)
+
+    def standard_gamma(self, shape: Any, size: Any = None) -> Any:
+        return self.gamma(shape, size=size)
+
+    def beta(self, a: Any, b: Any, size: Any = None) -> Any:
+        sizes = _shape(size, a, b)
+        return _result(self._beta(a, b, sizes, self._drawing("beta", a, b, sizes)).clone(), size)
+
+    def dirichlet(self, alpha: Any, size: Any = None) -> Any:
+        draw = self._drawing("dirichlet", alpha, size)
+        return TracedArray(self._gamma(alpha, (*_shape(size), len(alpha)), draw, True))
 
     def randint(self, low: Any, high: Any = None, size: Any = None, dtype: Any = int) -> Any:
         low, high = (0, low) if high is None else (low, high)
