@@ -149,7 +149,8 @@ def test_ordinary_arithmetic_on_sizes_has_no_check():
 def test_among_floats_a_size_may_pass_64_bits_or_turn_fractional():
     def model(x):
         n = len(x)
-        return x[0] * (n * n * n * n * n / 30), x[0] * 2 ** (math.floor(math.log2(n)) - 3)
+        share = 2 ** (math.floor(math.log2(n)) - 3)
+        return x[0] * (n * n * n * n * n / 30), x[0] * share, x[0].clamp(max=share)
 
     with onnx_grad_ext.options(strict=True):
         check_values(model, rows(8, 2, 100_000), ROWS, tolerance=1e-12)
@@ -211,6 +212,18 @@ def test_a_numpy_scalar_keeps_its_dtype_as_state(first):
         return torch.autograd.grad((x.requires_grad_() * float(self.frame)).sum(), x)
 
     check_calls(Fn(step, frame=first), rows(*[1] * 5), tolerance=1e-12)
+
+
+def test_a_numpy_float_keeps_its_dtype_and_can_be_carried():
+    def model(x):
+        rate = len(x) * np.sqrt(0.5)
+        first = torch.tensor(rate * 2), torch.from_numpy(x.float().numpy() * rate)
+        for row in x:
+            x, rate = x - rate * row, rate * np.cos(0.1)
+        return x, first
+
+    with onnx_grad_ext.options(strict=True):
+        check_values(model, rows(3, 5), ROWS, tolerance=1e-7)
 
 
 def test_a_nan_is_the_extreme_of_a_list_only_at_its_start():

@@ -23,7 +23,7 @@ from .._control import source
 from .._control.escapes import ask_for_conversion, is_fixed, matters
 from .._record.bounds import is_within
 from .._record.numbers import DTYPES as PLAIN
-from .._record.numbers import as_tensor, example_of, is_number, item
+from .._record.numbers import as_tensor, is_number, item, typed_example
 from .._record.patches import Function, paused, refuse
 from . import fresh, rules
 from .exact import HAS_WEAK_NUMBERS
@@ -66,7 +66,7 @@ def example(value: Any) -> Any:
     if isinstance(value, TracedArray):
         return example(value.tensor)[() if value.scalar else ...]
     if is_number(value):
-        return example_of(value)
+        return typed_example(value)
     if isinstance(value, Tensor):
         value = value.numpy()
     if isinstance(value, np.ndarray):

@@ -23,6 +23,7 @@ from .bounds import Bounds, Interval
 from .numbers import (
     DTYPES,
     Number,
+    Real,
     Whole,
     Wide,
     as_tensor,
@@ -318,7 +319,10 @@ _UNARY: dict[str, Function] = {
 
 def _method(name: str, function: Function, reflected: bool) -> Function:
     def method(self: Number, other: Any, modulus: Any = None) -> Any:
-        if type(other) in (np.int64, np.bool_):
+        is_numpy = type(other) is np.float64 or any(
+            type(x) is Real and x.is_numpy for x in (self, other)
+        )
+        if type(other) in (np.int64, np.float64, np.bool_):
             other = other.item()
         if issubclass(type(other), np.generic):
             if _C.listening():
@@ -333,7 +337,10 @@ def _method(name: str, function: Function, reflected: bool) -> Function:
         for kind in DTYPES:
             if isinstance(other, kind):
                 other = other if is_number(other) else kind(other)
-                return function(other, self) if reflected else function(self, other)
+                result = function(other, self) if reflected else function(self, other)
+                if type(result) is Real:
+                    result.is_numpy = is_numpy
+                return result
         return getattr(operator, f"__{name}__")(plain(a), plain(b))
 
     return method

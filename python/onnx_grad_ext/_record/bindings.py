@@ -25,6 +25,12 @@ _ARITHMETIC = frozenset(
     for name in "add sub mul div eq ne and or xor where masked_fill fill".split()
     for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
 )
+#: Beside a tensor of floats, these take an int as they take a float.
+_TAKE_REALS = _ARITHMETIC | {
+    form.format(name)
+    for name in "clamp clamp_max clamp_min clip ge gt le lerp lt pow true_divide truediv".split()
+    for form in ("{}", "{}_", "__{}__")
+}
 #: Where eager raises for a matrix, the file has NaNs or infinities.
 _FACTORISATIONS = frozenset(
     "cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_lu_factor".split()
@@ -114,12 +120,14 @@ def _filled(tensor: torch.Tensor) -> torch.Tensor:
 
 def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leaves: Any) -> Any:
     is_arithmetic = getattr(func, "__name__", "") in _ARITHMETIC
-    among_floats = any(not is_number(x) and x.is_floating_point() for x in leaves)
+    among_floats = getattr(func, "__name__", "") in _TAKE_REALS and any(
+        not is_number(x) and x.is_floating_point() for x in leaves
+    )
 
     def prepared(x: Any) -> Any:
         if type(x) is Truth:
             return x.tensor if is_arithmetic else bool(x)
-        return x.as_argument(among_floats=among_floats and is_arithmetic) if type(x) is Whole else x
+        return x.as_argument(among_floats=among_floats) if type(x) is Whole else x
 
     args, kwargs = replacing(prepared, (args, dict(kwargs)))
     given = {id(x): x for x in _leaves((*args, *kwargs.values()), []) if is_number(x)}

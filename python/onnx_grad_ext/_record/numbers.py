@@ -203,7 +203,7 @@ class Whole(_Integer, torch.SymInt):
             advice = "Compute with floats, as in 2.0 ** n."
             refuse("a Python integer", "it does not fit in 64 bits", advice)
         if self.is_risky:
-            _C.note_guard(FITS)
+            _C.note_guard(f"{FITS}, and is no fraction" if self.wide.is_fractional[1] else FITS)
         with _compat.no_torch_function():
             return _C.checked(self._tensor, self._fits(self.wide), FITS)
 
@@ -266,6 +266,13 @@ class Truth(_Integer):
 
 class Real(Number):
     kind = float
+    #: In eager it is a NumPy float64, which decides the dtype of a tensor or an array made with it.
+    is_numpy = False
+
+    def __getattr__(self, name: str) -> Any:
+        if self.is_numpy and not name.startswith("_") and hasattr(np.float64, name):
+            return getattr(np.asarray(self)[()], name)
+        return super().__getattr__(name)
 
     def is_integer(self) -> Any:
         return compute(float.is_integer, lambda x: x - x.floor() == 0, self)
@@ -292,6 +299,10 @@ def is_number(value: object) -> bool:
 def example_of(value: Any) -> Any:
     """The plain number that a value is in the example. Only for what does not reach the graph."""
     return value.example if type(value) in TYPES else value
+
+
+def typed_example(value: Number) -> Any:
+    return np.float64(value.example) if type(value) is Real and value.is_numpy else value.example
 
 
 def plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ from .. import _C, _compat
 from .._control import escapes
 from .._staging import grads, sites
 from . import bindings, session
-from .numbers import as_tensor, example_of, is_number
+from .numbers import as_tensor, is_number, typed_example
 from .patches import Function, paused, refuse
 
 
@@ -76,7 +76,7 @@ def _assemble(data: Any, like: Tensor, depth: int = 0) -> Tensor:
 
 def _examples(data: Any) -> Any:
     if is_number(data):
-        return example_of(data)
+        return typed_example(data)
     if hasattr(data, "source_tensor"):
         return data.source_tensor.tolist() if issubclass(type(data), list) else np.asarray(data)[()]
     return [_examples(item) for item in data] if isinstance(data, list | tuple) else data
