@@ -108,13 +108,53 @@ def for_a_sparse_leaf(a, x):
     return a.grad.to_dense()
 
 
+def for_an_assembled_matrix(a, x):
+    (gradient,) = torch.autograd.grad(torch.sparse.mm(a, x).sin().sum(), a)
+    return gradient.coalesce().values()
+
+
+def for_a_csr_leaf(a, x):
+    a = a.detach().to_sparse_csr()
+    a = torch.sparse_csr_tensor(
+        a.crow_indices(), a.col_indices(), a.values(), a.shape, requires_grad=True
+    )
+    gradient, other = torch.autograd.grad(torch.sparse.mm(a, x).sin().sum(), (a, x))
+    return gradient.to_dense(), other
+
+
+@pytest.mark.parametrize("function", [for_a_sparse_leaf, for_an_assembled_matrix, for_a_csr_leaf])
+def test_a_gradient_for_the_sparse_tensor_itself(function):
+    def model(values, places, x):
+        return function(torch.sparse_coo_tensor(places, leaf(values), (len(x), len(x))), leaf(x))
+
+    with onnx_grad_ext.options(strict=True):
+        check(model, graphs(), DYNAMIC, tolerance=1e-9)
+
+
+def test_a_sparse_parameter_is_not_trained():
+    def step(self, x):
+        torch.sparse.mm(self.weight, x).sum().backward()
+        return self.weight.grad.to_dense()
+
+    with pytest.raises(ExportError, match="dense parameter"):
+        export(Fn(step, weight=nn.Parameter(torch.eye(3).to_sparse())), (torch.ones(3, 2),))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_sparse_input_is_refused(route):
+    def model(a, x):
+        return torch.autograd.grad((a @ x.requires_grad_()).sum(), x)
+
+    with pytest.raises(ExportError, match="sparse"):
+        export(model, (torch.eye(3).to_sparse(), torch.ones(3, 2)), route=route)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda a, x: a.mul_(2).to_dense(), "mul_"),
         (lambda a, x: a.index_select(0, x[:, 0].argsort()).to_dense(), "index_select"),
         (lambda a, x: a.to_sparse_bsr(2).to_dense(), "to_sparse_bsr"),
-        (for_a_sparse_leaf, "requires_grad_"),
     ],
 )
 def test_what_is_not_followed_is_refused(function, message):
@@ -136,3 +176,14 @@ def test_a_refused_write_leaves_the_model_as_it_was(layout):
     with pytest.raises(ExportError, match="add_"):
         export(model, (torch.ones(3, 2),))
     assert model.matrix.to_dense().equal(torch.eye(3))
+
+
+def test_an_attribute_that_the_call_makes_a_variable_stays_as_it_was():
+    def slope(self, x):
+        torch.sparse.mm(self.matrix.requires_grad_(), x).sum().backward()
+        return self.matrix.grad.to_dense()
+
+    model = Fn(slope, matrix=torch.eye(3).to_sparse())
+    with pytest.raises(ExportError, match="dense parameter"):
+        export(model, (torch.ones(3, 2),))
+    assert not model.matrix.requires_grad and model.matrix.grad is None and not vars(model.matrix)

@@ -50,7 +50,8 @@ class Feedback {
     double total = 0;
     for (const Term& term : termsOf(value.node())) {
       if (term.coefficient == -1 || std::ranges::none_of(term.factors, isFed)) continue;
-      total += std::abs(static_cast<double>(term.coefficient)) * std::ssize(term.factors);
+      total += std::abs(static_cast<double>(term.coefficient)) *
+               static_cast<double>(term.factors.size());
     }
     return total;
   }

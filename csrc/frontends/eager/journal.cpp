@@ -157,7 +157,12 @@ Journal::~Journal() {
 void Journal::willWrite(const at::Tensor& tensor) { state_->save(tensor); }
 
 void Journal::watch(const at::Tensor& tensor) {
-  if (isSparse(tensor)) state_->olderSparse.emplace(tensor.unsafeGetTensorImpl(), tensor);
+  if (isSparse(tensor) && tensor.is_leaf()) {
+    state_->olderSparse.emplace(tensor.unsafeGetTensorImpl(), tensor);
+    state_->log.add([tensor, grad = tensor.grad(), required = tensor.requires_grad()] {
+      tensor.set_requires_grad(required).mutable_grad() = grad;
+    });
+  }
   if (storageOf(tensor) == nullptr || !tensor.is_leaf() ||
       state_->created.contains(storageOf(tensor)) ||
       !state_->saved.insert(tensor.unsafeGetTensorImpl()).second) {

@@ -52,6 +52,11 @@ def parameter_names(script: Any) -> list[str]:
 def reject_hidden_tensors(leaves: Sequence[Any], role: str) -> None:
     """An object that cannot be taken apart would leave its tensors out of the graph."""
     for leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and "sparse" in str(leaf.layout):
+            raise ExportError(
+                f"cannot export this model: {role} is a sparse tensor, which a file cannot take or "
+                "give.\nUse its indices() and its values() instead."
+            )
         if isinstance(leaf, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
             continue
         inside = pytree.tree_leaves(getattr(leaf, "__dict__", None) if not callable(leaf) else None)

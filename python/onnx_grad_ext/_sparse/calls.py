@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,9 @@ from .._compat import pytree
 from .._record import bindings
 from .._record.numbers import is_number
 from .._record.patches import Function, paused, refuse
-from .entries import Entries
+from . import gradients
+from .entries import ATTRIBUTE, Entries, attached
 
-_ATTRIBUTE = "onnx_grad_ext_entries"
 _LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 _ADVICE = "Call to_dense() first, or work on the tensor's indices() and values()."
 _AUGMENTED = "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "set", "setitem"
@@ -36,24 +36,10 @@ def _is_sparse(value: Any) -> bool:
     return isinstance(value, Tensor) and "sparse" in str(value.layout)
 
 
-class _WithoutGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor) -> Tensor:
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        refuse(
-            "the gradient of a sparse tensor",
-            "the graph has only its indices and its values",
-            "Keep the values in a dense parameter, and make the sparse tensor of them in forward.",
-        )
-
-
 def _entries_of(x: Tensor, name: str) -> Entries:
-    found: Entries | None = vars(x).get(_ATTRIBUTE)
+    found = attached(x)
     with paused():
-        is_variable = x.is_leaf and x.requires_grad
+        is_variable = found is None and x.requires_grad
         if x.layout not in _LAYOUTS or (x.layout != torch.sparse_coo and x.dim() != 2):
             refuse(
                 name,
@@ -66,7 +52,7 @@ def _entries_of(x: Tensor, name: str) -> Entries:
             stored = x.detach().to_sparse_coo().coalesce()
             found = Entries(stored.indices().long(), stored.values(), tuple(x.shape), True)
     if is_variable:
-        return found.with_values(lambda v: _WithoutGradient.apply(v.detach().requires_grad_()))
+        return found.with_values(lambda v: gradients.Refused.apply(v.detach().requires_grad_()))
     return found
 
 
@@ -207,6 +193,9 @@ _RULES: dict[str, Function] = {
     **_names("div truediv", _on_values("div", is_linear=True)),
     **{name: _on_values(name, is_linear=True) for name in ("clone", "detach", "neg")},
     **{name: _on_values(name) for name in "abs expm1 log1p pow relu sin sqrt square tanh".split()},
+    "requires_grad_": lambda real, x, requires_grad=True: (
+        gradients.as_leaf(x, requires_grad) if x.values.requires_grad != requires_grad else x
+    ),
     "sparse_mask": lambda real, x, mask: mask.with_values(lambda _: mask.read_from(x)),
     **_names("sum sparse_sum", _sum),
     "sparse_log_softmax": _log_softmax,
@@ -224,6 +213,8 @@ def _name_of(func: Any) -> str:
 
 def takes_part(func: Function, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether a call takes or gives a sparse tensor. No torch function mode may be on."""
+    if func is torch.autograd.grad:
+        return any(attached(x) is not None for x in args[1])
     for each in (*args, *kwargs.values()):
         if isinstance(each, Tensor) and each.layout is not torch.strided:
             return _is_sparse(each)
@@ -238,11 +229,15 @@ def has_rule(func: Function) -> bool:
 def _is_constant(x: Any) -> bool:
     if not isinstance(x, Tensor):
         return not is_number(x)
-    return _ATTRIBUTE not in vars(x) and not x.requires_grad and not _C.varies(x)
+    return attached(x) is None and not x.requires_grad and not _C.varies(x)
 
 
 def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
-    name = _name_of(func)
+    if func is torch.autograd.grad:
+        return gradients.differentiate(func, *args, **kwargs)
+    name, first = _name_of(func), attached(args[0]) if args else None
+    if name == "grad" and first is not None and len(args) == 1:
+        return gradients.as_gradient(args[0], first.values.grad)
     with paused():
         real = bindings.call_with_examples(func, args, kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
@@ -270,5 +265,5 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
         refuse(title, "it is not followed for these sparse arguments", _ADVICE)
     if not gives_sparse:
         return result
-    vars(real)[_ATTRIBUTE] = result
+    vars(real)[ATTRIBUTE] = gradients.as_leaf(result) if kwargs.get("requires_grad") else result
     return real

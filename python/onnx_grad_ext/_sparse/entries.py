@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ATTRIBUTE = "onnx_grad_ext_entries"
+
 
 @dataclasses.dataclass(frozen=True)
 class Entries:
@@ -54,6 +56,15 @@ class Entries:
             return self
         indices, groups = self._groups()
         return Entries(indices, _added_up(self.values, groups, indices.shape[1]), self.shape, True)
+
+    def without_repeats(self) -> Entries:
+        """For entries that are equal wherever their positions are, as gradients are."""
+        if self.is_coalesced:
+            return self
+        indices, groups = self._groups()
+        places = torch.arange(groups.shape[0], device=groups.device)
+        one_each = groups.new_zeros(indices.shape[1]).scatter(0, groups, places)
+        return Entries(indices, self.values[one_each], self.shape, True)
 
     def dense(self) -> Tensor:
         zeros = self.values.new_zeros(self.shape)
@@ -117,6 +128,11 @@ class Entries:
         return own.with_values(
             lambda _: shifted - _added_up(shifted.exp(), lines, size)[lines].log()
         )
+
+
+def attached(x: Any) -> Entries | None:
+    """Those of a sparse tensor that the recorded call has made."""
+    return vars(x).get(ATTRIBUTE) if isinstance(x, Tensor) else None
 
 
 def _added_up(values: Tensor, groups: Tensor, count: Any) -> Tensor:
