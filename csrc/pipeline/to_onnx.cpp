@@ -1,5 +1,8 @@
 #include "pipeline/to_onnx.h"
 
+#include "backends/aten/evaluate.h"
+#include "backends/aten/tensors.h"
+#include "backends/onnx/in_place.h"
 #include "backends/onnx/lower.h"
 
 namespace oge {
@@ -33,9 +36,15 @@ FileModel toOnnx(const Program& optimised, const Target& target, Weights weights
     refuse("it returns no tensor, and changes nothing that an exported method reads",
            "Return what the file should compute, or leave this method out.");
   }
-  OnnxModel model = lowerToOnnx(form.program, target);
-  model.metadata = {{"onnx_grad_ext.state", toJson(form.state)},
-                    {"onnx_grad_ext.checks", toJson(model.checks)}};
+  const EvaluateStored elementsOf = [](Expr x) {
+    return toBytes(evaluate({{}, {x}, {"stored"}}, {}).front(), false);
+  };
+  OnnxModel model =
+      lowerToOnnx(form.program, target, weights == Weights::Stored ? elementsOf : nullptr);
+  model.metadata = {
+      {"onnx_grad_ext.state", toJson(form.state)},
+      {"onnx_grad_ext.in_place", toJson(stateUpdatableInPlace(model.graph, form.state))},
+      {"onnx_grad_ext.checks", toJson(model.checks)}};
   return {std::move(model), std::move(form.state)};
 }
 

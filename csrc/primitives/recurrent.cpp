@@ -63,12 +63,13 @@ Expr onnxWeights(const Layer& layer, Expr CellWeights::*which) {
 }
 
 /// `steps` is [steps, batch, features], and `input` the layer's input weights in ONNX's order.
-Exprs emitLayer(const Layer& layer, Expr steps, Expr input) {
+Exprs emitLayer(const Layer& layer, Expr steps, Expr input, Expr lengths = {}) {
   Exprs operands = {steps, input, onnxWeights(layer, &CellWeights::hidden),
                     concat({onnxWeights(layer, &CellWeights::inputBias),
                             onnxWeights(layer, &CellWeights::hiddenBias)},
                            1)};
   operands.insert(operands.end(), layer.states.begin(), layer.states.end());
+  if (lengths) operands.push_back(lengths);
   return emitAll(prim::fused_recurrent, operands, {{"cell", static_cast<int64_t>(layer.cell)}});
 }
 
@@ -86,13 +87,16 @@ Exprs runEquallyLong(Layer layer) {
 
 /// Some runtimes ignore the operators' `sequence_lens`. So a direction runs forwards, on sequences
 /// that all start at step 0, and its last h is read from its outputs.
-Exprs runRagged(Layer layer, int64_t direction) {
+Exprs runRagged(Layer layer, int64_t direction, bool withLengths) {
   const Sequences sequences = layer.sequences();
   layer.directions = {CellWeights(layer.directions[direction])};
   for (Expr& state : layer.states) state = slice(state, 0, direction, 1);
   Expr steps = sequences.toSteps(layer.tokens, direction == 1);
   Expr input = onnxWeights(layer, &CellWeights::input);
-  if (layer.cell == Cell::Lstm) {
+  Expr lengths;
+  if (withLengths) {
+    lengths = cast(sum(sequences.live(), {0}), DType::Int32);
+  } else if (layer.cell == Cell::Lstm) {
     // One more feature is 1 past a sequence's end. It shuts the input gate and opens the forget
     // gate, so that c stays as it is.
     constexpr double kDecisive = 1e4;
@@ -102,18 +106,18 @@ Exprs runRagged(Layer layer, int64_t direction) {
     input = concat(
         {input, cast(reshape(expand(push, {4, width}), {1, 4 * width, 1}), input.dtype())}, 2);
   }
-  Exprs results = emitLayer(layer, steps, input);
+  Exprs results = emitLayer(layer, steps, input, lengths);
   const Expr outputs = squeeze(results[0], 1);
   results[0] = sequences.toTokens(outputs, direction == 1);
   results[1] = unsqueeze(sequences.atEnd(outputs), 0);
   return results;
 }
 
-Exprs runFused(const Layer& layer) {
+Exprs runFused(const Layer& layer, bool withLengths) {
   if (!layer.sequences().ragged()) return runEquallyLong(layer);
-  Exprs results = runRagged(layer, 0);
+  Exprs results = runRagged(layer, 0, withLengths);
   if (layer.directions.size() == 1) return results;
-  const Exprs backwards = runRagged(layer, 1);
+  const Exprs backwards = runRagged(layer, 1, withLengths);
   for (size_t i = 0; i < results.size(); ++i) {
     results[i] = concat({results[i], backwards[i]}, i == 0 ? 1 : 0);
   }
@@ -151,11 +155,20 @@ Exprs legaliseRecurrent(const Node& node, const Target& target) {
     return runAsLoops(layer);
   }
   // Those clip their gates, which makes a number of NaN.
-  Exprs fused = runFused(layer), tested = node.inputs;
+  // A quantiser would scale all weights to the large ones that stand in for `sequence_lens`.
+  Exprs fused = runFused(layer, node.has(kFusedAlone) && !target.portable), tested = node.inputs;
   tested.erase(tested.begin() + 1);
+  const auto otherwise = [&] {
+    if (!avoidsBranches(target) && !node.has(kFusedAlone)) return runAsLoops(layer);
+    Exprs results = withNanPassedOn(layer, fused);
+    if (avoidsBranches(target)) return results;
+    Expr holds = ~any(isInf(layer.tokens), allAxes(layer.tokens));
+    for (const Expr state : layer.states) holds = holds & ~any(isInf(state), allAxes(state));
+    for (Expr& x : results) x = checked(x, holds, "an LSTM gets an infinite input or state");
+    return results;
+  };
   return whileFinite(
-      target, tested, node.outputs, [&] { return fused; },
-      [&] { return avoidsBranches(target) ? withNanPassedOn(layer, fused) : runAsLoops(layer); });
+      target, tested, node.outputs, [&] { return fused; }, otherwise);
 }
 
 AtenValues emitAten(const Node& node, AtenEmitter& aten) {
@@ -197,6 +210,7 @@ Names emitFused(const Node& node, OnnxEmitter& onnx) {
     attributes["activations"] = Names(directions, cell == Cell::Tanh ? "Tanh" : "Relu");
   }
   std::vector<OnnxOperand> inputs = {node[0], node[1], node[2], node[3], Expr()};
+  if (node.inputs.size() > 4 + states) inputs.back() = node.inputs.back();
   for (size_t i = 0; i < states; ++i) inputs.emplace_back(node[4 + i]);
   const char* type = cell == Cell::Lstm ? "LSTM" : cell == Cell::Gru ? "GRU" : "RNN";
   return onnx.nodeWithOutputs(type, inputs, std::move(attributes), 1 + states, "");

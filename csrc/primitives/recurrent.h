@@ -14,9 +14,13 @@ extern const Primitive recurrent;
 /// The same operands, "cell", "direction": all that an LSTM computes in one direction, which its
 /// gradient reads. The outputs are those of LstmSteps.
 extern const Primitive lstm_steps;
-/// (x, W, R, B, states...), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
+/// (x, W, R, B, states..., [lengths]), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
 extern const Primitive fused_recurrent;
 }  // namespace prim
+
+/// An attribute of `recurrent`. The file then has no loops for inputs that are not finite, which
+/// would need the weights again. It passes a NaN on, and fails for an infinity.
+inline constexpr const char* kFusedAlone = "fused_alone";
 
 enum class Cell : uint8_t { Lstm, Gru, Tanh, Relu };
 

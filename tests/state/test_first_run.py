@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnxruntime import OrtValue
 from torch import nn
 
 import onnx_grad_ext
@@ -172,3 +173,35 @@ def test_verify_takes_a_file_whose_state_has_initializers():
     assert session(onnx.load(path)).get_overridable_initializers()
     report = onnx_grad_ext.verify(trainer(), path, *CALLS, successive=True)
     assert sum(row.output == "net.weight.next" for row in report.rows) == len(CALLS)
+
+
+def shifted(self, x):
+    """Its output and the state `second` read `first` after its next value could exist."""
+    first, self.first, self.second = self.first, self.first * 2 + x.mean(0), self.first
+    self.turned = self.turned @ torch.ones(3, 3).triu() + x.mean(0)
+    return first * x + self.second + self.turned
+
+
+@pytest.mark.parametrize("is_trainer", [False, True])
+def test_listed_state_can_be_bound_in_place(is_trainer):
+    starts = lambda: {name: torch.zeros(1, 3) for name in ("first", "second", "turned")}
+    make = (lambda: trainer(40)) if is_trainer else (lambda: Fn(shifted, **starts()))
+    with onnx_grad_ext.options(state="io"):
+        runtime, model = session(export(make(), CALLS[0], ROWS)), make()
+    listed = json.loads(runtime.get_modelmeta().custom_metadata_map["onnx_grad_ext.in_place"])
+    state = {name: OrtValue.ortvalue_from_numpy(x) for name, x in zero_state(runtime).items()}
+    if is_trainer:
+        assert {name for name, x in state.items() if x.shape()} <= set(listed)
+    else:
+        assert not {"first", "turned"} & set(listed)
+    for (x,) in CALLS:
+        binding = runtime.io_binding()
+        binding.bind_cpu_input("in0", x.numpy())
+        binding.bind_output("output_0")
+        for name, value in state.items():
+            binding.bind_ortvalue_input(name, value)
+            if name not in listed:
+                value = state[name] = OrtValue.ortvalue_from_numpy(value.numpy().copy())
+            binding.bind_ortvalue_output(f"{name}.next", value)
+        runtime.run_with_iobinding(binding)
+        assert_close(binding.get_outputs()[0].numpy(), model(x))

@@ -1,10 +1,13 @@
 #include "backends/onnx/lower.h"
 
+#include "backends/onnx/after.h"
 #include "backends/onnx/caveats.h"
+#include "backends/onnx/checkpointed_calls.h"
 #include "backends/onnx/draws.h"
 #include "backends/onnx/emit.h"
 #include "backends/onnx/forms.h"
 #include "backends/onnx/legalise.h"
+#include "backends/onnx/narrow_weights.h"
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
 #include "backends/onnx/tiles.h"
@@ -22,7 +25,7 @@ constexpr int64_t kOldestOpset = 9;
 /// Recomputing costs time, and may free memory only where there is no peak.
 constexpr double kMostPeakAfterRecomputing = 0.9;
 
-Program inLegalForms(Program program, const Target& target) {
+Program inLegalForms(Program program, const Target& target, const EvaluateStored& evaluate) {
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
   Builder::current().forgetAllBut(program.outputs);
   const auto chooseForms = [&](const Program& p) {
@@ -41,6 +44,15 @@ Program inLegalForms(Program program, const Target& target) {
     passes.insert(passes.begin(), {"tiles", inEveryBlock<computeInTiles>, true});
     passes.push_back({"masks", multiplyByMasks});
   }
+  if (evaluate && !hasGradients(program)) {
+    passes.insert(passes.begin(), {"lstms", markLargeLstms, true});
+    passes.push_back(
+        {"rearrange", [&](const Program& p) { return storeWeightsAsUsed(p, evaluate); }, true});
+  }
+  if (canWait(target)) {
+    passes.push_back({"checkpointed calls", recomputeCheckpointedCalls, true});
+    passes.push_back({"narrow weights", keepWeightsNarrow, true});
+  }
   return runPasses(std::move(program), passes);
 }
 
@@ -58,12 +70,13 @@ OnnxModel emitLeanest(const Program& legal, const Target& target) {
 
 }  // namespace
 
-OnnxModel lowerToOnnx(const Program& optimised, const Target& target) {
+OnnxModel lowerToOnnx(const Program& optimised, const Target& target,
+                      const EvaluateStored& evaluate) {
   if (target.opset < kOldestOpset) {
     refuse("opset " + std::to_string(target.opset) + " is too old",
            "Pass opset_version=" + std::to_string(kOldestOpset) + " or later.");
   }
-  OnnxModel model = emitLeanest(inLegalForms(optimised, target), target);
+  OnnxModel model = emitLeanest(inLegalForms(optimised, target, evaluate), target);
   model.warnings = caveatsOf(optimised, model, target);
   return model;
 }

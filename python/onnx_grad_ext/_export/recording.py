@@ -250,7 +250,8 @@ def record_once(
         guards += [Guard(numbers.FITS, line, False, []) for line in growing]
         dtypes = [None if leaf is None else leaf.dtype for leaf in leaves]
         # Their histories may hold all of the run's activations.
-        del leaves, outputs, nexts
+        nexts.clear()  # The traceback of an error on an untaken side may still hold the list.
+        del leaves, outputs
         result = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         handled = list(present.handled_lines)
         unused = sorted(set(declared) - set(state))
