@@ -95,7 +95,8 @@ def check(paths: list[Path]) -> str:
 def main() -> int:
     found = [p for top in ("csrc", "tests", "examples") for p in (ROOT / top).rglob("*.cpp")]
     words = sys.argv[1:] or [""]
-    paths = [p for p in found if "build" not in p.relative_to(ROOT).parts]
+    # The example on_device needs ONNX Runtime's headers, which not every machine has.
+    paths = [p for p in found if not {"build", "on_device"} & set(p.relative_to(ROOT).parts)]
     paths = sorted(p for p in paths if any(word in p.as_posix() for word in words))
     groups = sorted(group(paths), key=lambda members: kind_of(members[0]) != "torch")
     jobs = int(os.environ.get("JOBS", min(os.cpu_count() or 1, 8)))

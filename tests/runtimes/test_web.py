@@ -3,6 +3,7 @@
 import functools
 import http.server
 import importlib
+import json
 import os
 import runpy
 import shutil
@@ -13,22 +14,33 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from spirals import EXAMPLES, EXPORT, eager_losses
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-MODULES = os.environ.get("ONNX_GRAD_EXT_NODE_MODULES")
+RUNTIME = os.environ.get("ONNX_GRAD_EXT_WEB_RUNTIME")
+#: Gives the pages a copy of ONNX Runtime Web that is just ort.mjs and ort.wasm.
+ENTRY = """
+import { env } from "./ort.mjs";
+export * from "./ort.mjs";
+env.wasm.wasmPaths = { wasm: new URL("ort.wasm", import.meta.url).href };
+"""
 READ_MAP = """
 const map = document.getElementById("map");
 return Array.from(map.getContext("2d").getImageData(0, 0, map.width, map.height).data);
 """
 
-pytestmark = pytest.mark.skipif(not MODULES, reason="opt in with ONNX_GRAD_EXT_NODE_MODULES")
+pytestmark = pytest.mark.skipif(not RUNTIME, reason="opt in with ONNX_GRAD_EXT_WEB_RUNTIME")
 
 
 @pytest.fixture
 def address(tmp_path):
-    subprocess.run([sys.executable, EXAMPLES / "saliency.py", "--output", tmp_path], check=True)
-    shutil.copy(EXAMPLES / "web" / "index.html", tmp_path)
-    (tmp_path / "node_modules").symlink_to(Path(MODULES).resolve())
+    for page in (EXAMPLES / "web").glob("*.html"):
+        shutil.copy(page, tmp_path)
+    library = tmp_path / "node_modules" / "onnxruntime-web" / "dist"
+    library.mkdir(parents=True)
+    for file in Path(RUNTIME).resolve().iterdir():
+        (library / file.name).symlink_to(file)
+    if not (entry := library / "ort.wasm.min.mjs").exists():
+        entry.write_text(ENTRY)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -59,6 +71,7 @@ def test_the_page_draws_eagers_map(address, browser, tmp_path):
     from matplotlib import cbook
     from PIL import Image
 
+    subprocess.run([sys.executable, EXAMPLES / "saliency.py", "--output", tmp_path], check=True)
     path = tmp_path / "picture.png"
     Image.open(cbook.get_sample_data("grace_hopper.jpg")).resize((200, 235)).save(path)
     example = runpy.run_path(str(EXAMPLES / "saliency.py"))
@@ -71,3 +84,14 @@ def test_the_page_draws_eagers_map(address, browser, tmp_path):
     assert settled(browser, "ImageNet") == f"ImageNet class {labels[0]}"
     got = np.reshape(browser.execute_script(READ_MAP), (235, 200, 4))[..., 0] / 255
     assert np.linalg.norm(got - want) < example["TOLERANCE"] * np.linalg.norm(want)
+
+
+def test_the_page_trains_as_eager_does_and_predicts(address, browser, tmp_path):
+    EXPORT["write"](tmp_path)
+    browser.get(f"{address}train.html")
+    assert settled(browser, "Ready") == "Ready."
+    browser.find_element(value="train").click()
+    assert settled(browser, "After") == "After 200 steps, 100% of new points are right."
+    losses = json.loads(browser.find_element(value="losses").get_attribute("data-losses"))
+    np.testing.assert_allclose(losses[:50], eager_losses(50), rtol=1e-2)
+    browser.save_screenshot(tmp_path / "train.png")
