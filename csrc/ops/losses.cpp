@@ -91,7 +91,11 @@ Expr binaryCrossEntropy(Expr x, Expr target, const Call& c) {
   // PyTorch bounds the logarithms, and separately the gradient's denominator.
   constexpr double kLowestLog = -100;
   constexpr float kLeastVariance = 1e-12F;
-  const Expr wide = widened(x);
+  const auto allAreProbabilities = [](Expr p) {
+    return ~any(reshape((p < 0) | (p > 1), {numel(p.shape())}), Ints{0});
+  };
+  const Expr wide = checked(widened(x), allAreProbabilities(x) & allAreProbabilities(target),
+                            "the input and the target must lie between 0 and 1");
   const Expr value = (target - 1) * clamp(log1p(-wide), kLowestLog, {}) -
                      target * clamp(log(wide), kLowestLog, {});
   const Expr losses = withGradient(value, {wide, target}, [](const Exprs& in, Expr, Expr g) {
