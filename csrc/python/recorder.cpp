@@ -257,6 +257,11 @@ void bindNumbers(py::module_& module) {
                          root ? recorder().valueOf(root->first).size(root->second) : Expr(), factor,
                          offset);
            })
+      .def("truth_of",
+           [](const Ranges& self, const at::Tensor& x) {
+             const Expr value = reshape(stopGradient(recorder().valueOf(x)), {});
+             return self.truthOf(cast(value, DType::Bool));
+           })
       .def("settle", [](const Ranges& self, const at::Tensor& x) {
         const OriginScope origin(recorder().originOf(""));
         const Expr value = reshape(stopGradient(recorder().valueOf(x)), {});

@@ -97,7 +97,7 @@ Ranges::Interval Ranges::intervalOf(Expr x) const {
   return x.dtype() == DType::Bool ? Interval{0, 1} : Interval{-kEndless, kEndless};
 }
 
-std::optional<bool> Ranges::settle(Expr condition, Assumptions& assumptions) const {
+std::optional<bool> Ranges::truthOf(Expr condition) const {
   if (declared_.empty() || condition.value()->varies != kWithSizes ||
       scalarsBehind(condition).size() > kMostConditionNodes) {
     return std::nullopt;
@@ -105,9 +105,14 @@ std::optional<bool> Ranges::settle(Expr condition, Assumptions& assumptions) con
   Interval truth = intervalOf(condition);
   if (truth.low != truth.high) truth = intervalOf(withDerivedSizes(condition));
   if (truth.low != truth.high) return std::nullopt;
-  // Outside the declared sizes the file need only fail where it would go another way.
-  assumptions.add(truth.low == 1 ? condition : ~condition, "the sizes are as declared", false);
   return truth.low == 1;
+}
+
+std::optional<bool> Ranges::settle(Expr condition, Assumptions& assumptions) const {
+  const std::optional<bool> truth = truthOf(condition);
+  // Outside the declared sizes the file need only fail where it would go another way.
+  if (truth) assumptions.add(*truth ? condition : ~condition, "the sizes are as declared", false);
+  return truth;
 }
 
 std::vector<std::string> axesBehind(Expr x) {

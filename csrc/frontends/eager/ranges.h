@@ -20,6 +20,8 @@ class Ranges {
 
   /// The value of a bool scalar, if it has but one. The graph then checks that.
   std::optional<bool> settle(Expr condition, Assumptions& assumptions) const;
+  /// The same answer, with no check in the file.
+  std::optional<bool> truthOf(Expr condition) const;
 
  private:
   struct Interval {
