@@ -12,12 +12,6 @@ namespace {
 
 bool isCheck(const Node& node) { return isOneOf(node, {&prim::check, &prim::look_up}); }
 
-bool holdsCheck(const Node* node) {
-  return isCheck(*node) || std::ranges::any_of(node->blocks, [](const Block* block) {
-           return std::ranges::any_of(schedule(block->results, block), holdsCheck);
-         });
-}
-
 /// A bool scalar that is true, but only once the checks of x's node have passed.
 Expr passed(Expr x) {
   const Node& node = x.node();
@@ -39,6 +33,12 @@ std::unordered_set<Expr> valuesNeededBy(const Exprs& results,
 }
 
 }  // namespace
+
+bool holdsCheck(const Node* node) {
+  return isCheck(*node) || std::ranges::any_of(node->blocks, [](const Block* block) {
+           return std::ranges::any_of(schedule(block->results, block), holdsCheck);
+         });
+}
 
 Exprs keepChecks(const Block& block, const Exprs& results, Rewriter& rewriter) {
   Exprs fresh = rewriter(results);

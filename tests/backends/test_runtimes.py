@@ -62,19 +62,17 @@ def test_portable_files_keep_to_common_operators(case):
     assert all(len(node.output) == 1 for node in proto.graph.node)
 
 
-@pytest.mark.parametrize(
-    ("function", "operator"),
-    [
-        (lambda x: x[x > 0], "NonZero"),
-        (with_gradients(nn.Sequential(nn.Embedding(3, 2))), "Loop"),
-    ],
-)
-def test_what_is_not_portable_is_named(function, operator):
+def test_what_is_not_portable_is_named():
+    @torch.library.custom_op("portable::upper", mutates_args=())
+    def upper(x: torch.Tensor) -> torch.Tensor:
+        return x.triu()
+
+    torch.onnx.register_custom_op_symbolic("portable::upper", lambda g, x: g.op("Trilu", x), 14)
     with (
         onnx_grad_ext.options(portable=True),
-        pytest.raises(ExportError, match=rf"(?s)portable.*needs {operator}.*Export without"),
+        pytest.raises(ExportError, match=r"(?s)portable::upper.*a portable file.*Export without"),
     ):
-        export(function, (torch.tensor([0, 2, 2]),), BATCH, opset_version=13)
+        export(lambda x: upper(x), (torch.ones(3, 3),))
 
 
 def test_portable_forms_have_the_same_values():
@@ -127,7 +125,6 @@ def test_a_portable_file_has_no_if_of_our_own(monkeypatch):
     ("function", "caveat"),
     [
         (lambda x: x.double().sin(), "float64.*OpenVINO"),
-        (lambda x: x.sin() if x.sum() > 0 else x, "If.*OpenVINO"),
         (lambda x: x.long().cumsum(0), "TensorRT.*CumSum of int64"),
     ],
 )

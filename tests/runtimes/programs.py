@@ -158,6 +158,11 @@ def descent():
 
 
 @program
+def masked():
+    return slopes(lambda _, x: x[x > x.mean()].cumsum(0), 2, 3)
+
+
+@program
 def recurrent_gradient():
     return slopes(lambda self, x: self.net(x)[0], 2, 3, net=nn.GRU(3, 4))
 

@@ -283,7 +283,7 @@ def test_a_long_fixed_loop_stays_small(function):
 
 @pytest.mark.parametrize(
     ("options", "looped"),
-    [({"unroll": 5}, True), ({"unroll": 6}, False), ({"unroll": 5, "portable": True}, False)],
+    [({"unroll": 5}, True), ({"unroll": 6}, False), ({"unroll": 5, "portable": True}, True)],
 )
 def test_what_is_unrolled(options, looped):
     with onnx_grad_ext.options(**options):

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "backends/onnx/data_nodes.h"
-#include "ir/sizes.h"
 #include "ir/walk.h"
 
 namespace oge {
@@ -71,11 +70,6 @@ bool computesInFloat64(const Program& program) {
          std::ranges::any_of(reachableNodes(program.outputs), makesWideTensor);
 }
 
-bool hasDynamicSizes(const Program& program) {
-  return std::ranges::any_of(reachableNodes(program.outputs),
-                             [](const Node* node) { return !staticSizes(node->result().shape()); });
-}
-
 }  // namespace
 
 std::vector<std::string> caveatsOf(const Program& optimised, const OnnxModel& model,
@@ -92,13 +86,6 @@ std::vector<std::string> caveatsOf(const Program& optimised, const OnnxModel& mo
   }
   if (!target.portable) return caveats;
   note("TensorRT's table of operators lacks ", kindsWhere(model.graph, lacksInTensorRt));
-  if (hasDynamicSizes(optimised) && !kindsWhere(model.graph, [](const OnnxNode& node, DType) {
-                                       return node.type == "If";
-                                     }).empty()) {
-    caveats.emplace_back(
-        "the file has an If, after which OpenVINO can give wrong values unless the inputs have "
-        "fixed sizes. Export without dynamic axes for it.");
-  }
   if (computesInFloat64(optimised)) {
     caveats.emplace_back(
         "the model computes in float64, for which OpenVINO uses float32. Convert it with float() "

@@ -15,6 +15,7 @@
 #include <numbers>
 #include <random>
 
+#include "ir/estimate.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
 #include "primitives/all.h"
@@ -27,8 +28,22 @@ constexpr double kHalfSteps = 1 << 12;
 
 Expr fraction(Expr x) { return x - floor(x); }
 
+/// OpenVINO takes a draw of a fixed size for a constant where it is subtracted or divided by, and
+/// so repeats one draw or mixes two. This zero, which no optimiser sees through, ties it to an
+/// input.
+Expr zeroFromData(const Exprs& inputs) {
+  if (inputs.empty()) return scalar(0, DType::Float);
+  Estimate estimate;
+  const Expr x = flatten(
+      *std::ranges::min_element(inputs, {}, [&](Expr each) { return estimate.bytes(each); }));
+  const Expr first = roughSum(cast(slice(x, 0, 0, smallerSize(x.size(0), 1)), DType::Float), {0});
+  return cast(first < first, DType::Float);
+}
+
 class Draws {
  public:
+  explicit Draws(const Exprs& inputs) : halfSteps_(zeroFromData(inputs) + kHalfSteps) {}
+
   Expr uniform(const Shape& shape, DType dtype) {
     if (dtype == DType::Float) return permuted(randomUniform(shape, dtype));
     const auto part = [&] { return cast(uniform(shape, DType::Float), dtype); };
@@ -54,13 +69,14 @@ class Draws {
   }
 
   Expr permuted(Expr u) {
-    const Expr scaled = u * kHalfSteps, whole = floor(scaled);
+    const Expr scaled = u * halfSteps_, whole = floor(scaled);
     const Expr firstLow = floor((scaled - whole) * kHalfSteps) * (1 / kHalfSteps);
     const Expr high = added(whole * (1 / kHalfSteps), firstLow);
     const Expr low = added(firstLow, high);
     return added(high, low) + low * (1 / kHalfSteps);
   }
 
+  Expr halfSteps_;
   std::mt19937 keys_;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
 };
 
@@ -72,7 +88,7 @@ bool draws(const Node* node) {
 
 Program separateDraws(const Program& program) {
   if (std::ranges::none_of(reachableNodes(program.outputs), draws)) return program;
-  Draws source;
+  Draws source(program.inputs);
   return Rewriter([&](const Node& old, const Exprs& shape) -> Exprs {
     if (!draws(&old)) return {};
     const DType dtype = old.result().dtype();

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "backends/onnx/cleanup.h"
+#include "backends/onnx/openvino.h"
 #include "backends/onnx/order.h"
 #include "backends/onnx/portable.h"
 #include "backends/onnx/slopes.h"
@@ -19,6 +20,10 @@
 
 namespace oge {
 namespace {
+
+/// Protobuf reads 100 levels of messages. Each subgraph takes three, and the rest of the file
+/// eight.
+constexpr size_t kDeepestSubgraph = 30;
 
 /// What identifies a node's results, or "" if they may not be shared.
 std::string sharingKey(const OnnxNode& node) {
@@ -127,6 +132,12 @@ class Emitter final : public OnnxEmitter {
   }
 
   std::shared_ptr<OnnxGraph> subgraph(const Block& block) override {
+    if (scopes_.size() > kDeepestSubgraph) {
+      refuse(
+          "branches and loops nest more than " + std::to_string(kDeepestSubgraph) +
+              " deep, which protobuf cannot read",
+          "Each `elif` nests in the one before. Write a long chain as separate `if` statements.");
+    }
     auto graph = std::make_shared<OnnxGraph>();
     graph->name = fresh("body");
     // Rules build values of their own, which the builder allows only while their block is open.
@@ -265,6 +276,7 @@ class Emitter final : public OnnxEmitter {
 
   Names lower(const Node& node) {
     const Primitive* op = node.op;
+    if (!node.blocks.empty()) return safeForOpenVino(node, op->onnx(node, *this), *this);
     if (op->onnx != nullptr) return op->onnx(node, *this);
     if (op == &prim::constant) return {store(fresh("c"), node.result(), bytesOf(node))};
     if (op == &prim::weight) return {storeWeight(node)};

@@ -119,19 +119,6 @@ Program roundBeforeComparing(const Program& legalised) {
   })(legalised);
 }
 
-Program spoilOutputsOfFailures(const Program& program) {
-  Expr holds = true;
-  for (const Node* node : schedule(program.outputs, Builder::current().root())) {
-    if (node->op == &prim::check) holds = holds & (*node)[1];
-  }
-  if (holds.integer()) return program;
-  Program spoilt = program;
-  for (Expr& x : spoilt.outputs) {
-    if (isFloating(x.dtype())) x = x * (cast(holds, x.dtype()) / cast(holds, x.dtype()));
-  }
-  return spoilt;
-}
-
 Program sharpenSigmoids(const Program& program) {
   const std::vector<const Node*> nodes = reachableNodes(program.outputs);
   std::unordered_set<Expr> magnified;

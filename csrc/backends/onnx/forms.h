@@ -18,9 +18,6 @@ Program multiplyByMasks(const Program& legalised);
 /// a maximum may equal none of the elements. This rounds whatever a comparison will see.
 Program roundBeforeComparing(const Program& legalised);
 
-/// A check cannot fail in OpenVINO. This makes all floating outputs NaN where one should.
-Program spoilOutputsOfFailures(const Program& program);
-
 /// Runtimes approximate Sigmoid to an absolute error. Where a logarithm or a quotient would magnify
 /// that, this computes it from Exp instead.
 Program sharpenSigmoids(const Program& program);

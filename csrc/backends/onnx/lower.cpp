@@ -5,9 +5,11 @@
 #include "backends/onnx/checkpointed_calls.h"
 #include "backends/onnx/draws.h"
 #include "backends/onnx/emit.h"
+#include "backends/onnx/failures.h"
 #include "backends/onnx/forms.h"
 #include "backends/onnx/legalise.h"
 #include "backends/onnx/narrow_weights.h"
+#include "backends/onnx/products.h"
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
 #include "backends/onnx/tiles.h"
@@ -30,12 +32,13 @@ Program inLegalForms(Program program, const Target& target, const EvaluateStored
   Builder::current().forgetAllBut(program.outputs);
   const auto chooseForms = [&](const Program& p) {
     const Program chosen = checkSharedAxes(separateDraws(sharpenSigmoids(p)));
-    return target.portable ? spoilOutputsOfFailures(chosen) : chosen;
+    return target.portable || target.gpu ? showFailures(chosen) : chosen;
   };
   std::vector<Pass> passes = {
       {"choose forms", chooseForms},
       {"legalise", [&](const Program& p) { return legalise(p, target); }},
       {"simplify", [&](const Program& p) { return legalise(simplify(p, true), target); }},
+      {"exact products", [&](const Program& p) { return target.gpu ? splitExactProducts(p) : p; }},
       {"hoist",
        [](const Program& p) { return hoistInvariants(roundBeforeComparing(pruneControl(p))); }},
   };

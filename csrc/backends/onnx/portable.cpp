@@ -19,14 +19,14 @@ constexpr std::string_view kOnEveryDevice =
     " Softmax Split Sqrt Squeeze Sub Tan Tanh ThresholdedRelu Tile Transpose Unsqueeze Where ";
 /// The same, but ONNX Runtime Web may run them in WebAssembly.
 constexpr std::string_view kWithFallback =
-    " And ConstantOfShape GRU LSTM Max Min Mod Or RNN RandomNormalLike RandomUniformLike Scatter"
+    " And ConstantOfShape GRU LSTM Loop Max Min Mod NonZero Or RNN RandomNormalLike "
+    "RandomUniformLike Scatter"
     " ScatterElements Sign SpaceToDepth Sum TopK Xor ";
 
 /// What keeps a node from being portable, or "".
 std::string obstacle(const OnnxNode& node) {
   const std::string& type = node.type;
   if (!node.domain.empty()) return node.domain + "::" + type + ", which is not standard ONNX";
-  if (type == "Loop" || type == "NonZero") return type + ", which ONNX Runtime Web's WebGPU lacks";
   if ((type == "MaxPool" || type == "LayerNormalization") && node.outputs.size() > 1) {
     return "the second output of " + type + ", which TensorRT lacks";
   }

@@ -256,8 +256,7 @@ def capture(
     job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, plan)
     check = settings().check if check is None else check
     examples = _examples(job, kwargs) if check else None
-    has_loops = loops and not settings().portable
-    lessons = Lessons(sites=Sites(unroll=settings().unroll if has_loops else None))
+    lessons = Lessons(sites=Sites(unroll=settings().unroll if loops else None))
     with lock, contextlib.ExitStack() as stack:
         with _C.TensorPool():
             recording = _attempts(stack, job, lessons, output_names, examples)

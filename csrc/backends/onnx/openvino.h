@@ -1,0 +1,11 @@
+// What OpenVINO 2026.5 gets wrong around If and Loop, and the nodes that keep it from that.
+#pragma once
+
+#include "ir/onnx_emitter.h"
+
+namespace oge {
+
+/// The outputs to use for a branch or a loop that has just been emitted with these.
+Names safeForOpenVino(const Node& node, Names outputs, OnnxEmitter& out);
+
+}  // namespace oge
