@@ -32,6 +32,17 @@ bool nonNegativeAtom(Expr atom, int depth) {
 
 /// Proves c * atom + rest >= 0 from the bounds that the atom's definition gives.
 bool nonNegativeByBounds(int64_t c, Expr atom, const Polynomial& rest, int depth) {
+  // Coefficients wrap around, which the products below must not.
+  const auto isLarge = [](int64_t x) { return x > INT32_MAX / 2 || x < INT32_MIN / 2; };
+  const auto hasLarge = [&](const Polynomial& p) {
+    return std::ranges::any_of(p.terms(), [&](const auto& term) { return isLarge(term.second); });
+  };
+  const bool scales = atom.is(prim::size_quotient) || c < -1 || c > 1;
+  if (scales &&
+      (isLarge(c) || hasLarge(rest) ||
+       std::ranges::any_of(atom.node().inputs, [&](Expr x) { return hasLarge(poly(x)); }))) {
+    return false;
+  }
   if (atom.is(prim::size_relu)) {
     const Polynomial unclamped = rest + whole(c) * poly(atom.node()[0]);
     return c > 0 ? nonNegative(rest, depth) || nonNegative(unclamped, depth)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import special
 
-from helpers import as_in_file, check, export_values, leaf, run, session, tensors
+from helpers import as_in_file, check, check_values, export_values, leaf, run, session, tensors
 
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 FLOATS = [torch.float32, torch.float64]
@@ -152,3 +152,16 @@ def test_derivatives_of_tanh_gelu_far_out():
     check(
         derivatives, [(torch.linspace(-3, 3, 7),), (torch.tensor([-20, -12, -6, 0.5, 6, 12, 20]),)]
     )
+
+
+@pytest.mark.parametrize("modulus", [2**32, 10**13, 2**61 - 1])
+def test_a_remainder_by_a_large_number_is_a_size(modulus):
+    def counted(x, k):
+        return x + torch.ones(k.item() % modulus).sum()
+
+    check_values(counted, [(torch.zeros(2), torch.tensor(k)) for k in (2, modulus + 5, -modulus)])
+
+
+def test_an_expanded_tensor_is_stored_without_its_repeats():
+    rows = torch.arange(1000.0).expand(10**9, -1)
+    check_values(lambda x: x * rows[5, :3], [(torch.ones(3),)])

@@ -45,6 +45,12 @@ Expr toNumber(c10::complex<double> number) { return complex(number.real(), numbe
 
 Expr toConstant(const at::Tensor& tensor) {
   const DType dtype = toDType(tensor.scalar_type());
+  // An expanded tensor is stored without its repeats, of which there may be too many for memory.
+  for (int64_t axis = 0;
+       tensor.layout() == at::kStrided && !tensor.is_nested() && axis < tensor.dim(); ++axis) {
+    if (tensor.stride(axis) != 0 || tensor.size(axis) < 2) continue;
+    return expand(toConstant(tensor.narrow(axis, 0, 1)), toShape(tensor.sizes().vec()));
+  }
   if (tensor.dim() != 0)
     return shownBy(constant(dtype, tensor.sizes().vec(), toBytes(tensor, true)));
   if (isComplex(dtype)) return cast(toNumber(tensor.item<c10::complex<double>>()), dtype);
