@@ -75,15 +75,23 @@ std::pair<Expr, Expr> asWeightedRows(Expr x) {
   return {x, {}};
 }
 
+/// gather(x, 0, which). Rows that are themselves gathered, as a graph's messages are, come straight
+/// from their source.
+Expr rowsOf(Expr x, Expr which) {
+  const Node& n = x.node();
+  if (!x.is(prim::gather) || n.integer("axis") != 0 || n[1].rank() != 1) return gather(x, 0, which);
+  return gather(n[0], 0, gather(n[1], 0, which));
+}
+
 /// An empty slot reads the first row with a weight of 0, which is right while all is finite.
 Expr addByProduct(Expr updates, const Slots& slots, const Target& target) {
   const auto [plain, weights] = asWeightedRows(updates);
   const Expr rows = slots.rows(0);
   Expr factors = cast(slots.isFilled, DType::Float);
   if (weights) factors = factors * gather(flatten(weights), 0, rows);
-  const Expr totals = squeeze(matmul(unsqueeze(factors, 1), gather(plain, 0, rows)), 1);
+  const Expr totals = squeeze(matmul(unsqueeze(factors, 1), rowsOf(plain, rows)), 1);
   const auto added = [&, plain = plain, weights = weights](Expr start, Expr some) {
-    const Expr part = gather(plain, 0, some);
+    const Expr part = rowsOf(plain, some);
     return Exprs{addRowsByElements(start, weights ? part * gather(weights, 0, some) : part, 0,
                                    gather(slots.index, 0, some))};
   };

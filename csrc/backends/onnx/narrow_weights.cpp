@@ -24,7 +24,9 @@ std::unordered_map<Expr, Expr> findCodes(const Program& program, Estimate& estim
   for (const Node* node : reachableNodes(program.outputs)) {
     const Expr x = node->result();
     if (!isStored(x) || x.rank() == 0) continue;
-    if (node->inputs.empty() && node->payload && isInteger(x.dtype())) codes[x] = x;
+    // Positions are in int64, and the work on those, such as sorting, should be folded at load.
+    const bool isNarrow = isInteger(x.dtype()) && x.dtype() != DType::Int64;
+    if (node->inputs.empty() && node->payload && isNarrow) codes[x] = x;
     for (const Expr operand : node->inputs) {
       const auto found = codes.find(operand);
       if (found == codes.end()) continue;
