@@ -24,7 +24,11 @@ namespace oge {
 namespace {
 
 /// The least bytes of a tile's largest value. Less would leave several threads too little each.
-constexpr double kSmallestTile = 1 << 20;
+constexpr double kSmallestTile = 512 << 10;
+/// The forms of a convolution's gradients take many small nodes in each tile.
+constexpr double kSmallestTileOfImages = 4 << 20;
+/// A region whose values take less, all together, is not worth a loop.
+constexpr double kSmallestRegion = 48 << 20;
 /// A tile is at least this share of a weight that it reads.
 constexpr double kShareOfWeight = 0.75;
 constexpr double kFewestTiles = 4;
@@ -124,10 +128,14 @@ class Region {
   Forms forms() const {
     Exprs ends;
     std::unordered_set<Expr> sources;
-    double kept = 0, tile = kSmallestTile;
+    double kept = 0, total = 0, tile = kSmallestTile;
     for (const Node* node : nodes_) {
       const Tiled& tiled = tiled_.at(node);
       const auto isOutside = [&](const Node* user) { return !tiled_.contains(user); };
+      total += node->op == &prim::reshape ? 0 : exampleBytes(node->result());
+      if (isOneOf(*node, {&prim::conv, &prim::conv_input, &prim::conv_weight})) {
+        tile = std::max(tile, kSmallestTileOfImages);
+      }
       // Each tile adds to all of a sum, and reads all of a weight. It must be worth that.
       for (const Expr y : node->outputs) {
         if (std::ranges::none_of(body_->usersOf(y), isOutside)) continue;
@@ -147,7 +155,7 @@ class Region {
       }
     }
     const double rows = exampleSize(rows_), rowBytes = largest_ / rows;
-    if (ends.empty() || kept > kMostKeptShare * largest_ ||
+    if (ends.empty() || total < kSmallestRegion || kept > kMostKeptShare * largest_ ||
         kFewestTiles * std::max(tile, rowBytes) > largest_) {
       return {};
     }

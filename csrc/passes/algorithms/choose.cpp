@@ -41,12 +41,12 @@ double workOf(const Program& program) { return Work().behind(program.outputs); }
 
 Program withBestAlgorithm(const Program& program,
                           const std::function<Program(const Program&)>& finish) {
+  const Pass seeds = {"seeds", inEveryBlock<findSeeds>};
   const Pass directions = {"directions", inEveryBlock<chooseDirections>, true};
   const Pass colours = {"colours", inEveryBlock<colourDirections>, true};
   Program best = runPasses(program, {{"roll", inEveryBlock<rollLoops>, true}});
   if (!hasMaps(best)) return finish(program);
-  best = runPasses(best, {{"seeds", inEveryBlock<findSeeds>}});
-  const size_t preparations = best.changedBy.size();
+  best = runPasses(best, {seeds});
   const Program moved =
       runPasses(best, {{"uses", inEveryBlock<moveUsesIntoMaps>, true},
                        {"outer products", inEveryBlock<factorOuterProducts>, true},
@@ -57,7 +57,8 @@ Program withBestAlgorithm(const Program& program,
     const Program other = runPasses(moved, {colours, directions});
     if (workOf(other) < workOf(best)) best = other;
   }
-  if (best.changedBy.size() == preparations) return finish(program);
+  const size_t prepared = program.changedBy.size() + (wasChangedBy(best, seeds) ? 1 : 0);
+  if (best.changedBy.size() == prepared) return finish(program);
 
   best = finish(runPasses(best, {{"seeds", inEveryBlock<spellOutSeeds>}}));
   Program plain = finish(program);
