@@ -53,7 +53,7 @@ class TensorPool final : public c10::Allocator {
   }
 
  private:
-  static constexpr size_t kSmallest = 32 << 10;
+  static constexpr size_t kSmallest = 1 << 10;
   /// So much may stay idle when a new block is made.
   static constexpr size_t kSlack = 4 << 20;
   /// When glibc has got so much back, it is told to return that to the system.

@@ -15,7 +15,7 @@ from .._record.session import RecordAgain
 from .._state import readout
 from .._state.places import Role
 from .plain import Job, Run, TooLong, run_in_turn, run_plainly
-from .probes import FOR_BRANCHES, Probe, probes_for
+from .probes import FOR_BRANCHES, Probe, probes_for, shortened
 
 
 @dataclasses.dataclass
@@ -158,7 +158,7 @@ class Witness:
     def _first_valid(
         self, probes: Sequence[Probe], job: Job, example: Run, is_finite: bool
     ) -> None:
-        for probe in probes:
+        for probe in shortened(probes, job, example.calls):
             try:
                 if self._probe(probe.of(job, 0), example, is_finite):
                     return

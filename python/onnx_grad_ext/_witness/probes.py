@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .plain import Job
+
+_LARGE_COUNT, _MANY_CALLS = 256, 10_000
+
+
+def _is_large_count(value: Any) -> bool:
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64):
+        return value.numel() == 1 and bool(value >= _LARGE_COUNT)
+    return isinstance(value, int) and value >= _LARGE_COUNT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +27,8 @@ class Probe:
     factor: float = 1
     #: If given, only the axis of this name gets that size, and the others grow by one.
     only: str | None = None
+    #: Large whole numbers become small ones, as they may count the steps of a loop.
+    is_short: bool = False
 
     def of(self, job: Job, seed: int) -> Job:
         noise = torch.Generator().manual_seed(seed)
@@ -26,6 +36,8 @@ class Probe:
         return job.with_inputs([self._changed(x, each.dynamic, noise) for each, x in pairs])
 
     def _changed(self, value: Any, axes: Any, noise: torch.Generator) -> Any:
+        if self.is_short and _is_large_count(value):
+            return value // _LARGE_COUNT + 2
         if not isinstance(value, torch.Tensor):
             return value * 1.0625 if isinstance(value, float) else value + self.is_bold
         x = value.detach()
@@ -75,6 +87,13 @@ def probes_for(job: Job) -> tuple[Probe, ...]:
         for x in job.values
     )
     return PROBES[-2:] if moves else ()
+
+
+def shortened(probes: Sequence[Probe], job: Job, calls: int) -> Sequence[Probe]:
+    """After an example of so many operator calls, the probes are first tried with few steps."""
+    if calls < _MANY_CALLS or not any(map(_is_large_count, job.values)):
+        return probes
+    return [*(dataclasses.replace(each, is_short=True) for each in probes), *probes]
 
 
 #: For a graph with staged branches, so that more of their sides are taken.
