@@ -21,7 +21,10 @@ constexpr int64_t kCandidates = 6;
 
 /// The logarithm of a Gamma draw, by the method of Marsaglia and Tsang.
 Expr drawLogGamma(Expr concentration) {
-  const Expr alpha = widened(stopGradient(concentration)), isSmall = alpha < 1;
+  const Expr given = widened(stopGradient(concentration));
+  const Expr alpha =
+      checked(given, ~any(given < 0, allAxes(given)), "a concentration must not be negative");
+  const Expr isSmall = alpha < 1;
   const DType dtype = alpha.dtype();
   const Expr d = where(isSmall, alpha + 1, alpha) - 1.0 / 3;
   Shape candidates = alpha.shape();

@@ -63,3 +63,12 @@ def test_a_seed_is_refused_where_the_parameters_vary():
 
     with pytest.raises(ExportError, match="seed"):
         export_values(model, (torch.ones(3),))
+
+
+def test_a_negative_concentration_is_no_valid_input():
+    """Without validation PyTorch draws nonsense for it, and a probe must not be judged by that."""
+    torch.manual_seed(0)
+    model = with_slope(lambda a: D.Beta(a, a + 1, validate_args=False))
+    runtime = session(export(model, (torch.rand(5000) * 4 + 0.2,), {0: {0: "n"}}))
+    with pytest.raises(Exception, match="must not be negative"):
+        run(runtime, (-torch.ones(2),))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import onnx_grad_ext
-from helpers import ROUTES, check_gradients, check_values, operator_types
+from helpers import ROUTES, check_gradients, check_guarded, check_values, operator_types
 
 ROWS = {0: {0: "n"}}
 INPUTS = [(torch.randn(n, 3),) for n in (4, 7, 1)]
@@ -58,3 +58,9 @@ def test_what_depends_only_on_constants_is_a_constant():
 
     with onnx_grad_ext.options(strict=True):
         assert set(operator_types(check_values(model, INPUTS, ROWS))) <= {"Cast", "Mul", "Add"}
+
+
+def test_a_compiled_composite_has_its_sizes_guarded():
+    model = torch.ops._test.leaky_relu
+    check_gradients(lambda x: model(x), INPUTS[:1])
+    check_guarded(lambda x: model(x), INPUTS, ROWS, "n == 4")
