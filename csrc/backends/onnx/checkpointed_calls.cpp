@@ -9,6 +9,7 @@
 #include "ir/rewriter.h"
 #include "ir/sizes.h"
 #include "ir/walk.h"
+#include "passes/algorithms/body.h"
 #include "primitives/movement.h"
 #include "primitives/rules.h"
 
@@ -39,10 +40,11 @@ bool isRepeatable(const Node& node) {
   return node.result().dtype() != DType::Bool || (node.result().value()->varies & kWithData) != 0;
 }
 
+/// For the nodes of the current block.
 class Recomputer {
  public:
-  explicit Recomputer(const Program& program)
-      : nodes_(schedule(program.outputs, Builder::current().root())) {
+  explicit Recomputer(const Exprs& outputs)
+      : outputs_(outputs), nodes_(schedule(outputs, Builder::current().block())) {
     for (const Node* node : nodes_) {
       const Origin& origin = *node->origin;
       const auto isOwn = [&](Expr x) {
@@ -59,9 +61,10 @@ class Recomputer {
     }
   }
 
-  Program run(const Program& program) {
-    if (repeatable_.empty()) return program;
-    findStages(program);
+  Exprs run() {
+    if (repeatable_.empty()) return outputs_;
+    findStages();
+    rebuilt({}, main_);  // From here on it keeps the values of enclosing blocks.
     std::ranges::stable_sort(nodes_, {}, [&](const Node* node) { return stages_.at(node); });
     for (const Node* node : nodes_) {
       const auto isCopied = [&](Expr x) { return readsCopy(*node, x); };
@@ -72,7 +75,7 @@ class Recomputer {
       }
       main_(node->result());  // Now, so that the nodes keep this order.
     }
-    return main_(program);
+    return main_(outputs_);
   }
 
  private:
@@ -85,19 +88,19 @@ class Recomputer {
   /// A node's stage is that of the last call that it depends on a copy of. A call is computed again
   /// when the stage before has given its gradients, also those of weights. Its copies are then
   /// free.
-  void findStages(const Program& program) {
+  void findStages() {
     earlier_.emplace_back();
     std::unordered_set<Expr> noted;
     const auto note = [&](Expr x) {
       if (x.node().origin->gradient && isActivation(x) && isFloating(x.dtype()) &&
           noted.insert(x).second) {
-        earlier_[stages_.at(&x.node())].push_back(x);
+        earlier_[stageOf(x)].push_back(x);
       }
     };
     for (const Node* node : nodes_) {
       size_t& stage = stages_[node];
       for (const Expr x : node->dependencies()) {
-        stage = std::max(stage, stages_.at(&x.node()));
+        stage = std::max(stage, stageOf(x));
         if (!readsCopy(*node, x)) continue;
         Region& region = regions_[x.node().origin->checkpoint];
         if (region.stage == 0) {
@@ -107,13 +110,18 @@ class Recomputer {
         stage = std::max(stage, region.stage);
       }
       for (const Expr x : node->dependencies()) {
-        const size_t from = stages_.at(&x.node());
+        const size_t from = stageOf(x);
         if (from + 1 == stage || (from > 0 && (from < stage || !node->origin->gradient))) note(x);
       }
     }
-    for (const Expr x : program.outputs) {
-      if (stages_.at(&x.node()) > 0) note(x);
+    for (const Expr x : outputs_) {
+      if (stageOf(x) > 0) note(x);
     }
+  }
+
+  size_t stageOf(Expr x) const {
+    const auto found = stages_.find(&x.node());
+    return found == stages_.end() ? 0 : found->second;
   }
 
   /// A result of the call is kept for what follows it. The call's own gradient reads a copy even of
@@ -134,7 +142,7 @@ class Recomputer {
       return emitLike(old, inputs);
     });
     for (const Expr x : node.dependencies()) local.substitute(x, operand(x));
-    return local(node.outputs);
+    return rebuilt(node.outputs, local);
   }
 
   Expr copyOf(Expr x) {
@@ -161,6 +169,7 @@ class Recomputer {
     return region.copies.at(x);
   }
 
+  Exprs outputs_;
   std::vector<const Node*> nodes_;
   std::unordered_set<const Node*> repeatable_;
   /// The values that the forward pass reads outside the call that made them.
@@ -172,10 +181,14 @@ class Recomputer {
   std::map<int64_t, Region> regions_;
 };
 
+Exprs recomputeInBlock(const Exprs& results) { return Recomputer(results).run(); }
+
 }  // namespace
 
 Program recomputeCheckpointedCalls(const Program& legalised) {
-  return Recomputer(legalised).run(legalised);
+  const auto isMarked = [](const Node* node) { return node->origin->checkpoint != 0; };
+  if (std::ranges::none_of(reachableNodes(legalised.outputs), isMarked)) return legalised;
+  return inEveryBlock<recomputeInBlock>(legalised);
 }
 
 }  // namespace oge

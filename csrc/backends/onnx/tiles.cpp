@@ -86,7 +86,8 @@ std::optional<Place> placeInOperand(const Node& n, size_t i, const Place& result
 }
 
 std::optional<Tiled> tiledByResult(const Node& n, const Place& result) {
-  if (!n.blocks.empty()) return {};
+  // A checkpointed call saves its memory in the way that the user has chosen.
+  if (!n.blocks.empty() || n.origin->checkpoint != 0) return {};
   Tiled tiled{.result = result};
   bool hasRows = n.op == &prim::expand;
   for (size_t i = 0; i < n.inputs.size(); ++i) {
@@ -313,6 +314,7 @@ Forms nextRegion(const Body& body, int& attempts) {
   Nodes large;
   std::ranges::copy_if(body.nodes(), std::back_inserter(large), [&](const Node* node) {
     return node->blocks.empty() && !node->inputs.empty() && !isStored(node->result()) &&
+           node->origin->checkpoint == 0 &&
            exampleBytes(node->result()) >= kFewestTiles * kSmallestTile;
   });
   std::ranges::stable_sort(large, std::greater{},
