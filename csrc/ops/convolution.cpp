@@ -93,13 +93,34 @@ Expr columnPositions(const Call& c, const Window& window, const Shape& sizes) {
   return transpose(joinPositions(positions, window.paddedSizes(sizes)));
 }
 
+/// The kernel's sizes, if each tap is to be a slice. That moves whole rows of pixels, where a
+/// Gather or a scatter moves one pixel at a time.
+std::optional<Ints> slicedTaps(const Call& c, const Window& window) {
+  const Shape kernel = sizesPerAxis(c, "kernel_size", 2);
+  return !window.strided() && numel(kernel).integer() <= kMostSlicedTaps ? staticSizes(kernel)
+                                                                         : std::nullopt;
+}
+
+/// The padded image that is the sum of (batch, channels, taps, outputs), each tap in its place.
+Expr sumOfTaps(Expr columns, const Ints& taps, const Shape& padded, const Window& window) {
+  const Shape outputs = window.unpadded().outputSizes(padded, toShape(taps));
+  Expr image = 0;
+  for (int64_t i = 0; i < taps[0]; ++i) {
+    Expr strip = 0;
+    for (int64_t j = 0; j < taps[1]; ++j) {
+      const Expr part = unflatten(select(columns, 2, i * taps[1] + j), 2, outputs);
+      strip = strip + embedSlice(part, 3, padded[1], j * window.dilation[1]);
+    }
+    image = image + embedSlice(strip, 2, padded[0], i * window.dilation[0]);
+  }
+  return image;
+}
+
 Results im2col(const Call& c) {
   return onBatch(c["self"], 2, [&](Expr x) {
     const Window window = windowOf(c, 2);
     const Shape kernel = sizesPerAxis(c, "kernel_size", 2);
-    // Slices copy whole rows of pixels, and a Gather one pixel at a time.
-    if (const auto taps = staticSizes(kernel);
-        taps && !window.strided() && numel(kernel).integer() <= kMostSlicedTaps) {
+    if (const auto taps = slicedTaps(c, window)) {
       const Shape outputs = window.outputSizes(spatialSizes(x), kernel);
       return flatten(stack(tapSlices(x, *taps, outputs, window), 2), 1, 2);
     }
@@ -116,7 +137,10 @@ Results col2im(const Call& c) {
     const Expr positions = columnPositions(c, window, sizes);
     const Expr channels = divideSizes(columns.size(1), positions.size(0));
     const Expr updates = reshape(columns, imageShape(columns.size(0), channels, positions.shape()));
-    const Expr image = unflatten(scatterAdd(updates, 2, positions, numel(padded)), 2, padded);
+    const auto taps = slicedTaps(c, window);
+    const Expr image = taps
+                           ? sumOfTaps(updates, *taps, padded, window)
+                           : unflatten(scatterAdd(updates, 2, positions, numel(padded)), 2, padded);
     return cropImage(image, window.before, sizes);
   });
 }

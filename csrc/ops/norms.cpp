@@ -104,10 +104,8 @@ Expr distancesWithin(const Call& c) {
   const Expr points = c["self"], count = points.size(0), positions = iota(count);
   const Expr pairs = reshape(nonzero(flatten(unsqueeze(positions, 1) < positions)),
                              {divideSizes(count * (count - 1), 2)});
-  const Expr width = largerSize(count, 1);
-  return distance(
-      gather(points, 0, truncDivide(pairs, width)) - gather(points, 0, fmod(pairs, width)),
-      c.number("p"));
+  // All pairs both ways take less time than scattering the gradient of half of them.
+  return gather(flatten(distance(unsqueeze(points, 1) - points, c.number("p"))), 0, pairs);
 }
 
 Expr cosineSimilarity(const Call& c) {
