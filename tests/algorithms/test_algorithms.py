@@ -82,6 +82,22 @@ def by_identity(f, x):
     return torch.stack([grad(y, x, seed, retain_graph=True)[0] for seed in torch.eye(len(y))])
 
 
+def by_written_seeds(f, x):
+    x, columns = leaf(x), []
+    y = f(x)
+    for i in range(y.shape[1]):
+        seed = torch.zeros_like(y)
+        seed[:, i] = 2
+        columns.append(grad(y, x, seed, retain_graph=True)[0])
+    return torch.stack(columns, 1)
+
+
+def trace_by_products(f, x):
+    slope = torch.func.grad(lambda p: f(p).sum())
+    entry = lambda p, e: torch.func.jvp(slope, (p,), (e,))[1] @ e
+    return vmap(vmap(entry, (None, 0)), (0, None))(x, torch.eye(x.shape[1])).sum(1)
+
+
 def stencil(conv=nn.Conv1d, **options):
     return nn.Sequential(
         conv(1, 16, 3, padding=1, **options), nn.Tanh(), conv(16, 1, 3, padding=1, **options)
@@ -130,6 +146,16 @@ PROGRAMS = {
         frozen(lambda m, z: by_identity(m.net, z.sum(0)), mlp(2, 256, 256, 40)),
         rows(2),
         {"roll", "directions"},
+    ),
+    "tall by written seeds": lambda: (
+        frozen(lambda m, z: by_written_seeds(m.net, z), mlp(2, 32, 24)),
+        rows(2),
+        {"roll", "directions"},
+    ),
+    "trace by products": lambda: (
+        frozen(lambda m, x: trace_by_products(m.net, x), mlp(24, 64, 64, 64, 1)),
+        rows(24),
+        {"diagonals"},
     ),
     "times a vector": lambda: (
         frozen(lambda m, x: vmap(jacrev(m.net))(x) @ x.cos()[..., None], mlp(32, 32, 32)),

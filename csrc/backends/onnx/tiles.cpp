@@ -254,7 +254,7 @@ class Region {
 
   Forms inLoop(Exprs ends, const Segments& tiles) const {
     const auto placeOf = [&](Expr y) { return tiled_.at(&y.node()).result; };
-    std::ranges::stable_partition(ends, [&](Expr y) { return !placeOf(y); });
+    std::stable_partition(ends.begin(), ends.end(), [&](Expr y) { return !placeOf(y); });
     Exprs sums;
     for (const Expr y : ends) {
       if (!placeOf(y)) sums.push_back(zerosLike(y));
@@ -305,7 +305,8 @@ std::vector<Place> candidateRows(Expr x) {
     }
     if (!isAll(size, 1)) places.push_back(Place::wholeAxis(x, axis));
   }
-  std::ranges::stable_partition(places, [](const Place& rows) { return !rows.extent.integer(); });
+  std::stable_partition(places.begin(), places.end(),
+                        [](const Place& rows) { return !rows.extent.integer(); });
   return places;
 }
 

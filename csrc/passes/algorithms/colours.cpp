@@ -23,6 +23,8 @@ namespace oge {
 namespace {
 
 constexpr double kMostWorkLeft = 0.75;
+/// Each choice of digits is built, and a graph has a limit on its nodes.
+constexpr size_t kMostNodesTried = 500'000;
 /// Scattering an element takes as long as masking this many.
 constexpr double kScatterWork = 8;
 
@@ -283,6 +285,7 @@ Exprs colourDirections(const Exprs& results) {
     const auto isSeed = [&](const Node* n) { return n->op == &prim::one_hot && (*n)[0] == level; };
     if (std::ranges::none_of(nodes, isSeed)) continue;
     const std::vector<Bands> digits = findBands(nodes, level);
+    if (nodes.size() << digits.size() > kMostNodesTried) continue;
     Forms best;
     double mostSaved = 0;
     for (unsigned chosen = 1; chosen < (1U << digits.size()); ++chosen) {

@@ -34,24 +34,39 @@ bool isIdentity(Expr x) {
   return isSeed(unreshaped(sampleOf(x, level)), level);
 }
 
-/// The position of a seed, and what the other seeds of its loop have in common with it.
-using LoopKey = std::tuple<int64_t, int64_t, int64_t>;
-std::optional<std::pair<int64_t, LoopKey>> seedAt(const Node& n) {
-  if (!isOneOf(n, {&prim::pad, &prim::slice}) || !isPrecise(n[0]) || !n[1].integer()) return {};
+/// Zeros with one slice of equal numbers, or else a row of an identity.
+struct Seed {
+  /// That slice, or the identity.
+  Expr source;
+  int64_t axis = 0, position = 0, size = 0;
+};
+
+std::optional<Seed> seedAt(const Node& n) {
+  if (!isOneOf(n, {&prim::pad, &prim::concat, &prim::slice}) || !isPrecise(n[0])) return {};
   const int64_t axis = n.integer("axis");
-  const std::optional<int64_t> size = (n.op == &prim::pad ? n.result() : n[0]).size(axis).integer();
-  if (!size) return {};
-  const bool isSeed = n.op == &prim::pad ? isModerate(n[0]) && n[0].number() &&
-                                               isAll(n[0].size(axis), 1) && isAll(n[3], 0)
-                                         : axis == 0 && isAll(n[2], 1) && isIdentity(n[0]);
-  if (!isSeed) return {};
-  return std::pair(*n[1].integer(), LoopKey{n[0].node().id, axis, *size});
+  Expr source = n[0], position = 0, size = n.result().size(axis);
+  if (n.op == &prim::concat) {
+    const auto isZero = [](Expr x) { return isAll(x, 0); };
+    if (std::ranges::count_if(n.inputs, isZero) + 1 != std::ssize(n.inputs)) return {};
+    for (size_t i = 0; isZero(source); source = n[++i]) position = position + source.size(axis);
+  } else {
+    position = n[1];
+  }
+  bool fits = source.number() && isModerate(source) && isAll(source.size(axis), 1);
+  if (n.op == &prim::pad) fits = fits && isAll(n[3], 0);
+  if (n.op == &prim::slice) {
+    fits = axis == 0 && isAll(size, 1) && isIdentity(source);
+    size = source.size(0);
+  }
+  if (!fits || !position.integer() || !size.integer()) return {};
+  return Seed{source, axis, *position.integer(), *size.integer()};
 }
 
 Seeds longestLoop(const Body& body) {
-  std::map<LoopKey, Seeds> loops;
+  std::map<std::tuple<int64_t, int64_t, int64_t>, Seeds> loops;
   for (const Node* node : body.nodes()) {
-    if (const auto seed = seedAt(*node)) loops[seed->second][seed->first] = node;
+    const std::optional<Seed> seed = seedAt(*node);
+    if (seed) loops[{seed->source.node().id, seed->axis, seed->size}][seed->position] = node;
   }
   Seeds longest;
   for (const auto& [each, seeds] : loops) {
@@ -145,15 +160,12 @@ class Roller {
   }
 
   Expr rolledSeed(const Node& n) const {
-    const int64_t axis = n.integer("axis");
-    const Expr seed = seedOf(level_, n[0].dtype());
-    if (n.op == &prim::slice) {
-      const Expr row = embedSlice(seed, 0, n[0].size(0), first_);
-      return reshape(row, n.result().shape());
-    }
-    const Expr own =
-        plainForm(expand(alongAxis(seed, axis, n[0].rank()), withSize(n[0].shape(), axis, count_)));
-    return embedSlice(own * repeatedScalar(n[0]), axis, n.result().size(axis), first_);
+    const auto [source, axis, position, size] = *seedAt(n);
+    const Expr seed = seedOf(level_, source.dtype());
+    if (n.op == &prim::slice) return reshape(embedSlice(seed, 0, size, first_), n.result().shape());
+    const Expr own = plainForm(
+        expand(alongAxis(seed, axis, source.rank()), withSize(source.shape(), axis, count_)));
+    return embedSlice(own * repeatedScalar(source), axis, size, first_);
   }
 
   void roll(Kind& kind) {

@@ -27,6 +27,15 @@ Expr acrossOneSample(const Node& crossing, Expr x) {
   return reshapedPlainly(x, shape);
 }
 
+/// A dot product with a seed reads the diagonal, which later passes know as a sum.
+bool isDotWithSeed(const Node& n, const Exprs& inputs) {
+  const auto isHot = [](Expr x) {
+    return unreshaped(x).is(prim::cast) && unreshaped(x).node()[0].is(prim::one_hot);
+  };
+  return n.op == &prim::matmul && n.result().shape() == Shape{1, 1} &&
+         n[0].size(1) == n[1].size(0) && (isHot(inputs[0]) || isHot(inputs[1]));
+}
+
 }  // namespace
 
 Exprs findSeeds(const Exprs& results) {
@@ -35,6 +44,9 @@ Exprs findSeeds(const Exprs& results) {
     if (!isSimple(old)) return {};
     const bool crosses = isOneOf(old, {&prim::enter_map, &prim::exit_map});
     if (crosses && isAll(sampleCount(inputs[1]), 1)) return {acrossOneSample(old, inputs[0])};
+    if (isDotWithSeed(old, inputs)) {
+      return {sum(inputs[0] * reshapedPlainly(inputs[1], inputs[0].shape()), {1}, true)};
+    }
     return {old.op == &prim::enter_map ? sampleOf(inputs[0], inputs[1]) : plainForm(old, inputs)};
   });
   return rebuilt(results, rewriter);
