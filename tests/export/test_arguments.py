@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import ExportError, assert_close, leaf, session
+from helpers import ExportError, assert_close, export, leaf, session
 
 both_calls = pytest.mark.parametrize("dynamo", [True, False])
 
@@ -121,3 +121,12 @@ def test_arguments_that_hold_themselves_are_refused(dynamo):
     inputs.append(inputs)
     with pytest.raises(ExportError, match="hold themselves"):
         exported(First(), (inputs,), dynamo)
+
+
+def test_a_sparse_input_is_refused():
+    def run(matrix, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((matrix @ x).sin().sum(), x)[0]
+
+    with pytest.raises(ExportError, match="'in0' is sparse"):
+        export(run, (torch.eye(3).to_sparse(), torch.ones(3, 2)))

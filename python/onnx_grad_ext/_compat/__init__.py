@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -93,6 +94,9 @@ no_torch_function: Any = torch._C.DisableTorchFunction
 no_subclasses: Any = torch._C.DisableTorchFunctionSubclass
 #: Python's, not PyTorch's. NumPy seeds a new generator through it.
 ENTROPY: Target = (random, "_urandom")
+#: Python's too. Each import of a new module starts at the first.
+IMPORT: Target = (importlib.import_module("importlib._bootstrap"), "_find_and_load")
+EXIT: Target = (os, "_exit")
 CHECK_WITH: Target = (torch, "_check_with")
 CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
 DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")

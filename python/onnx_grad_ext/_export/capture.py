@@ -18,6 +18,7 @@ from .._options import settings
 from .._record import environment, origin
 from .._record.heap import is_uninitialised
 from .._record.session import RecordAgain
+from .._sandbox.run import EffectError
 from .._staging.sites import Sites, log
 from .._state.places import refusal
 from .._state.plan import Plan
@@ -84,7 +85,7 @@ def _convert_type_tests(lessons: Lessons, error: Exception) -> bool:
 
 
 def _is_in_order(job: Job) -> bool:
-    tensors = [x for x in job.values if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+    tensors = [x for x in job.values if isinstance(x, torch.Tensor)]
     return job.layout == torch.preserve_format or all(x.is_contiguous() for x in tensors)
 
 
@@ -187,6 +188,8 @@ def _attempts(
                 _check(recording, job, examples, lessons)
             except RecordAgain:
                 continue
+            except EffectError:
+                raise
             except Exception as error:
                 if is_recorded and not isinstance(error, Contradiction | _C.ExportError):
                     raise
@@ -199,7 +202,8 @@ def _attempts(
             job.layout = torch.preserve_format
             continue
         if is_unexplained:
-            run_plainly(job)  # Raises the model's own error, if that is what it is.
+            with environment.quiet():
+                run_plainly(job)  # Raises the model's own error, if that is what it is.
         if _has_another_way(job, lessons, failure):
             log(f"the model is recorded again, after {type(failure).__name__}: {failure}")
             continue
@@ -250,6 +254,13 @@ def capture(
             raise _C.ExportError(
                 f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
                 "Call the model once before the export."
+            )
+    leaves = pytree.tree_leaves((args, dict(kwargs)))
+    for each in inputs:
+        if getattr(leaves[each.position], "layout", torch.strided) != torch.strided:
+            raise _C.ExportError(
+                f"cannot export this model: its input '{each.name}' is sparse, and the inputs of a "
+                "file are dense.\nPass its indices and values, and build it inside the model."
             )
     plan = Plan(always=state == "io") if state in ("auto", "io") else None
     plan = state if isinstance(state, Plan) else plan

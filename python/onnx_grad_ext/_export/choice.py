@@ -23,6 +23,7 @@ from .._record.patches import Patches
 from .._record.snapshot import Snapshot
 from .._record.tensors import fresh_copy
 from .._record.tripwires import Attempt, Reroute, armed
+from .._sandbox.run import sandboxed
 from .._staging import operators
 from . import hooks
 from .capture import capture, modules_of
@@ -72,15 +73,22 @@ def _record_other_sides(request: Request, attempt: Attempt) -> None:
 @no_collections()
 def _run_plainly(request: Request, attempt: Attempt) -> bool:
     """Whether the model has run without an error."""
+    with contextlib.suppress(Exception):
+        _run_with_tripwires(request, attempt)
+        return True
+    return False
+
+
+def _run_with_tripwires(request: Request, attempt: Attempt) -> None:
     roots = modules_of(request.model).values()
     weights = [x for root in roots for x in (*root.parameters(), *root.buffers())]
-    with _watched(request) as snapshot, request.mode():
+    with environment.quiet(), sandboxed(), _watched(request) as snapshot, request.mode():
         attempt.journal = snapshot.journal
         try:
             before = list(map(_compat.version_and_memory, weights))
             given = (request.args, request.kwargs)
             args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, fresh_copy, given)
-            with environment.exporting(), environment.quiet(), Patches() as patches, armed(attempt):
+            with environment.exporting(), Patches() as patches, armed(attempt):
                 operators.install(patches)
                 origin.call_model(request.model, args, kwargs)
             attempt.names_a_gradient = _names_a_gradient(snapshot)
@@ -89,11 +97,8 @@ def _run_plainly(request: Request, attempt: Attempt) -> bool:
                 version_now, memory_now = _compat.version_and_memory(weight)
                 is_written = snapshot.journal.was_written(weight) or memory_now != memory
                 attempt.tripped |= is_written and version is not None and version_now == version
-        except Exception:
-            return False
         finally:
             snapshot.restore()
-    return True
 
 
 def _try_stock(request: Request, stock: Callable[[], Any], attempt: Attempt) -> Any:
@@ -112,8 +117,8 @@ def _try_stock(request: Request, stock: Callable[[], Any], attempt: Attempt) -> 
         if attempt.tripped:
             snapshot.restore()
             raise Reroute
-    for stream, text in output:
-        stream.write(text)
+    for emit in output:
+        emit()
     return result
 
 

@@ -6,7 +6,7 @@ from torch.nn.utils import rnn
 
 from .. import _compat
 from .._numpy import crossings
-from .._record import autograd, concurrency, functions, layers, script, sizes
+from .._record import autograd, concurrency, functions, layers, script, sizes, tensors
 from .._record.patches import Patches
 from .._record.tripwires import tripwire
 from .._staging import operators
@@ -22,6 +22,7 @@ def install(patches: Patches) -> None:
     operators.install(patches)
     script.install(patches)
     sizes.install(patches)
+    tensors.install(patches)
     # These wrap some of the hooks above.
     functorch.install(patches)
     crossings.install(patches)

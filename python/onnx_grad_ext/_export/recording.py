@@ -20,6 +20,7 @@ from .._record import concurrency, environment, generators, mode, numbers, origi
 from .._record.patches import Patches
 from .._record.session import RecordAgain, Session
 from .._record.snapshot import Snapshot
+from .._sandbox.run import sandboxed
 from .._staging import regions, sites
 from .._staging.sites import Sites
 from .._state.carrier import Carrier
@@ -220,7 +221,9 @@ def record_once(
         observer = stack.enter_context(contextlib.closing(_C.Observer(False, snapshot.meet, log)))
         recorder = _C.Recorder(snapshot.journal, lambda: (origin.location(), present.scope))
         stack.enter_context(contextlib.closing(recorder))
-        try:
+        with sandboxed(), contextlib.ExitStack() as undo:
+            undo.callback(_C.roll_back)
+            undo.callback(observer.close)
             for tensor in snapshot.heap.tensors:
                 _C.watch(tensor)
             job = _declare_inputs(job)
@@ -242,9 +245,6 @@ def record_once(
             state = [declared[i] for i in plan.live] if plan else []
             names += [f"{name}.next" for name in state]
             dropped = [] if state else _not_returned(weights.changed(), outputs)
-        finally:
-            observer.close()
-            _C.roll_back()
         guards = [Guard(*each) for each in _C.assumptions()]
         growing = _C.growing_integers(recorded, numbers.FITS)
         guards += [Guard(numbers.FITS, line, False, []) for line in growing]

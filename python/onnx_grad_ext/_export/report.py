@@ -29,6 +29,12 @@ def _code(text: str) -> str:
     return f"{_fence(text)} {text} {_fence(text)}" if text else ""
 
 
+def _shareable(text: str) -> str:
+    """People attach the page to bug reports. Of a line of code, it gives the file's name and the
+    line's number, and neither the folder nor the source."""
+    return re.sub(r"(?m)^( *)(?:.*?[/\\])?([^/\\\n]+?:\d+ in \S+):  .*$", r"\1\2", text)
+
+
 def _row(value: ValueInfo) -> list[str]:
     name, code, sizes = value
     shown = ", ".join("?" if size is None else str(size) for size in sizes)
@@ -65,8 +71,8 @@ class Page:
         self._table("Operators", "Operator | Nodes", ([kind, str(n)] for kind, n in counts))
         passes = dict.fromkeys(lowered["passes"])
         self._table("Passes that changed the graph", "Pass", ([name] for name in passes))
-        checks = dict.fromkeys(lowered["checks"])
-        self._table("Run-time checks", "Message | Source", (list(map(_code, x)) for x in checks))
+        checks = dict.fromkeys(tuple(map(_shareable, each)) for each in lowered["checks"])
+        self._table("Run-time checks", "Message | Line", (list(map(_code, x)) for x in checks))
         errors = (
             [_code(where), _code(recording.output_names[output]), f"{error:.1e}"]
             for where, found in recording.errors
@@ -84,7 +90,7 @@ def written(request: Request) -> Iterator[Page]:
         yield page
     except _C.ExportError as error:
         fence, outcome = _fence(f"``\n{error}"), "refused"
-        page.parts += ["## The export was refused", f"{fence}\n{error}\n{fence}"]
+        page.parts += ["## The export was refused", f"{fence}\n{_shareable(str(error))}\n{fence}"]
         raise
     finally:
         if request.given["report"] and len(page.parts) > 1:

@@ -43,7 +43,7 @@ def _start_thread(original: Function, thread: Any) -> None:
     lookout, run = _Lookout(), thread.run
 
     def watched() -> None:
-        del thread.run
+        vars(thread).pop("run", None)
         with lookout:
             run()
 

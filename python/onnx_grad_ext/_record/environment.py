@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,17 +40,20 @@ def exporting() -> Iterator[None]:
         yield
 
 
+Output = list[Callable[[], object]]
+
+
 class _Held:
     """A stream that holds back what one thread writes."""
 
-    def __init__(self, stream: Any, held: list[tuple[Any, str]]) -> None:
+    def __init__(self, stream: Any, held: Output) -> None:
         self._stream, self._held = stream, held
         self.thread: int | None = threading.get_ident()
 
     def write(self, text: str) -> Any:
         if threading.get_ident() != self.thread:
             return self._stream.write(text)
-        self._held.append((self._stream, text))
+        self._held.append(functools.partial(self._stream.write, text))
         return str.__len__(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -57,26 +61,42 @@ class _Held:
 
 
 @contextlib.contextmanager
-def holding_output() -> Iterator[list[tuple[Any, str]]]:
-    """Yields what this thread prints in the block, each piece with the stream that it was for."""
-    held: list[tuple[Any, str]] = []
+def holding_output() -> Iterator[Output]:
+    """Holds back what this thread prints and logs. Yields the calls that would let it out."""
+    held: Output = []
+    thread = threading.get_ident()
+
+    def holding(original: Function) -> Function:
+        def handle(*args: Any) -> None:
+            emit = functools.partial(original, *args)
+            held.append(emit) if threading.get_ident() == thread else emit()
+
+        return handle
+
     with Patches() as patches:
         for name in ("stdout", "stderr"):
             stream = _Held(getattr(sys, name), held)
             _set(patches, sys, name, stream)
             patches.callback(setattr, stream, "thread", None)  # A logger may have kept it.
+        patches.wrap(logging.Logger, "handle", holding)
         yield held
+
+
+@contextlib.contextmanager
+def heard() -> Iterator[None]:
+    """For the one run whose output the user gets. That comes afterwards, outside its sandbox."""
+    held: Output = []
+    try:
+        with holding_output() as held:
+            yield
+    finally:
+        for emit in held:
+            emit()
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """The model runs several times, and should be heard once."""
-    with holding_output(), warnings.catch_warnings(), Patches() as patches:
+    with holding_output(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        thread = threading.get_ident()
-
-        def on_other_threads(original: Function) -> Function:
-            return lambda *args: threading.get_ident() == thread or original(*args)
-
-        patches.wrap(logging.Logger, "handle", on_other_threads)
         yield

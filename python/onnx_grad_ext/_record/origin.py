@@ -58,6 +58,13 @@ def call_model(model: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[s
     return model(*args, **kwargs)
 
 
+def is_in_model(frame: FrameType | None) -> bool:
+    """False for the frames of the program that has called the export."""
+    while frame is not None and frame.f_code is not call_model.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
 def frames() -> Iterator[FrameType]:
     """The frames of the model's call that are not this package's, the innermost first."""
     frame: FrameType | None = sys._getframe(1)

@@ -19,6 +19,7 @@ Function = Callable[..., Any]
 Make = Callable[[Any], Function]
 
 _MISSING = object()
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class Patches(contextlib.ExitStack):
@@ -31,11 +32,13 @@ class Patches(contextlib.ExitStack):
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _MISSING)
-        setattr(owner, name, value)
+        is_builtin = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE
+        put: Function = _C.set_in_builtin_type if is_builtin else setattr
+        put(owner, name, value)
         if before is _MISSING:
             self.callback(delattr, owner, name)
         else:
-            self.callback(setattr, owner, name, before)
+            self.callback(put, owner, name, before)
 
     def wrap(self, owner: Any, name: str, make: Make) -> None:
         """Replaces a function or a method with `make(original)`."""

@@ -211,8 +211,7 @@ HANDLERS: dict[Any, Function] = {
 
 def install(patches: Patches) -> None:
     """No mode sees these."""
-    patches.callback(_C.set_in_builtin_type, torch.Size, "numel", vars(torch.Size)["numel"])
-    _C.set_in_builtin_type(torch.Size, "numel", _product)
+    patches.set(torch.Size, "numel", _product)
     for target in [(torch, "broadcast_shapes"), *_compat.INFER_SIZE]:
         patches.while_listening(*target, _broadcast_shapes)
     patches.while_listening(*_compat.CHECK_WITH, _check)

@@ -12,7 +12,7 @@ import torch
 from .. import _C, _compat
 from .containers import CACHED, Containers, save_cache
 from .heap import ATOMS, Heap
-from .origin import frames, is_framework
+from .origin import is_framework, is_in_model
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:
@@ -65,7 +65,7 @@ class Snapshot:
     def meet(self, frame: types.FrameType) -> None:
         """Saves the caches among the globals of code that the roots did not lead to."""
         code, namespace = frame.f_code, frame.f_globals
-        if is_framework(code.co_filename) or frame not in frames():
+        if is_framework(code.co_filename) or not is_in_model(frame):
             return
         self.running.append(code)
         before = {

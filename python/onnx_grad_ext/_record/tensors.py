@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import os
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,7 @@ from .._control import escapes
 from .._staging import grads, sites
 from . import bindings, session
 from .numbers import as_tensor, is_number, typed_example
-from .patches import Function, paused, refuse
+from .patches import Function, Patches, paused, refuse, when_listening
 
 
 def _get_data(func: Function, tensor: Tensor) -> Any:
@@ -140,6 +143,17 @@ def _show_memory(func: Function, tensor: Tensor) -> Any:
     if not escapes.is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
         session.current().has_shown_memory = True
     return func(tensor)
+
+
+def _save(original: Function, value: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+    """Nothing comes of a file unless the model reads it back, which the sandbox notices."""
+    is_file = isinstance(f, str | os.PathLike | io.BufferedWriter)
+    with paused() if is_file else contextlib.nullcontext():
+        return original(value, f, *args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    patches.divert(torch.save, when_listening(_save))
 
 
 def _einsum(_: Function, equation: str, *operands: Any) -> Any:

@@ -18,6 +18,7 @@ from .. import _C
 from .._control import escapes
 from .._record import session
 from .._record.numbers import example_of, is_number
+from .._sandbox.state import Blocked, take_blocked
 from . import decisions, regions, runs, sites
 from .absent import load
 from .construct import Construct
@@ -127,7 +128,8 @@ class _Loop:
             construct.enter_step(given[1:])
             try:
                 signal, passes = self._advance(index + construct.translator.value_of(given[0], [0]))
-            except Exception:
+            except (Exception, SystemExit, Blocked):
+                take_blocked()
                 sites.fail(self.site, for_good=False)
             if _C.local_guards() != guards:
                 sites.fail(self.site)  # It would hold for one step alone.

@@ -21,6 +21,7 @@ from .. import _C
 from .._control import source
 from .._control.handlers import would_catch
 from .._record import origin, session
+from .._sandbox.state import Blocked, take_blocked
 from . import sites
 from .absent import load
 from .construct import Construct, StartAgain
@@ -31,7 +32,7 @@ _MOST_PATHS, _MOST_ANSWERS = 128, 12
 _NO_FORK: Any = object()
 
 
-def is_raised_on_purpose(error: Exception) -> bool:
+def is_raised_on_purpose(error: BaseException) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
@@ -51,7 +52,7 @@ class _Branch:
         self._paths = 0
         return self._explore(())
 
-    def _raised(self, error: Exception, has_passed_checks: bool) -> str:
+    def _raised(self, error: BaseException, has_passed_checks: bool) -> str:
         site = self._construct.site
         if has_passed_checks and not self._forks_checks:
             # On another path than the example's, a check may fail for the example's values alone.
@@ -59,7 +60,7 @@ class _Branch:
             raise StartAgain
         if isinstance(error, _C.ExportError) or would_catch(type(error)):
             sites.fail(site)
-        if is_raised_on_purpose(error):
+        if isinstance(error, SystemExit) or is_raised_on_purpose(error):
             return f"the model raises no {type(error).__name__}"
         text = f"the example's side is taken, as the other raises {type(error).__name__} for it"
         _C.note_guard(text)
@@ -80,11 +81,15 @@ class _Branch:
                     result = self._piece()
             except Fork:
                 pass
-            except Exception as error:
+            except (Exception, SystemExit, Blocked) as error:
                 failure = error
+            blocked = take_blocked()
             if path.fork is None:
                 if not answers:
                     return _NO_FORK
+                if blocked is not None:
+                    _C.note_guard(text := f"the side is not taken that {blocked[0]}")
+                    return text
                 if failure is not None:
                     return self._raised(failure, present.checks != checks)
                 items = construct.collect(result, is_examples=path.is_examples)

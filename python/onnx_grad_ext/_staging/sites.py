@@ -27,6 +27,7 @@ import torch
 from .. import _C
 from .._control import source
 from .._record import origin, session
+from .._sandbox import state as sandbox
 from . import syntax
 
 #: File, line, column and kind: statement, tail, value, loop, each (a comprehension), run (a call
@@ -120,9 +121,10 @@ def check_frozen(first: int = 0) -> None:
 
 
 def note_shared_writes() -> None:
-    """NumPy can read what PyTorch has written to an array's memory."""
+    """NumPy can read what PyTorch has written to an array's memory, and the model its own files."""
     present = session.current()
     present.has_shown_memory |= any(map(_C.last_write, present.shared_memory))
+    present.has_shown_memory |= sandbox.current().has_read_back()
 
 
 def stop_if_unverifiable() -> None:

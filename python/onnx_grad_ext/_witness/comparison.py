@@ -212,7 +212,9 @@ class Witness:
             is_guessed = any(x.role is not Role.CARRIED for x in plan.places.values())
             if has_branches or plan.strays or is_guessed:
                 jobs += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
-        runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
+        with environment.quiet() if job.said else environment.heard():
+            job.said.append(True)
+            runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
         if plan is not None and len(runs) > 1:
             if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
                 raise RecordAgain

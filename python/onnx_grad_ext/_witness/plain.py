@@ -18,6 +18,8 @@ from .._export.signature import Input
 from .._record import environment, generators, origin
 from .._record.patches import Patches
 from .._record.snapshot import Snapshot, undone
+from .._sandbox.run import refuse_blocked, sandboxed
+from .._sandbox.state import Blocked, take_blocked
 from .._staging import operators
 from .._state import readout
 from .._state.plan import Plan
@@ -38,6 +40,8 @@ class Job:
     layout: torch.memory_format = torch.contiguous_format
     #: Which eigenvectors and singular vectors are negated, against the graph's convention.
     sign_pattern: int = 0
+    #: Empty until a run has let out what the model prints and logs.
+    said: list[bool] = dataclasses.field(default_factory=list)
 
     def roots(self) -> tuple[Any, ...]:
         return self.model, self.leaves[:], list(self.modules.values())
@@ -46,8 +50,7 @@ class Job:
         """For the model, which is free to change its inputs."""
         if not isinstance(value, torch.Tensor):
             return value
-        layout = self.layout if value.layout == torch.strided else torch.preserve_format
-        return value.detach().clone(memory_format=layout).requires_grad_(value.requires_grad)
+        return value.detach().clone(memory_format=self.layout).requires_grad_(value.requires_grad)
 
     def with_inputs(self, values: Sequence[Any]) -> Job:
         given = {each.position: value for each, value in zip(self.inputs, values, strict=True)}
@@ -125,7 +128,12 @@ def _call(
 
 @contextlib.contextmanager
 def _untouched(job: Job) -> Iterator[Snapshot]:
-    with undone(*job.roots()) as snapshot, environment.exporting(), Patches() as patches:
+    with (
+        sandboxed(),
+        undone(*job.roots()) as snapshot,
+        environment.exporting(),
+        Patches() as patches,
+    ):
         operators.install(patches)
         yield snapshot
 
@@ -144,7 +152,9 @@ def run_in_turn(first: Job, later: Sequence[Job], pair: int | None = None) -> li
     kept = range(len(later) + 1) if pair is None else (pair, pair + 1)
     with _untouched(first) as snapshot:
         runs = [_call(first, snapshot, None, None, 0 in kept)]
-        with contextlib.suppress(Exception, TooLong), environment.quiet():
+        refuse_blocked(None)
+        with contextlib.suppress(Exception, TooLong, Blocked), environment.quiet():
             for job in later:
                 runs.append(_call(job, snapshot, runs[0], None, len(runs) in kept))
+        take_blocked()
         return runs
