@@ -78,17 +78,22 @@ std::vector<std::pair<size_t, std::string>> outline(const Program& program) {
   return lines;
 }
 
-/// An operator from outside PyTorch may not test its indices, and write out of bounds. If the graph
-/// tests them for it, it shows first whether these inputs are safe.
+/// An operator from outside PyTorch may not test its indices, and write out of bounds. A CUDA
+/// kernel tests them, but then no later call of the process works. So the graph, whose checks run
+/// on the CPU, shows first whether these inputs are safe.
 bool isUnsafe(const Program& program, const Tensors& inputs) {
   const auto isForeignCheck = [](const Node* node) {
     const std::string& op = node->origin->op;
     return node->op == &prim::check && op.find("::") != std::string::npos &&
            !op.starts_with("aten::") && !op.starts_with("prim::");
   };
-  if (std::ranges::none_of(reachableNodes(program.outputs), isForeignCheck)) return false;
+  const bool isOnHost = std::ranges::all_of(inputs, &at::Tensor::is_cpu);
+  if (isOnHost && std::ranges::none_of(reachableNodes(program.outputs), isForeignCheck))
+    return false;
+  Tensors copies;
+  for (const at::Tensor& input : inputs) copies.push_back(input.cpu());
   try {
-    evaluate(program, inputs);
+    evaluate(program, copies);
     return false;
   } catch (const onnx_grad_ext::ExportError&) {
     return true;
