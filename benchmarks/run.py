@@ -84,15 +84,17 @@ def attempt(
     return result, functools.partial(session.run, None, feeds)
 
 
-def best_times(runs: dict[str, Run], rounds: int) -> dict[str, float]:
+def best_times(
+    runs: dict[str, Run], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """In milliseconds. The runs take turns, so that a busy spell of the machine hits them alike."""
     best = dict.fromkeys(runs, math.inf)
     for _ in range(rounds):
         for contender, run in runs.items():
             run()  # The last contender has emptied the caches.
-            start = time.perf_counter()
+            start = clock()
             run()
-            best[contender] = min(best[contender], 1000 * (time.perf_counter() - start))
+            best[contender] = min(best[contender], 1000 * (clock() - start))
     return best
 
 
