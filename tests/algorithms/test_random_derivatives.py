@@ -6,6 +6,7 @@ Set RANDOM_DERIVATIVES=first:last to try other seeds.
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F  # noqa: F401 (the programs use it)
@@ -150,3 +151,8 @@ def test_the_passes_change_no_value(seed, monkeypatch):
         for got, plain, want in zip(run(on, args), run(off, args), eager(model, args), strict=True):
             assert_close(got, plain, 1e-9)
             assert_close(got, want, 1e-5)
+
+    # Only what is not finite in the plain file may differ.
+    inputs[1][0][0, 3] = torch.nan
+    for got, plain in zip(run(on, inputs[1]), run(off, inputs[1]), strict=True):
+        assert_close(got[np.isfinite(plain)], plain[np.isfinite(plain)], 1e-9)
