@@ -241,9 +241,10 @@ void checkAtOtherSizes(const api::Function& function, const api::Inputs& inputs,
   if (names.size() > 1) climb(function, inputs, names, first);
   for (const std::string& name : names) {
     if (const auto reached = climb(function, inputs, {name}, first)) {
-      warn({c10::str("the function was compared with its graph only up to ", name, " = ", *reached,
-                     ", since larger sizes take too long. The graph does not hold a branch on a "
-                     "larger size.")});
+      TORCH_WARN("onnx_grad_ext: the function was compared with its graph only up to ", name, " = ",
+                 *reached,
+                 ", since larger sizes take too long. The graph does not hold a branch on a "
+                 "larger size.");
     }
   }
 }
