@@ -86,13 +86,19 @@ void clearSensitive(const Program& program, const std::vector<at::Tensor>& input
     if (isFloating(x.dtype())) coarsest = std::max(coarsest, epsilonOf(x.dtype()));
   }
   at::Generator generator = at::detail::createCPUGenerator(0);
+  std::map<const void*, uint64_t> seeds;
   for (int shake = 0; shake < kShakes && !suspects.empty(); ++shake) {
     std::vector<at::Tensor> others;
     others.reserve(inputs.size());
     for (const at::Tensor& input : inputs) others.push_back(shaken(input, coarsest, generator));
     std::function<at::Tensor(const at::Tensor&)> shakeWeight;
     if (shake >= kShakesOfInputsAlone || std::ranges::none_of(inputs, hasFractions)) {
-      shakeWeight = [&](const at::Tensor& x) { return shaken(x, coarsest, generator); };
+      // Each use of a weight must get the same noise.
+      shakeWeight = [&](const at::Tensor& x) {
+        const uint64_t seed = seeds.try_emplace(x.const_data_ptr(), seeds.size()).first->second;
+        at::Generator own = at::detail::createCPUGenerator(seed * kShakes + shake + 1);
+        return shaken(x, coarsest, own);
+      };
     }
     try {
       compare(evaluate(program, others, at::kCPU, false, shakeWeight));

@@ -15,11 +15,24 @@ using Values = std::vector<c10::IValue>;
 
 class Machine {
  public:
-  Machine(const Plan& plan, at::Device device)
-      : plan_(plan), registers_(plan.types.size()), owners_(plan.types.size()) {
+  using Prepare = std::function<at::Tensor(const StoredTensor&)>;
+
+  /// `prepare` gives the value of a stored tensor. For a large one on the CPU it is called at each
+  /// use, so that there is never a second copy of all weights.
+  Machine(const Plan& plan, at::Device device, Prepare prepare)
+      : plan_(plan),
+        prepare_(std::move(prepare)),
+        registers_(plan.types.size()),
+        owners_(plan.types.size()),
+        large_(plan.types.size()) {
+    constexpr size_t kLargeBytes = 256 << 10;
     registers_[plan.device] = device;
     for (const StoredTensor& stored : plan.stored) {
-      registers_[stored.where] = stored.tensor.to(device);
+      if (device.is_cpu() && stored.tensor.nbytes() >= kLargeBytes) {
+        large_[stored.where] = &stored;
+      } else {
+        registers_[stored.where] = prepare_(stored);
+      }
     }
     findLastUses(plan.main);
   }
@@ -65,7 +78,9 @@ class Machine {
   Values read(const Registers& registers) const {
     Values values;
     values.reserve(registers.size());
-    for (Register where : registers) values.push_back(registers_[where]);
+    for (Register where : registers) {
+      values.push_back(large_[where] != nullptr ? prepare_(*large_[where]) : registers_[where]);
+    }
     return values;
   }
 
@@ -118,8 +133,10 @@ class Machine {
   }
 
   const Plan& plan_;
+  Prepare prepare_;
   Values registers_;
   std::vector<const Routine*> owners_;
+  std::vector<const StoredTensor*> large_;
   std::unordered_map<const Instruction*, Registers> lastUses_;
 };
 
@@ -130,19 +147,18 @@ std::vector<at::Tensor> evaluate(const Program& program, const std::vector<at::T
                                  const std::function<at::Tensor(const at::Tensor&)>& change) {
   const at::NoGradGuard noGrad;
   expect(inputs.size() == program.inputs.size(), "a program is given all of its inputs");
-  Plan plan = makePlan(program, {.inDouble = inDouble});
-  for (StoredTensor& stored : plan.stored) {
-    if (change && !stored.name.empty()) stored.tensor = change(stored.tensor);
-  }
+  const Plan plan = makePlan(program, {.inDouble = inDouble});
+  const auto converted = [&](const at::Tensor& x) {
+    const bool widen = inDouble && (x.is_floating_point() || x.is_complex());
+    return x.to(device, widen ? at::promote_types(x.scalar_type(), at::kDouble) : x.scalar_type());
+  };
+  Machine machine(plan, device, [&](const StoredTensor& stored) {
+    return converted(change && !stored.name.empty() ? change(stored.tensor) : stored.tensor);
+  });
   Values arguments;
-  for (const at::Tensor& input : inputs) {
-    const bool widen = inDouble && (input.is_floating_point() || input.is_complex());
-    const at::ScalarType dtype = input.scalar_type();
-    arguments.emplace_back(
-        input.detach().to(device, widen ? at::promote_types(dtype, at::kDouble) : dtype));
-  }
+  for (const at::Tensor& input : inputs) arguments.emplace_back(converted(input.detach()));
   std::vector<at::Tensor> outputs;
-  for (const c10::IValue& output : Machine(plan, device).run(plan.main, std::move(arguments))) {
+  for (const c10::IValue& output : machine.run(plan.main, std::move(arguments))) {
     outputs.push_back(output.toTensor());
   }
   return outputs;

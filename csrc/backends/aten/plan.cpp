@@ -246,8 +246,7 @@ class Planner final : public AtenEmitter {
 
   Register store(const Node& node) {
     const DType dtype = node.result().dtype();
-    const at::Tensor elements =
-        toTensor(bytesOf(node), dtype, node.integers("sizes")).to(scalarType(dtype));
+    const at::Tensor elements = toTensor(bytesOf(node), dtype, node.integers("sizes"));
     return out_.store(node.op == &prim::weight ? node.text("name") : "",
                       holdsPairs(node.result()) ? at::view_as_complex(elements) : elements);
   }

@@ -61,7 +61,7 @@ struct Plan {
 };
 
 struct PlanOptions {
-  /// All floating values are float64. The inputs must be too.
+  /// All floating values are float64. The caller converts the inputs and the stored tensors.
   bool inDouble = false;
   /// Avoid the operators that torch.export can only trace at fixed sizes.
   bool forExport = false;

@@ -66,8 +66,13 @@ bool computesInFloat64(const Program& program) {
   const auto makesWideTensor = [&](const Node* node) {
     return std::ranges::any_of(node->outputs, [&](Expr x) { return isWide(x) && x.rank() > 0; });
   };
-  return std::ranges::any_of(program.outputs, isWide) ||
-         std::ranges::any_of(reachableNodes(program.outputs), makesWideTensor);
+  // A scalar of the state, such as a learning rate, is a number of Python's too.
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    const bool isState =
+        i < program.outputNames.size() && program.outputNames[i].ends_with(".next");
+    if (isWide(program.outputs[i]) && !isState) return true;
+  }
+  return std::ranges::any_of(reachableNodes(program.outputs), makesWideTensor);
 }
 
 }  // namespace
