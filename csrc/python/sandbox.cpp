@@ -98,6 +98,10 @@ void bindSandbox(py::module_& module) {
            })
       .def("note_command",
            [](const Sandbox& self) { withRun(self, [](Run& run) { run.isStale = true; }); })
+      .def("has_written",
+           [](const Sandbox& self) {
+             return withRun(self, [](Run& run) { return !run.overlay.isEmpty(); });
+           })
       .def("has_read_back",
            [](const Sandbox& self) {
              return withRun(self, [](Run& run) { return run.overlay.hasReadBack(); });
