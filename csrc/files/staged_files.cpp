@@ -43,7 +43,7 @@ bool isReadOnly(const fs::path& file) {
 }
 
 fs::path newFolderIn(const fs::path& parent, std::error_code& error) {
-  const fs::path folder = parent / (".onnx_grad_ext-" + std::to_string(std::random_device()()));
+  fs::path folder = parent / (".onnx_grad_ext-" + std::to_string(std::random_device()()));
   if (!fs::create_directory(folder, error)) return {};
   std::error_code ignored;  // Not every file system has permissions.
   fs::permissions(folder, group_all | others_all, fs::perm_options::remove, ignored);

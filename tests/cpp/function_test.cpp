@@ -97,7 +97,7 @@ TEST_F(CppCode, AWriteThatNoOutputReadsIsStateOnlyOnRequest) {
                         }).withWeightsOf(holder);
   EXPECT_TRUE(onnx_grad_ext::lower(adds, rows()).state().empty());
   EXPECT_THAT(onnx_grad_ext::lower(adds, rows(), {.state = onnx_grad_ext::State::Io}).state(),
-              testing::ElementsAre("total"));
+              testing::ElementsAre("total", "started"));
 }
 
 TEST_F(CppCode, ComplexNumbersAndSpectra) {

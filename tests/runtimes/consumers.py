@@ -2,8 +2,8 @@
 
     consumers.py CONSUMER FOLDER
 
-Beside each X.onnx lies X.pickle, with pairs of inputs and of eager PyTorch's outputs. Where those
-are None, the file must fail, or at least give NaN.
+Beside each X.onnx lies X.pickle, with the first state, and for each call its inputs and eager
+PyTorch's outputs. Where those are None, the file must fail, or at least give NaN.
 """
 
 import importlib
@@ -96,13 +96,16 @@ def judge(consumer, path):
     signal.alarm(MOST_SECONDS)
     os.dup2(2, 1)  # Standard output is for the verdicts.
     run = globals()[f"in_{consumer}"](str(path))
-    for feeds, expected in pickle.loads(path.with_suffix(".pickle").read_bytes()):
+    state, calls = pickle.loads(path.with_suffix(".pickle").read_bytes())
+    for feeds, expected in calls:
         try:
-            got = run(feeds)
+            got = run(feeds | state)
         except Exception:
             if expected is None:
                 continue
             raise
+        own = len(got) - len(state)
+        got, state = got[:own], dict(zip(state, map(np.array, got[own:]), strict=True))
         if expected is None:
             is_right = any(np.isnan(y).any() for y in got)
         else:

@@ -198,3 +198,38 @@ def independent_draws():
         return torch.stack([each.mean().abs() < 0.06 for each in products])
 
     return Program(Fn(run), batches(2))
+
+
+def training(make_optimizer):
+    def step(self, x):
+        self.optimizer.zero_grad()
+        (loss := (self.net(x) - 1).square().mean()).backward()
+        self.optimizer.step()
+        self.schedule.step()
+        return loss.detach()
+
+    net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = make_optimizer(net.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    model = Fn(step, net=net, optimizer=optimizer, schedule=schedule).train()
+    return Program(model, batches(4) + batches(4))
+
+
+@program
+def training_with_adam():
+    return training(lambda weights: torch.optim.Adam(weights, 0.05))
+
+
+@program
+def training_with_momentum():
+    return training(lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9))
+
+
+@program
+def growing_cache():
+    def attend(self, x):
+        self.keys = torch.cat([self.keys, x])
+        x = leaf(x)
+        return grad((x @ self.keys.t()).logsumexp(1).sum(), x)[0]
+
+    return Program(Fn(attend, keys=torch.randn(2, 4)), batches(4) + batches(4))

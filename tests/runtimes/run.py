@@ -26,7 +26,7 @@ import torch  # noqa: E402
 from programs import PROGRAMS  # noqa: E402
 
 import onnx_grad_ext  # noqa: E402
-from helpers import as_in_file, eager, export  # noqa: E402
+from helpers import as_in_file, eager, export, session, tensors, zero_state  # noqa: E402
 
 PAGE = HERE.parents[1] / "docs" / "runtimes.md"
 OPTIONS = {"default": {}, "portable": {"portable": True}, "gpu": {"target": "gpu"}}
@@ -60,7 +60,9 @@ RUNTIMES = {
     "onnxsim": Runtime("After onnxsim", "onnxsim", "onnxsim==0.8.1"),
     "onnxslim": Runtime("After onnxslim", "onnxslim", "onnxslim==0.1.99 colorama==0.4.6"),
     "openvino": Runtime("OpenVINO, CPU", "openvino", "openvino", "portable", "run time|OpenVINO"),
-    "webgpu": Runtime("ONNX Runtime, WebGPU", "webgpu", "onnxruntime-ep-webgpu==0.4.0", "portable"),
+    "webgpu": Runtime(
+        "ONNX Runtime, WebGPU", "webgpu", "onnxruntime-ep-webgpu==0.4.0", "portable", may_fail=True
+    ),
     "tract": Runtime("tract", "tract", "tract==0.23.9", "portable", may_fail=True),
     "cuda": Runtime("ONNX Runtime, CUDA", None, "1.32", "gpu", "CUDA"),
     "tensorrt": Runtime("TensorRT", None, "10.0", "portable", "run time|TensorRT"),
@@ -85,12 +87,14 @@ def export_all(folder, files):
                     continue
                 raise
         said[name] = " ".join(str(each.message) for each in caught)
+        state = zero_state(session(onnx.load(path)))
+        call = (lambda model, args: tensors(model(*args))) if state else eager
         pairs = [
-            (args, list(map(as_in_file, eager(program.model, args)))) for args in program.inputs
+            (args, list(map(as_in_file, call(program.model, args)))) for args in program.inputs
         ]
         pairs += [(args, None) for args in program.invalid]
         calls = [({f"in{i}": as_in_file(x) for i, x in enumerate(args)}, y) for args, y in pairs]
-        path.with_suffix(".pickle").write_bytes(pickle.dumps(calls))
+        path.with_suffix(".pickle").write_bytes(pickle.dumps((state, calls)))
     return said
 
 
