@@ -22,6 +22,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+import safetensors.torch
 import torch
 from torch.autograd import grad
 
@@ -335,3 +336,28 @@ def test_the_report_has_no_folder_and_no_source(refused, tmp_path):
     (page,) = (path.read_text() for path in tmp_path.glob("*.md"))
     assert "test_effects.py:" in page
     assert "secret" not in page and os.path.dirname(__file__) not in page
+
+
+def test_a_compiled_library_that_holds_a_file_open(tmp_path):
+    """safetensors stands for one such as HDF5, whose writes make no system call at first."""
+    safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "weights")
+    library = safetensors.safe_open(tmp_path / "weights", "pt")
+    export(always(lambda x: library.keys()), CALM)
+    descriptor = os.open(tmp_path / "held", os.O_RDWR | os.O_CREAT)
+    try:
+        check_guarded(rarely(lambda x: library.keys()), [CALM, WILD], condition="may write")
+        with pytest.raises(ExportError, match="safe_open, which may write to the open file held"):
+            export(always(lambda x: library.keys()), CALM)
+        check(always(lambda x: None), [CALM])
+    finally:
+        os.close(descriptor)
+
+
+def test_a_writer_that_makes_its_own_system_calls(folder):
+    """Whether safetensors does depends on its release."""
+    before = contents(folder)
+    try:
+        export(always(lambda x: safetensors.torch.save_file({}, folder / "best.pt")), CALM)
+    except ExportError as error:
+        assert "direct system call" in str(error)
+    assert contents(folder) == before

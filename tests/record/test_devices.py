@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import traceback
 
 import pytest
 import test_autograd
@@ -309,3 +310,49 @@ def test_the_engine_is_kept_on_the_recording_thread():
 
     assert run(session(export(hooked, (torch.ones(1),))), (torch.ones(1),))[0] == 2
     assert torch._C._is_multithreading_enabled()
+
+
+def noting_failures(function):
+    """On a GPU such a failure would end the process's use of CUDA. The export puts back a list
+    that the model reaches, so the failures are printed."""
+
+    def call(*args):
+        try:
+            return function(*args)
+        except (IndexError, RuntimeError) as error:
+            if "_try_on_host" not in "".join(traceback.format_exception(error)):
+                os.write(2, b"a kernel has failed")
+            raise
+
+    return call
+
+
+@cuda
+@pytest.mark.filterwarnings("ignore:onnx_grad_ext")
+def test_no_bad_index_reaches_a_kernel(capfd):
+    look_up = noting_failures(F.embedding)
+
+    def run(self, x, token):
+        x = leaf(x)
+        y = x + look_up(torch.arange(len(x), device=x.device), self.table)  # A probe is too long.
+        if token < 4:
+            y = y + look_up(token, self.table)
+        return grad(y.sin().sum(), x)
+
+    model = Fn(run, table=nn.Parameter(torch.randn(4, 3)))
+    export(*on_cuda(model, (torch.randn(4, 3), torch.tensor(9))), {0: {0: "n"}})
+    assert "a kernel has failed" not in capfd.readouterr().err
+
+
+@cuda
+def test_the_older_switch_for_tensor_float_can_be_read():
+    def run(x):
+        x = leaf(x)
+        return grad(x.sin().sum() + torch.backends.cuda.matmul.allow_tf32, x)
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        export(run, (torch.ones(2, device="cuda"),))
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")

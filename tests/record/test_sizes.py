@@ -22,6 +22,7 @@ from torch import numel
 
 import onnx_grad_ext
 from helpers import ExportError, check, check_guarded, check_values, export_values, run, session
+from onnx_grad_ext._record import origin
 
 AXES = {0: {0: "n", 1: "m"}}
 
@@ -247,7 +248,9 @@ def test_code_without_source_still_converts_and_computes():
     check_values(function, inputs(), AXES)
 
 
-def test_guarded_code_takes_its_way_for_exporters():
+def test_a_library_takes_its_way_for_exporters(monkeypatch):
+    monkeypatch.setattr(origin, "is_library", lambda filename: True)
+
     def masked(x):
         if not torch.compiler.is_exporting() and next(iter({(x > -9).all().item()})):
             return x

@@ -97,6 +97,7 @@ ENTROPY: Target = (random, "_urandom")
 #: Python's too. Each import of a new module starts at the first.
 IMPORT: Target = (importlib.import_module("importlib._bootstrap"), "_find_and_load")
 EXIT: Target = (os, "_exit")
+DBM_MODULES = ("_dbm", "_gdbm")
 CHECK_WITH: Target = (torch, "_check_with")
 CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
 DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")
@@ -115,6 +116,8 @@ PACKING: list[Target] = [
     (rnn, "_packed_sequence_init_args"),
 ]
 check = torch._check
+ASSERTIONS = (torch._assert_async,)
+ALL_TRUE = (torch._is_all_true, torch.Tensor._is_all_true)
 #: The attributes in which a module keeps its members.
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 #: An optimizer's note that it has stepped, which only decides whether a scheduler warns.

@@ -18,6 +18,7 @@ from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
+from .._record.heap import Heap
 from .._record.patches import Patches
 from .._staging.rewrite import HELPERS, MARK, helper, stage
 from .._staging.sites import Site
@@ -51,6 +52,11 @@ class _Converter(ast.NodeTransformer):
                 node.comparators = [helper("table", right, right)]
             elif isinstance(right, ast.Constant) and isinstance(right.value, bool | None):
                 node.left = helper("truth", node.left, node.left)
+            elif isinstance(node.ops[0], ast.Is | ast.IsNot):
+                node.left = helper("identical", node.left, node.left, right)
+                node.comparators = [ast.copy_location(ast.Constant(True), right)]
+        elif isinstance(node, ast.Match):
+            node.subject = helper("subject", node.subject, node.subject)
         elif isinstance(node, ast.FormattedValue):
             spec = node.format_spec or ast.Constant("")
             return helper("field", node, node.value, ast.Constant(node.conversion), spec)
@@ -113,11 +119,12 @@ def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
     )
 
 
-def _with_owners(codes: set[CodeType]) -> list[FunctionType]:
+def _with_owners(codes: set[CodeType], heap: Heap) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
     places = {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
-    objects = gc.get_objects()
+    # The collector does not list what gc.freeze() has put aside.
+    objects = gc.get_objects() + heap.instances_of(FunctionType)
     return [
         each
         for each in itertools.compress(
@@ -144,10 +151,10 @@ class Conversions:
     def ask(self, codes: Iterable[CodeType]) -> None:
         self._asked.update(codes)
 
-    def apply(self, patches: Patches, sites: Collection[Site]) -> None:
+    def apply(self, patches: Patches, sites: Collection[Site], heap: Heap) -> None:
         fresh = {source.originals.get(code, code) for code in self._asked} - self.done
         self.done |= fresh | self._asked
-        self._functions.update(dict.fromkeys(_with_owners(fresh) if fresh else ()))
+        self._functions.update(dict.fromkeys(_with_owners(fresh, heap) if fresh else ()))
         without_source = {}
         for function in self._functions:
             code = _converted(function.__code__, sites)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import re
+from collections import deque
 from collections.abc import Mapping
-from types import BuiltinFunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from .._record.containers import CACHED
 from .._record.numbers import Truth
 from .._record.patches import Function, Patches
 from .._record.tensors import construct
-from .._staging import partitions, runs
+from .._staging import partitions, runs, sites
 from .._staging.absent import load
 from .._staging.items import UNSET
 from .._staging.loops import each, ended_by, loop
@@ -58,7 +60,8 @@ _REPLACED: dict[int, Function] = {
 
 def callee(function: Any) -> Any:
     if session.is_open() and (on_runs := runs.replacement(function)):
-        return on_runs
+        is_length = function is len
+        return (lambda value: on_runs(_with_known_length(value))) if is_length else on_runs
     if session.is_open() and (on_runs := over_runs(function)):
         return on_runs
     if not _C.listening():
@@ -79,23 +82,27 @@ def callee(function: Any) -> Any:
     if kind is MethodType and type(function.__func__) is CACHED:
         return functools.partial(_uncached, function.__func__, function.__self__)
     owner: Any = function.__self__ if kind is BuiltinFunctionType else None
+    if type(owner) is re.Pattern or (kind is FunctionType and function.__globals__ is vars(re)):
+        return functools.partial(text.reading, function)
     # Not isinstance, which would call a `__getattribute__` that may be what is running.
     is_text = issubclass(type(owner), str)
     if is_text and function.__name__ == "join":
         return functools.partial(_join, owner)
     if is_text and function.__name__ in ("format", "format_map", "replace"):
         return functools.partial(text.derive, getattr(str, function.__name__), owner)
+    if issubclass(type(owner), dict) and function.__name__ == "keys":
+        _with_known_length(owner)
     if issubclass(type(owner), tables.KINDS) and function.__name__ in tables.METHODS:
         return functools.partial(tables.look_up, owner, function)
     return function
 
 
 def test(value: Any) -> Any:
-    return runs.length(value) > 0 if runs.has_run(value) else value
+    return runs.length(value) > 0 if runs.has_run(value) else _with_known_length(value)
 
 
 def iterated(items: Any) -> Any:
-    return steps_of(items) if runs.has_run(items) else items
+    return steps_of(items) if runs.has_run(items) else _with_known_length(items)
 
 
 def table(container: Any) -> Any:
@@ -108,6 +115,33 @@ def table(container: Any) -> Any:
 def truth(value: Any) -> Any:
     """For `value is True`, and `value is None`."""
     return bool(value) if type(value) is Truth else load(value)
+
+
+def subject(value: Any) -> Any:
+    """Of a `match`, whose `case True` is an `is`."""
+    return (
+        tuple(map(subject, value))
+        if type(value) is tuple and not runs.has_run(value)
+        else truth(value)
+    )
+
+
+def identical(a: Any, b: Any) -> bool:
+    """For `a is b`. After `best = x if c else y`, only run time knows whether `best is x`."""
+    for one, other in ((a, b), (b, a)) if _C.listening() and a is not b else ():
+        _, twins, site = session.current().twins.get(id(one), (one, (), sites.ROOT))
+        if any(other is each for each in twins):
+            sites.fail(site)
+    return truth(a) is truth(b)
+
+
+def _with_known_length(value: Any) -> Any:
+    """A dict or a deque holds a stand-in for what only some paths or calls put in it."""
+    is_dict = issubclass(type(value), dict)
+    if (is_dict or type(value) is deque) and session.is_open() and session.current().converts_all:
+        for entry in dict.values(value) if is_dict else value:
+            load(entry)
+    return value
 
 
 def template(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """What happens where Python wants the plain value of something that only run time knows.
 
-In order: a check or a log gets the example's value, and is left out. Code that conversion may let
+In order: an `assert`, or an `if` that raises, becomes a run-time check. A log gets the example's
+value, and is left out. Code that conversion may let
 go on with the dynamic value is noted for the next recording. A branch or a loop is staged.
 Otherwise the file checks at run time that the value is the example's, unless it never would be.
 """
@@ -13,8 +14,9 @@ from .. import _C
 from .._record import origin, session
 from .._record.patches import refuse
 from .._staging import decisions, sites
-from . import questions, source
-from .checks import is_only_a_check
+from . import bytecode, questions, source
+from .handlers import would_catch
+from .logs import is_only_logged
 
 
 def is_fixed(tensor: torch.Tensor) -> bool:
@@ -53,7 +55,38 @@ def assume(tensor: torch.Tensor, example: bool | int, reason: str) -> None:
 
 
 def matters(tensor: torch.Tensor) -> bool:
-    return _C.listening() and not is_fixed(tensor) and not is_only_a_check()
+    return _C.listening() and not is_fixed(tensor) and not is_only_logged()
+
+
+def require(tensor: torch.Tensor, truth: bool, error: type) -> None:
+    """The file fails, as the model raises this error, unless a scalar has this truth."""
+    present = session.current()
+    if present.ranges.truth_of(tensor) != truth:
+        name = "error" if error is BaseException else error.__name__
+        _C.assume(tensor, truth, f"the model raises no {name}", False)
+    present.facts[_C.Item.of_truth(tensor).identity()] = truth
+
+
+def _answer_of_check(tensor: torch.Tensor, truth: bool) -> bool | None:
+    """If the other answer ends the call with an error, the one that does not. It is required."""
+    frame = next(origin.frames(), None)
+    if frame is None or (found := bytecode.raising_answer(frame)) is None:
+        return None
+    (raising, path), code = found, bytecode.listing(frame.f_code)
+    errors = code.errors_named(path, frame)
+    if would_catch(*errors, at=(code.steps[path[-1]].offset, code.lines[path[-1]])):
+        return None
+    # In a trial, the example's values may belong to another path.
+    if truth == raising and not session.current().depth:
+        return truth
+    require(tensor, not raising, errors[0])
+    return not raising
+
+
+def note_truth() -> None:
+    """A dynamic truth is not `True`, so code that may ask that must be converted."""
+    frame = next(origin.frames(), None)
+    session.current().has_impostors |= frame is None or not bytecode.only_branches_on_result(frame)
 
 
 def decide(tensor: torch.Tensor, truth: bool) -> bool:
@@ -61,11 +94,15 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
     if not _C.listening() or is_fixed(tensor):
         return truth
     present = session.current()
+    if (known := present.facts.get(_C.Item.of_truth(tensor).identity())) is not None:
+        return known
+    sites.count_decision()
+    if (answer := _answer_of_check(tensor, truth)) is not None:
+        return answer
     settled = present.settled
-    if is_only_a_check():
-        present.checks += 1
+    if is_only_logged():
         present.branches_vary |= _C.varies(tensor) if present.settled > settled else 0
-        return bool(decisions.decide_check(tensor, truth))
+        return truth
     if (declared := present.ranges.settle(tensor)) is not None:
         return declared
     if ask_for_conversion("bool") or questions.may_help():

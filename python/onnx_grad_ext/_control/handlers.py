@@ -60,11 +60,17 @@ def _through_try(node: Any, raised: Kinds, names: Mapping[str, Any]) -> Kinds | 
 
 
 def _swallows(manager: ast.expr, raised: Kinds, names: Mapping[str, Any]) -> bool:
+    if isinstance(manager, ast.IfExp):
+        return any(_swallows(each, raised, names) for each in (manager.body, manager.orelse))
     maker = source.resolve(manager.func if isinstance(manager, ast.Call) else manager, names)
     if isinstance(manager, ast.Call) and maker is contextlib.suppress:
         return _matches(raised, kinds_of(ast.Tuple(manager.args), names))
+    if isinstance(maker, contextlib.suppress):
+        return True
+    if inspect.isfunction(maker) and "suppress" in maker.__code__.co_names:
+        return True
     generator = getattr(maker, "__wrapped__", None)
-    function = generator or getattr(maker, "__exit__", None)
+    function = generator or inspect.getattr_static(maker, "__exit__", None)
     if not inspect.isfunction(function) or origin.is_framework(function.__code__.co_filename):
         return False
     nodes = list(ast.walk(source.definition_of(function.__code__) or ast.Pass()))
@@ -75,8 +81,10 @@ def _swallows(manager: ast.expr, raised: Kinds, names: Mapping[str, Any]) -> boo
     return any(not isinstance(each, ast.Constant) or each.value for each in results)
 
 
-def _through_frame(frame: FrameType, raised: Kinds, if_unknown: bool) -> Kinds | None:
-    place = source.place_of(frame)
+def _through_frame(
+    frame: FrameType, position: tuple[int, int], raised: Kinds, if_unknown: bool
+) -> Kinds | None:
+    place = source.place_of(frame, *position)
     if place is None:
         is_unknown = not origin.is_framework(frame.f_code.co_filename)
         return None if is_unknown and if_unknown else raised
@@ -92,14 +100,29 @@ def _through_frame(frame: FrameType, raised: Kinds, if_unknown: bool) -> Kinds |
     return leaving
 
 
-def would_catch(*raised: type, if_unknown: bool = True) -> bool:
-    """Whether the model might go on, if one of these were raised here."""
-    leaving, known = raised, session.current().handlers
+def _python_may_catch(frame: FrameType, raised: Kinds) -> bool:
+    """As a `for` catches the end of an iteration, and `getattr` with a default a missing name."""
+    if origin.is_framework(frame.f_code.co_filename):
+        return False
+    at_end = (IndexError,) if frame.f_code.co_name == "__getitem__" else ()
+    return any(issubclass(each, (StopIteration, AttributeError, *at_end)) for each in raised)
+
+
+def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | None = None) -> bool:
+    """Whether the model might go on, if one of these were raised here.
+
+    `at` is another offset and line of the innermost frame. A wrong yes costs time. A wrong no
+    makes the file fail at run time where the model would go on.
+    """
+    leaving: Kinds | None = raised
+    known = session.current().handlers
     for frame in origin.frames():
-        if getattr(frame.f_code, "co_exceptiontable", True):
-            key = id(frame.f_code), frame.f_lasti, leaving, if_unknown
+        position, at = at or (frame.f_lasti, frame.f_lineno or 0), None
+        if leaving and getattr(frame.f_code, "co_exceptiontable", True):
+            key = id(frame.f_code), position, leaving, if_unknown
             if key not in known:
-                known[key] = _through_frame(frame, leaving, if_unknown), frame.f_code
-            if (leaving := known[key][0]) is None:
-                return True
+                known[key] = _through_frame(frame, position, leaving, if_unknown), frame.f_code
+            leaving = known[key][0]
+        if leaving is None or (if_unknown and _python_may_catch(frame, leaving)):
+            return True
     return False

@@ -3,8 +3,10 @@
     if not torch.compiler.is_exporting() and mask.all():     The eager way branches on the mask.
         return None                                          The other way holds for every mask.
 
-Only that function gets another answer. The graph must still match the plain run, or the model is
-recorded again with the true answer.
+That is trusted only of installed libraries, whose way for exporters is meant to give the same
+values. The user's own code takes its eager way, and is staged. Only the asking function gets
+another answer. The graph must still match the plain run, or the model is recorded again with the
+true answer.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ def asking_code() -> CodeType | None:
 def may_help() -> bool:
     """Whether the next recording will give another answer to the code that has to decide here."""
     present, code = session.current(), asking_code()
-    if code is None or code in present.untold:
+    if code is None or code in present.untold or not origin.is_library(code.co_filename):
         return False
     # If it has to decide with either answer, it gets the true one.
     if code in present.told and not present.is_void:

@@ -18,6 +18,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .._record import origin
+from . import bytecode
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 #: What a name stands for if that cannot be told without running code.
@@ -31,21 +32,6 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from codes_in(constant)
-
-
-def _constants(code: CodeType) -> set[str]:
-    return {repr(c) for c in code.co_consts if type(c) in (int, float, str)}
-
-
-def _likeness(compiled: CodeType, running: CodeType) -> int:
-    """0 if the source has changed. Shells and test runners compile the same source otherwise."""
-    same = all(
-        getattr(compiled, name) == getattr(running, name)
-        for name in ("co_name", "co_firstlineno", "co_freevars", "co_argcount")
-    )
-    if not same or not set(compiled.co_names) <= {*running.co_names, "AssertionError"}:
-        return 0
-    return 2 if compiled == running else int(_constants(compiled) <= _constants(running))
 
 
 def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
@@ -71,10 +57,21 @@ class File:
             return ast.parse(self.text, self.name)
 
     def counterpart(self, running: CodeType) -> CodeType | None:
-        """What this source compiles to in the place of running code."""
-        found = self._by_line.get(running.co_firstlineno, ())
-        best = max(found, key=lambda code: _likeness(code, running), default=None)
-        return best if best and _likeness(best, running) else None
+        """What this source compiles to in the place of running code, unless it has been edited."""
+        found = self._by_line.get(running.co_firstlineno, [])
+        if running in found:
+            return found[found.index(running)]
+        # A shell compiles a cell in parts, and pytest rewrites each assert.
+        names = (name for code in codes_in(running) for name in code.co_names)
+        asserts = [x for x in ast.walk(self.tree) if isinstance(x, ast.Assert)] * (
+            "@pytest_ar" in names
+        )
+        lines = {n for x in asserts for n in range(x.lineno, (x.end_lineno or 0) + 1)}
+
+        def outline(code: CodeType) -> Any:
+            return code.co_name, code.co_freevars, bytecode.listing(code).outline(lines)
+
+        return next((code for code in found if outline(code) == outline(running)), None)
 
 
 @functools.lru_cache(maxsize=MOST_CACHED_FILES)
@@ -97,8 +94,15 @@ def _file_of(code: CodeType, name: str) -> File | None:
         text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
     else:
         text = "".join(linecache.getlines(name))
-    file = _file(name, text)
-    return file if file and file.counterpart(originals.get(code, code)) else None
+    running = originals.get(code, code)
+    if (file := _file(name, text)) and file.counterpart(running):
+        return file
+    # The module may have been reloaded, or have a loader that reads it from an archive.
+    linecache.checkcache(name)
+    namespaces = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+    namespace = next((each for each in namespaces if each.get("__file__") == name), None)
+    file = _file(name, "".join(linecache.getlines(name, namespace)))
+    return file if file and file.counterpart(running) else None
 
 
 def file_of(code: CodeType) -> File | None:

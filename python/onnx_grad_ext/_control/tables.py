@@ -46,6 +46,8 @@ def look_up(table: Any, method: Function, *args: Any) -> Any:
     present = session.current()
     if not args or not (holds_number(args[0]) or id(table) in present.dynamic_tables):
         return method(*args)
+    if getattr(method, "func", None) is not operator.setitem:
+        present.searched_tables.add(id(table))
     matches = [(match, key) for key in list(table) if (match := _equal(args[0], key)) is not False]
     if len(matches) > _MOST_COMPARISONS:
         return method(*args)

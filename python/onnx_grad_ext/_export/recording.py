@@ -13,7 +13,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree
-from .._control import questions
+from .._control import bytecode, questions, source
 from .._control.conversion import Conversions
 from .._numpy import draws
 from .._record import concurrency, environment, generators, mode, numbers, origin, session
@@ -158,6 +158,9 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
             raise
         raise RecordAgain from None
     else:
+        if present.has_impostors:
+            asking = filter(bytecode.tests_identity, present.codes() - present.converted)
+            present.wanted.update(x for x in asking if x not in source.originals)
         if present.is_void:
             raise RecordAgain
     finally:
@@ -172,7 +175,7 @@ def _run(
     """The result, a tensor or None for each of its leaves, and the state's next values."""
     args, kwargs = pytree.tree_unflatten(job.leaves, job.structure)
     with _learning(lessons, snapshot), environment.exporting(), Patches() as patches:
-        lessons.conversions.apply(patches, lessons.sites.staged)
+        lessons.conversions.apply(patches, lessons.sites.staged, snapshot.heap)
         hooks.install(patches)
         if lessons.told:
             questions.answer_yes(patches, set(lessons.told))

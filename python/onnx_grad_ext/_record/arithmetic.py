@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._control import escapes
+from .._control.handlers import would_catch
 from . import bounds
 from .bounds import Bounds, Interval
 from .numbers import (
@@ -232,6 +234,8 @@ def _to_whole(in_python: Function, in_torch: Function, value: Number) -> Any:
     if not math.isfinite(value.example):
         return compute(in_python, in_torch, value, raises=ArithmeticError)
     with _compat.no_torch_function():
+        if would_catch(ValueError, OverflowError):
+            escapes.assume(value.tensor.isfinite(), True, "the number is finite")
         estimate = in_torch(value.tensor)
         wide = Wide(estimate, (value,), (estimate >= -(2.0**63)) & (estimate < 2.0**63))
         return _integer(in_python(value.example), estimate.long(), known, wide)

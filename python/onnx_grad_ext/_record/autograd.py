@@ -54,6 +54,17 @@ def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
             sites.fail(entry[1], for_good=False)
 
 
+def _restage_partly_unused(inputs: Sequence[torch.Tensor]) -> None:
+    """Under `allow_unused`, a gradient is None on the paths that do not use its input.
+
+    The call is then staged together with the branch, so that each path gets its own answer.
+    """
+    for tensor, site in session.current().partly_used.values():
+        leaves = [getattr(node, "variable", None) for node in nodes_behind([tensor])]
+        if any(x is each for x in inputs for each in (tensor, *leaves)):
+            sites.fail(site)
+
+
 def _run_engine(
     original: Function,
     outputs: Sequence[Any],
@@ -75,6 +86,8 @@ def _run_engine(
     accumulates = kwargs["accumulate_grad"]
     if accumulates:
         _refuse_lost_grads(outputs)
+    if not accumulates and present.partly_used and any(args):
+        _restage_partly_unused(inputs)
     if accumulates and present.optional_grads:
         behind = (getattr(node, "variable", None) for node in nodes_behind(outputs))
         leaves = [x for x in (*behind, *outputs) if x is not None and x.is_leaf]

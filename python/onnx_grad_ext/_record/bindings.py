@@ -35,6 +35,7 @@ _TAKE_REALS = _ARITHMETIC | {
 _FACTORISATIONS = frozenset(
     "cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_lu_factor".split()
 )
+_TEST_THEIR_VALUES = frozenset(("binary_cross_entropy", "multinomial", "bernoulli"))
 _ERRORS = (_compat.LinAlgError, IndexError)
 _CONTAINERS = (tuple, list, torch.Size)
 
@@ -88,6 +89,8 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
     others = leaves[1:] if type(func) is MethodDescriptorType else leaves
     scalars = [x for x in others if is_number(x) or (x.numel() == 1 and not escapes.is_fixed(x))]
     try:
+        if session.current().depth and any(not is_number(x) and x.is_cuda for x in leaves):
+            _try_on_host(func, args, kwargs, leaves)
         result = (
             _call_with(func, args, kwargs, scalars, leaves) if scalars else func(*args, **kwargs)
         )
@@ -101,6 +104,24 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
     if isinstance(result, torch.Tensor | tuple) and would_catch(*_ERRORS, if_unknown=False):
         _note_handler(func, leaves, result)
     return result
+
+
+def _try_on_host(func: Function, args: Any, kwargs: Any, leaves: list[Any]) -> None:
+    """In a trial an index or a probability may be out of range. On the CPU that raises, while a
+    CUDA kernel would make every later call of the process fail."""
+    has_index = any(not is_number(x) and x.dtype in (torch.int32, torch.int64) for x in leaves)
+    if not has_index and getattr(func, "__name__", "") not in _TEST_THEIR_VALUES:
+        return
+    examples = replacing(numbers.example_of, (args, dict(kwargs)))
+    with paused(), torch.no_grad():
+        args, kwargs = _compat.pytree.tree_map_only(
+            torch.Tensor, lambda x: x.to("cpu", copy=True), examples
+        )
+        try:
+            func(*args, **kwargs)
+        except RuntimeError as error:
+            if "not implemented" not in str(error) and "device" not in str(error):
+                raise
 
 
 def _is_empty_here(x: Any) -> bool:

@@ -48,10 +48,13 @@ def _start_thread(original: Function, thread: Any) -> None:
             run()
 
     thread.run = watched
+    session.current().threads.append(thread)
     original(thread)
 
 
 def refuse_other_threads() -> None:
+    for thread in (each for each in session.current().threads if not each.daemon):
+        thread.join(0.5)  # It may not have begun yet.
     for tensor, line in list(session.current().used_elsewhere):
         if not is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
             raise _C.ExportError(

@@ -23,6 +23,21 @@ def _set(patches: Patches, owner: Any, name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
+def _without_tensor_float() -> Iterator[None]:
+    """PyTorch has an older and a newer switch, and refuses to read the older if they disagree."""
+    with Patches() as patches:
+        backends: Any = torch.backends
+        for each in (backends.cuda.matmul, backends.mkldnn.matmul):
+            _set(patches, each, "fp32_precision", each.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            before = torch.get_float32_matmul_precision()
+            patches.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
+        backends.cuda.matmul.fp32_precision = "ieee"
+        yield
+
+
+@contextlib.contextmanager
 def exporting() -> Iterator[None]:
     with Patches() as patches:
         _set(patches, *_compat.IS_EXPORTING, True)
@@ -31,7 +46,7 @@ def exporting() -> Iterator[None]:
         patches.enter_context(torch.autograd.set_multithreading_enabled(False))
         if torch.cuda.is_initialized():
             # TensorFloat-32 would blur the comparison with the graph.
-            _set(patches, torch.backends.cuda.matmul, "fp32_precision", "ieee")
+            patches.enter_context(_without_tensor_float())
             # cuDNN has no backward for a recurrent layer in evaluation mode, nor a second one.
             patches.enter_context(_compat.without_cudnn())
         patches.enter_context(torch.compiler.set_stance("force_eager"))

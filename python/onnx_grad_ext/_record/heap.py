@@ -5,10 +5,10 @@ They can be put back as they were, any number of times, and asked how they have 
 
 from __future__ import annotations
 
+import array
 import contextlib
 import dataclasses
 import functools
-import itertools
 import sys
 import types
 from collections import deque
@@ -20,7 +20,7 @@ import torch
 
 from .. import _C, _compat
 from .._control import source
-from . import generators
+from . import generators, iterators
 from .containers import CACHED, Containers, same, save_cache
 from .origin import is_framework, is_library, is_ours
 from .script import Attribute
@@ -31,10 +31,15 @@ MISSING: Any = object()
 _TORCH_STATE = (
     *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
     *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
-    types.SimpleNamespace,
+    *(torch.utils.data.Dataset, torch.utils.data.Sampler),
+)
+#: Python's modules whose objects never change, or belong to the whole process.
+_NO_STATE = frozenset(
+    """asyncio builtins bz2 concurrent ctypes datetime decimal enum fractions gzip importlib inspect
+    io logging lzma multiprocessing os pathlib queue re socket sqlite3 ssl subprocess tempfile
+    thread threading typing unittest uuid weakref weakrefset zipfile""".split()
 )
 _CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
-_ITERATORS: Any = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 @dataclasses.dataclass
@@ -127,6 +132,20 @@ def is_frameworks(kind: type) -> bool:
     return is_framework(getattr(module, "__file__", None) or "<frozen")
 
 
+def _may_hold_state(value: Any) -> bool:
+    """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
+    if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace)):
+        return True
+    package = type(value).__module__.partition(".")[0].lstrip("_")
+    is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
+    return is_pythons or not is_frameworks(type(value))
+
+
+def _restore_type(value: Any, kind: type) -> None:
+    if type(value) is not kind:
+        object.__setattr__(value, "__class__", kind)
+
+
 def _restore_class(kind: type, before: dict[str, Any]) -> None:
     for name in vars(kind).keys() | before.keys():
         if name not in before and not name.startswith("__"):
@@ -135,14 +154,18 @@ def _restore_class(kind: type, before: dict[str, Any]) -> None:
             setattr(kind, name, before[name])
 
 
-def _restore_array(array: Any, before: Any) -> None:
-    if array.shape == before.shape and array.flags.writeable:
-        np.copyto(array, before)
+def _restore_array(value: Any, before: Any) -> None:
+    if value.shape == before.shape and value.flags.writeable:
+        np.copyto(value, before)
 
 
-def _progress_of(generator: Any) -> Any:
-    frame = generator.gi_frame
-    return frame and (frame.f_lasti, list(map(id, frame.f_locals.values())))
+def _is_reordered(table: dict[Any, Any], keys: list[Any]) -> bool:
+    """Whether the keys that it still has are in another order."""
+    now = list(table)
+    if same(now, keys):
+        return False
+    kept = set(map(id, now)) & set(map(id, keys))
+    return not same(*([key for key in each if id(key) in kept] for each in (now, keys)))
 
 
 def _drop_hooks(tensor: torch.Tensor) -> None:
@@ -259,9 +282,13 @@ class Heap:
         self._undo.append(self._containers.save(container))
         if isinstance(container, dict):
             self._contents[id(container)] = container, dict(dict.items(container))
+            if len(container) > 1:
+                self._others.append(
+                    (container, functools.partial(_is_reordered, container, list(container)))
+                )
             return list(dict.values(container))
         if isinstance(container, set):
-            self._watch(container, lambda: len(container))
+            self._watch(container, lambda: set(map(id, container)))
         else:
             self._contents[id(container)] = container, list(container)
         return list(container)
@@ -276,7 +303,8 @@ class Heap:
         if isinstance(value, torch.Tensor):
             return self._save_tensor(value)
         if isinstance(value, dict | list | set | deque):
-            return self._save_container(value)
+            is_own = not is_frameworks(type(value)) and type(value).__dictoffset__
+            return self._save_container(value) + (self._save_attributes(value) if is_own else [])
         if isinstance(value, tuple):
             return list(tuple.__iter__(value))  # A subclass, such as e3nn's Irrep, may have no len.
         if generators.is_generator(value):
@@ -289,14 +317,11 @@ class Heap:
                 before = value.copy()
                 self._later(_restore_array, value, before)
                 self._others.append((value, lambda: value.tobytes() != before.tobytes()))
-        elif isinstance(value, _ITERATORS):
-            self._watch(value, lambda: value.__reduce__()[2:])
-            for position in value.__reduce__()[2:]:
-                self._later(value.__setstate__, position or 0)
-        elif isinstance(value, types.GeneratorType):
-            self._watch(value, lambda: _progress_of(value))  # It cannot be put back.
-        elif type(value) is itertools.count:
-            self._watch(value, lambda: repr(value))  # Nor can this.
+        elif isinstance(value, bytearray | array.array):
+            self._later(value.__setitem__, slice(None), value[:])
+            self._watch(value, lambda: bytes(value))
+        elif iterators.is_compiled(value):
+            self._save_iterator(value)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):
@@ -313,6 +338,26 @@ class Heap:
         else:
             return self._save_object(value)
         return []
+
+    def _save_iterator(self, iterator: Any) -> None:
+        """It cannot be wound back. If it has moved, a clone from before takes its place."""
+        self._watch(iterator, lambda: iterators.position_of(iterator))
+        has_moved, clone = self._others[-1][1], iterators.clone(iterator)
+
+        def replace() -> None:
+            if clone is not None and has_moved():
+                fresh = iterators.clone(clone)
+                for put in self._setters_of(iterator):
+                    put(fresh)
+
+        self._undo.insert(0, replace)  # It runs last.
+
+    def _setters_of(self, value: Any) -> Iterator[Callable[[Any], object]]:
+        yield from (slot.set for slot, before in self._slots if before is value)
+        for container, before in self._contents.values():
+            entries = before.items() if isinstance(container, dict) else enumerate(before)
+            keys = (key for key, each in entries if each is value)
+            yield from (functools.partial(container.__setitem__, key) for key in keys)
 
     def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
         return [self._save_slot(entry_slot(namespace, name)) for name in sorted(names)]
@@ -365,13 +410,16 @@ class Heap:
                 *map(self._save_slot, slots),
                 *value.children(),
             ]
-        if not isinstance(value, _TORCH_STATE) and is_frameworks(type(value)):
-            return []
-        found: list[Any] = [type(value)]
+        return self._save_attributes(value) if _may_hold_state(value) else []
+
+    def _save_attributes(self, value: Any) -> list[Any]:
+        found: list[Any] = [kind := type(value)]
+        self._later(_restore_type, value, kind)
+        self._others.append((value, lambda: type(value) is not kind))
         with contextlib.suppress(AttributeError):
             found.append(object.__getattribute__(value, "__dict__"))
-        for kind in (each for each in type(value).__mro__ if vars(each).get("__slots__")):
-            for slot in vars(kind).values():
+        for base in (each for each in kind.__mro__ if vars(each).get("__slots__")):
+            for slot in vars(base).values():
                 if isinstance(slot, types.MemberDescriptorType):
                     found.append(self._save_slot(_attribute_slot(value, slot.__name__)))
         return found

@@ -1,4 +1,4 @@
-"""Modules and optimizers."""
+"""Modules, optimizers, and the settings that a model changes as it runs."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _compat
+from .._staging import sites
 from . import encoders, optimizers, origin, session
-from .patches import Function, Patches
+from .numbers import plain
+from .patches import Function, Patches, when_listening
 from .tripwires import attempt, reroute
 
 
@@ -23,8 +25,23 @@ def _call_module(original: Function, module: torch.nn.Module, *args: Any, **kwar
         present.scope = outer
 
 
+def _with_plain_truths(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """For a setting that PyTorch hands to compiled code, which would read the example's."""
+    return original(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
+
+
+def _set_generator(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """Inside a branch or a loop, the graph cannot draw the same numbers a second time."""
+    present = session.current()
+    if present.depth > present.depth_of_call and present.active:
+        sites.fail(present.active[-1].site)
+    return original(*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
     patches.while_listening(*_compat.CALL_MODULE, _call_module)
+    patches.while_listening(torch.autocast, "__init__", _with_plain_truths)
+    patches.divert(torch.set_rng_state, when_listening(_set_generator))
     encoders.install(patches)
     optimizers.install(patches)
     # On CUDA this would move the weights to new memory, which changes no result.

@@ -316,6 +316,8 @@ def bounds_of(value: Any) -> Bounds:
 
 def number(tensor: torch.Tensor, example: Any) -> Any:
     """For a scalar of dtype bool, int64, float64 or complex128 that nothing will write to."""
+    if type(example) is bool and not is_fixed(tensor):
+        escapes.note_truth()
     return example if is_fixed(tensor) else _CLASSES[type(example)](tensor, example)
 
 

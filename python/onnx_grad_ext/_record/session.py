@@ -48,6 +48,8 @@ class Session:
     needless_grad_reads: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: What `.data` has given or been given.
     data_aliases: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    #: Those that the model has started.
+    threads: list[threading.Thread] = dataclasses.field(default_factory=list)
     #: What other threads have used, each with the line that started the thread.
     used_elsewhere: list[tuple[torch.Tensor, str]] = dataclasses.field(default_factory=list)
     #: The lines at which an operator's error would be caught.
@@ -60,6 +62,8 @@ class Session:
     is_looking_up: bool = False
     #: The dicts and sets that have been given a dynamic number for a key, by their ids.
     dynamic_tables: dict[int, Any] = dataclasses.field(default_factory=dict)
+    #: The ids of those in which a dynamic number has been looked for.
+    searched_tables: set[int] = dataclasses.field(default_factory=set)
     #: What has been declared of the dynamic axes, and the names of those that may be fixed.
     ranges: _C.Ranges = dataclasses.field(default_factory=_C.Ranges)
     optional_axes: set[str] = dataclasses.field(default_factory=set)
@@ -90,8 +94,14 @@ class Session:
     #: How many trials the outermost open one has had inside it.
     trials: int = 0
     facts: dict[int, bool] = dataclasses.field(default_factory=dict)
-    #: How many checks have been left out.
-    checks: int = 0
+    #: How many decisions the latest trial has come to.
+    decisions: int = 0
+    #: The model holds an object for which `is` may answer otherwise than in eager PyTorch.
+    has_impostors: bool = False
+    #: By its id, each result of a branch or a loop, the tensors that it is on some path, its site.
+    twins: dict[int, tuple[torch.Tensor, list[torch.Tensor], Site]] = dataclasses.field(
+        default_factory=dict
+    )
     #: How many conditions have been left out since a plain value beside them settles the branch.
     settled: int = 0
     #: What the conditions of the staged branches vary with, as `_C.varies` says it.
@@ -107,6 +117,10 @@ class Session:
     lost_grads: dict[int, tuple[torch.Tensor, Site]] = dataclasses.field(default_factory=dict)
     #: The sites whose paths use different weights. In the graph all of those get a gradient.
     uneven: list[Site] = dataclasses.field(default_factory=list)
+    #: By their ids, the tensors that only some paths of a site use, and those that require a
+    #: gradient after only some.
+    partly_used: dict[int, tuple[torch.Tensor, Site]] = dataclasses.field(default_factory=dict)
+    partly_tracked: dict[int, tuple[torch.Tensor, Site]] = dataclasses.field(default_factory=dict)
     #: Says whether an object has changed that must not, for each site that needs that.
     frozen: list[tuple[Callable[[], bool], Site]] = dataclasses.field(default_factory=list)
 

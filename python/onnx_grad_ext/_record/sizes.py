@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 import operator
@@ -12,12 +11,12 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._control import escapes, source
+from .._control import escapes
 from .._control.handlers import would_catch
 from .._staging import sites
-from . import arithmetic, bindings, functions, origin, session, text
+from . import arithmetic, bindings, functions, session, text
 from .elements import to_list
-from .numbers import Truth, Whole, example_of, is_number, item, plain
+from .numbers import Whole, is_number, item, plain
 from .patches import Function, Patches, paused, unrecorded
 
 
@@ -95,7 +94,7 @@ def _item(_: Function, tensor: Tensor) -> Any:
             )
         _C.bind_like(first, tensor)
         tensor = first
-    return _for_python(item(tensor))
+    return item(tensor)
 
 
 def _same_size(_: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
@@ -105,25 +104,14 @@ def _same_size(_: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
     return functools.reduce(operator.and_, (a == b for a, b in pairs), True)
 
 
-def _for_python(value: Any) -> Any:
-    """`value is True` tells the value nothing, so code that has it must be converted."""
-    frame = next(origin.frames(), None) if type(value) is Truth else None
-    place = frame and source.place_of(frame)
-    for node in ast.walk(place.path[0]) if place else ():
-        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
-            if isinstance(getattr(node.comparators[0], "value", None), bool):
-                escapes.ask_for_conversion()
-    return value
-
-
 def _equal(func: Function, input: Tensor, other: Tensor) -> Any:  # noqa: A002
     if not _same_size(func, input, other):
         return False
-    return _for_python(item(input.detach().eq(other.detach()).all()))
+    return item(input.detach().eq(other.detach()).all())
 
 
 def _all_close(_: Function, *args: Any, **kwargs: Any) -> Any:
-    return _for_python(item(torch.isclose(*args, **kwargs).all()))
+    return item(torch.isclose(*args, **kwargs).all())
 
 
 def _converting(func: Function, tensor: Tensor) -> Any:
@@ -167,11 +155,23 @@ def _broadcast_shapes(original: Function, *shapes: Any) -> Any:
     return _as_size(_C.broadcast_sizes([scalar.expand(each) for each in shapes]))
 
 
+def _holds(condition: Any, error: type) -> Any:
+    """For an assertion that is a function."""
+    if not is_number(condition):
+        return condition
+    if would_catch(error) or not (condition.example or session.current().depth):
+        return bool(condition)
+    escapes.require(condition.tensor, True, error)
+    return True
+
+
 def _check(original: Function, error: type, condition: Any, *args: Any, **kwargs: Any) -> Any:
-    truth = (
-        bool(condition) if is_number(condition) and would_catch(error) else example_of(condition)
-    )
-    return unrecorded(original, error, truth, *args, **kwargs)
+    return unrecorded(original, error, _holds(condition, error), *args, **kwargs)
+
+
+def _assert(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    if not _holds(item(tensor != 0), RuntimeError):
+        unrecorded(func, torch.tensor(False, device="cpu"), *args, **kwargs)
 
 
 def _all(functions: tuple[Any, ...], handler: Function) -> dict[Any, Function]:
@@ -191,6 +191,8 @@ HANDLERS: dict[Any, Function] = {
     Tensor.unbind: _unbind,
     torch.unbind: _unbind,
     Tensor.item: _item,
+    **_all(_compat.ASSERTIONS, _assert),
+    **_all(_compat.ALL_TRUE, lambda _, tensor: tensor.all()),
     Tensor.tolist: lambda _, tensor: to_list(tensor),
     **_all((Tensor.numel, Tensor.nelement, torch.numel), _numel),
     **_all((Tensor.is_same_size, torch.is_same_size), _same_size),

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._control import escapes
 from .._staging import grads, sites
-from . import bindings, session
+from . import bindings, origin, session
 from .numbers import as_tensor, is_number, typed_example
 from .patches import Function, Patches, paused, refuse, when_listening
 
@@ -40,6 +40,14 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
     if grad is None and not tensor.requires_grad:
         session.current().needless_grad_reads.append(tensor)
     return grads.read(tensor, grad)
+
+
+def _requires_grad(func: Function, tensor: Tensor) -> Any:
+    """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
+    entry = session.current().partly_tracked.get(id(tensor))
+    if entry and not origin.is_framework(next(origin.frames()).f_code.co_filename):
+        sites.fail(entry[1], for_good=False)
+    return func(tensor)
 
 
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
@@ -171,11 +179,13 @@ def _einsum(_: Function, equation: str, *operands: Any) -> Any:
 
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
+_tracked: Any = Tensor.requires_grad
 
 HANDLERS: dict[Any, Function] = {
     _data.__get__: _get_data,
     _data.__set__: _set_data,
     _grad.__get__: _get_grad,
+    _tracked.__get__: _requires_grad,
     _grad.__set__: _set_grad,
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,

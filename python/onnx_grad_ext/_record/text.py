@@ -94,14 +94,16 @@ def note(tensor: torch.Tensor, example: Any) -> bool:
     return bool(texts)
 
 
-def _reading(name: str) -> Function:
-    def method(self: Text, *args: Any, **kwargs: Any) -> Any:
-        for each in (self, *args):
-            if type(each) is Text:
-                each.settle()
-        return getattr(str, name)(self, *args, **kwargs)
+def reading(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose result depends on what the texts among its arguments say."""
+    for each in (*args, *kwargs.values()):
+        if type(each) is Text:
+            each.settle()
+    return function(*args, **kwargs)
 
-    return method
+
+def _reading(name: str) -> Function:
+    return lambda self, *args, **kwargs: reading(getattr(str, name), self, *args, **kwargs)
 
 
 def _deriving(name: str) -> Function:

@@ -54,7 +54,10 @@ _METHODS: dict[str, Function] = {
     "flush": _flush,
     "close": _flush,
     "tell": _tell,
-    **dict.fromkeys(("seek", "truncate", "read", "readline"), _move),
+    "seek": _move,
+    "truncate": _move,
+    "read": _move,
+    "readline": _move,
 }
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import gc
+import os
 import traceback
 from collections.abc import Iterator
 
 from .. import _C, _compat
 from .._record import origin
 from .._record.patches import Patches
-from . import commands, files
-from .state import inside, outside, take_blocked, when_inside
+from . import commands, files, libraries
+from .state import current, inside, outside, take_blocked, when_inside
 from .threads import Threads
 
 
@@ -19,7 +21,15 @@ class EffectError(_C.ExportError):
     """The model's own call has an effect that cannot be left out."""
 
 
+def _misses_its_file(error: BaseException | None) -> bool:
+    """Compiled code that makes its own system calls does not find what it has just written."""
+    is_compiled = isinstance(error, Exception) and not isinstance(error, OSError | _C.ExportError)
+    return is_compiled and current().has_written() and os.strerror(errno.ENOENT) in str(error)
+
+
 def refuse_blocked(error: BaseException | None) -> None:
+    if _misses_its_file(error):
+        current().block(b"replaces a file by a direct system call")
     if (blocked := take_blocked()) is None:
         return
     places = [(x.f_code, n) for x, n in traceback.walk_tb(error.__traceback__ if error else None)]
@@ -42,6 +52,7 @@ def sandboxed() -> Iterator[None]:
         with Patches() as patches:
             files.install(patches)
             commands.install(patches)
+            libraries.install(patches)
             Threads().install(patches)
             # A module is imported once for the process, and must not be left half set up.
             patches.wrap(*_compat.IMPORT, when_inside(outside))

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from .. import _C
 from .._record import origin
 from .._record.patches import Function, Make
+
+_thread = threading.local()
 
 
 class Blocked(BaseException):
@@ -65,9 +69,17 @@ def blocking(what: str) -> Make:
     return when_inside(lambda *_, **__: block(what))
 
 
+def watch(profile: Function | None) -> None:
+    """Sets a profile function that may call `block`."""
+    _thread.profile = profile
+    sys.setprofile(profile)
+
+
 def take_blocked() -> tuple[str, str] | None:
     """What has been blocked since the last call, and its line if that is known."""
     found = current().take_blocked()
+    if profile := getattr(_thread, "profile", None):
+        sys.setprofile(profile)  # Python takes it off when it has raised.
     return None if found is None else os.fsdecode(found).partition("\0")[::2]
 
 

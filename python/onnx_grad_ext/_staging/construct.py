@@ -60,7 +60,8 @@ class Construct:
         #: The older tensors that a trial was the first to use.
         self._late: dict[int, Tensor] = {}
         self._writes_data = self._has_history = False
-        self._weight_sets: set[frozenset[int]] = set()
+        #: For each path, the older tensors that it uses and that require a gradient.
+        self._used: list[dict[int, Tensor]] = []
         self.translator = Translator(site, self._heap)
         # The recorder learns of requires_grad_() only at a tensor's next use.
         for tensor in filter(Item.known_for, self._heap.tensors):
@@ -189,7 +190,7 @@ class Construct:
         if is_examples or len(self._samples) == 1:
             with paused():
                 self._elements = [(x, x.detach().clone()) for x in written]
-        self._weight_sets.add(frozenset(id(x) for x in used if isinstance(x, torch.nn.Parameter)))
+        self._used.append({id(x): x for x in used})
 
     def _column(self, i: int) -> list[Any]:
         return [values[i] for values in self._samples]
@@ -264,6 +265,13 @@ class Construct:
         for tensor in self._written.values() if self._writes_data else ():
             _C.note_write(tensor)
             present.data_aliases.append(tensor)
-        if len(self._weight_sets) > 1 and self._has_history:
+        partly_used = {
+            key: x
+            for used in self._used
+            for key, x in used.items()
+            if self._has_history and not all(key in other for other in self._used)
+        }
+        present.partly_used.update({key: (x, self.site) for key, x in partly_used.items()})
+        if any(isinstance(x, torch.nn.Parameter) for x in partly_used.values()):
             present.uneven.append(self.site)
         return result

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._record import origin, session
+from .._record import session
 from . import sites
 from .sites import Site
 
@@ -21,8 +21,8 @@ class Fork(BaseException):
 class Path:
     """The answers for one run of a piece."""
 
-    def __init__(self, site: Site, answers: Sequence[bool], forks_checks: bool) -> None:
-        self.site, self.forks_checks = site, forks_checks
+    def __init__(self, site: Site, answers: Sequence[bool]) -> None:
+        self.site = site
         self._answers = iter(answers)
         self.fork: _C.Item | None = None
         self.is_examples = True
@@ -70,18 +70,3 @@ def decide(tensor: torch.Tensor, truth: bool, site: Site | None = None, past: An
         sites.fail(innermost.site)
     present.branches_vary |= _C.varies(tensor)
     return innermost.decide(condition, truth)
-
-
-def decide_check(tensor: torch.Tensor, truth: bool) -> Any:
-    """A check is left out, unless it has failed for values that belong to another path."""
-    present = session.current()
-    if not present.active:
-        return truth
-    # A check may be all that ends a `while` loop, and the file must not run on.
-    is_own = not origin.is_framework(next(origin.frames()).f_code.co_filename)
-    if is_own and any(getattr(each, "is_endless", False) for each in present.active):
-        answer = decide(tensor, truth)
-        return truth if answer is None else answer
-    forks = getattr(present.active[-1], "forks_checks", False)
-    known = present.facts.get(_C.Item.of_truth(tensor).identity(), truth)
-    return decide(tensor, truth, present.active[-1].site) if forks else known

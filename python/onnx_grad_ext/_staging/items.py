@@ -154,6 +154,13 @@ class Translator:
         made = bridges.bound_copy(item, value, list(self.sources.values()))
         if any(x.is_leaf and x.grad is not None for x in tensors):
             session.current().lost_grads[id(made)] = made, self._site
+        present = session.current()
+        if len({each.requires_grad for each in tensors}) > 1:
+            present.partly_tracked[id(made)] = made, self._site
+        twins = [each for each in tensors if self._heap.has(each)]
+        twins += [x for each in twins for x in present.twins.get(id(each), (0, (), 0))[1]]
+        if twins:
+            present.twins[id(made)], present.has_impostors = (made, twins, self._site), True
         self._tensors[item.identity()] = made
         return made
 

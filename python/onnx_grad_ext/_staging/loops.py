@@ -54,10 +54,6 @@ class _Loop:
     assigned: Sequence[str]
     live: Sequence[str]
 
-    @property
-    def is_endless(self) -> bool:
-        return self.steps.count is None
-
     def _construct(self, assigned: Sequence[str], live: Sequence[str]) -> Construct:
         return Construct(self.site, [self.step, self.steps.test, self.steps.item], assigned, live)
 

@@ -24,7 +24,7 @@ from .._record import origin, session
 from .._sandbox.state import Blocked, take_blocked
 from . import sites
 from .absent import load
-from .construct import Construct, StartAgain
+from .construct import Construct
 from .decisions import Fork, Path, inside
 from .sites import Site
 
@@ -46,18 +46,13 @@ class _Branch:
     def __init__(self, construct: Construct, piece: Callable[[], Any]) -> None:
         self._construct, self._piece = construct, piece
         self._paths = 0
-        self._forks_checks = False
 
     def attempt(self) -> Any:
         self._paths = 0
         return self._explore(())
 
-    def _raised(self, error: BaseException, has_passed_checks: bool) -> str:
+    def _raised(self, error: BaseException) -> str:
         site = self._construct.site
-        if has_passed_checks and not self._forks_checks:
-            # On another path than the example's, a check may fail for the example's values alone.
-            self._forks_checks = True
-            raise StartAgain
         if isinstance(error, _C.ExportError) or would_catch(type(error)):
             sites.fail(site)
         if isinstance(error, SystemExit) or is_raised_on_purpose(error):
@@ -73,7 +68,7 @@ class _Branch:
         most = _MOST_PATHS // 8 * present.sites.phases if is_whole else _MOST_PATHS
         if len(answers) > _MOST_ANSWERS or self._paths > most:
             sites.fail(construct.site)
-        path, checks = Path(construct.site, answers, self._forks_checks), present.checks
+        path = Path(construct.site, answers)
         with construct.trial() as savepoint:
             draws, failure = _C.draw_count(), None
             try:
@@ -91,7 +86,7 @@ class _Branch:
                     _C.note_guard(text := f"the side is not taken that {blocked[0]}")
                     return text
                 if failure is not None:
-                    return self._raised(failure, present.checks != checks)
+                    return self._raised(failure)
                 items = construct.collect(result, is_examples=path.is_examples)
                 construct.note_path(savepoint, is_examples=path.is_examples)
                 savepoint.keep_variables()
@@ -107,7 +102,7 @@ class _Branch:
 def run(site: Site, piece: Callable[[], Any], construct: Construct) -> Any:
     outcome = construct.attempts(_Branch(construct, piece).attempt)
     if outcome is _NO_FORK:
-        with inside(Path(site, (), False)):
+        with inside(Path(site, ())):
             try:
                 return piece()
             except Fork:

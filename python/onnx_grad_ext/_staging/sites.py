@@ -35,6 +35,7 @@ from . import syntax
 Site = tuple[str, int, int, str]
 ROOT: Site = ("", 0, 0, "value")
 MOST_TRIALS = 5000
+_MOST_DECISIONS = 2000
 #: For each way to stage a loop: the steps that it must make, and whether one more is peeled.
 WAYS = ((0, False), (0, True), (1, False), (1, True), (2, True))
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
@@ -98,12 +99,21 @@ def fail(site: Site, *, for_good: bool = True) -> NoReturn:
 def count_trial() -> None:
     """Each level of nesting multiplies the trials, so past a limit the model is only guarded."""
     present = session.current()
+    present.decisions = 0
     present.trials = present.trials + 1 if present.depth else 0
     if present.trials > MOST_TRIALS:
         log(f"more than {MOST_TRIALS} ways lead through nested branches and loops")
         present.sites.is_on = False
         present.sites.staged.clear()
         present.record_again()
+
+
+def count_decision() -> None:
+    """A loop that is not staged may never end for the values of a side that they do not take."""
+    present = session.current()
+    present.decisions += 1
+    if present.depth and present.active and present.decisions > _MOST_DECISIONS:
+        fail(present.active[-1].site)
 
 
 def try_among(site: Site, kind: set[Site]) -> NoReturn:

@@ -27,6 +27,8 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
     for node in own_nodes(nodes):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
+        elif isinstance(node, COMPREHENSIONS):
+            names.update(x.target.id for x in ast.walk(node) if isinstance(x, ast.NamedExpr))
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.ExceptHandler)) and node.name:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._numpy.array import TracedArray, TracedScalar
 from .._record import numbers, session
-from .._record.heap import MISSING, Heap
+from .._record.heap import MISSING, Heap, Slot
 from .._record.patches import Patches, paused
 from .._staging import decisions, sites
 from .._staging.absent import Lost
@@ -20,7 +20,7 @@ from .._staging.grads import as_maybe, made_optional
 from . import changes, layouts, readout
 from .layouts import Leaf
 from .phases import Form, Phase, as_list
-from .places import Place, Role
+from .places import Place, Role, refusal
 from .plan import PHASE, Grads, Plan
 from .weights import Weights
 
@@ -39,6 +39,8 @@ class Carrier:
         self._inputs: dict[Any, Tensor] = {}
         #: Weights that the call writes, while it may still be that no output reads them.
         self._postponed = changes.Changes()
+        #: What has changed and cannot be carried: on other paths, and on the example's.
+        self._strays: tuple[set[tuple[int, str]], ...] = set(), set()
         for key, each in plan.variables.items():
             # The recorder keeps this as the first value. Only what is rolled back is written to.
             x = self._inputs[key] = each.initial if key in plan.written else _copy(each.initial)
@@ -147,6 +149,18 @@ class Carrier:
                 has_grown |= len(axes) != len(each.dynamic)
         return has_grown
 
+    def _replaces_an_object(self, place: Place) -> bool:
+        """A cache that is built at its first use replaces nothing."""
+        changed = self._heap.changed_slots()
+        before = next((x for slot, x in changed if slot.key == place.slot.key), None)
+        return before is not None and before is not MISSING
+
+    def _identify(self, stray: Any) -> tuple[int, str]:
+        names = self._plan.names()
+        if type(stray) is Slot:
+            return stray.key[0], names.of_id(stray.key[0])
+        return id(stray), names.of(stray)
+
     def _leave(self) -> list[Tensor]:
         plan, present = self._plan, session.current()
         found = changes.find(
@@ -161,9 +175,17 @@ class Carrier:
             present.record_again()
         # The witness may never take a side that reads a cache.
         on_data = present.branches_vary & (_C.WITH_DATA | _C.AT_RANDOM)
-        caches = plan.with_role(Role.CACHE) if on_data else []
-        if plan.distrust([each for each in caches if each.can_be_carried]):
+        doubted = [
+            each
+            for each in plan.with_role(Role.CACHE)
+            if (on_data and (each.can_be_carried or self._replaces_an_object(each)))
+            or (present.branches_vary and each.is_rescaled)
+        ]
+        if plan.distrust(doubted):
             present.record_again()
+        if present.branches_vary:
+            is_examples = all(getattr(each, "is_examples", True) for each in present.active)
+            self._strays[is_examples].update(map(self._identify, found.strays))
         phase = plan.phases.read(self._carried)
         if plan.phases.index_of(phase) is None:
             plan.phases.learn(self._carried, phase)
@@ -200,6 +222,9 @@ class Carrier:
     def finish(self, outputs: list[Tensor], names: list[str], nexts: list[Tensor]) -> _C.Program:
         """The program, with the state that it needs."""
         plan, variables = self._plan, list(self._plan.variables.values())
+        # The witness shows whether such a change matters, but only on the paths that it takes.
+        for _, name in self._strays[False] - self._strays[True]:
+            raise refusal(f"'{name}'", "some calls change it in a way that no tensor holds")
 
         def program(kept: Any) -> _C.Program:
             more = [f"{variables[i].name}.next" for i in kept]

@@ -19,7 +19,7 @@ from .._staging.absent import is_absent
 from . import layouts
 from .names import Names
 from .optimizers import Optimizers
-from .places import Place, Role
+from .places import Place, Role, refusal
 from .weights import Weights
 
 
@@ -41,6 +41,12 @@ def _holds_data(leaf: Any) -> bool:
     return issubclass(type(tensor), Tensor) and bool(
         _C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM)
     )
+
+
+def _is_rescaled(leaf: Any) -> bool:
+    """A table that grows with a size keeps its first entries. This tensor gets other values."""
+    is_tensor = issubclass(type(leaf), Tensor)
+    return is_tensor and _C.has_fixed_sizes(leaf) and bool(_C.varies(leaf) & _C.WITH_SIZES)
 
 
 def _may_be_cache(leaves: list[Any], slot: Slot) -> bool:
@@ -70,6 +76,7 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
         place.outline = layouts.outline_of(slot.get())
         place.can_be_carried = all(heap.has(x) or layouts.is_plain(x) for x in leaves)
+        place.is_rescaled = any(map(_is_rescaled, leaves))
         yield place
 
 
@@ -85,6 +92,15 @@ def _is_hook(slot: Slot) -> bool:
     return type(slot.label) is int and not is_absent(slot.get()) and callable(slot.get())
 
 
+def _refuse_if_read(slot: Slot, names: Any) -> None:
+    """For an entry under a dynamic key. It may be left out if it is a cache or a log."""
+    present = session.current()
+    if slot.key[0] in present.searched_tables and not present.is_void:
+        if any(map(_holds_data, layouts.leaves_of(slot.get(), lambda _: True))):
+            problem = "it keeps data under a key that only run time knows, and reads it later"
+            raise refusal(f"'{names().of_slot(slot)}'", problem)
+
+
 def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
     """`known` has the keys of slots and the ids of tensors. `names` is called if it is needed."""
     found, slots, moved = Changes(), [], set()
@@ -97,6 +113,7 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
         elif _has_plain_key(slot) and not _is_hook(slot):
             slots.append(slot)
         else:
+            _refuse_if_read(slot, names)
             found.strays.append(slot)
     for stray in heap.strays():
         holder = names().only_holder(stray) if type(stray) is np.ndarray else None

@@ -63,7 +63,10 @@ class Names:
                 yield str(i) if is_sequence else labels.get(id(part), ""), part, None
 
     def of(self, value: Any) -> str:
-        return self._paths.get(id(value)) or "state"
+        return self.of_id(id(value))
+
+    def of_id(self, identity: int) -> str:
+        return self._paths.get(identity) or "state"
 
     def of_slot(self, slot: Slot) -> str:
         path = self._paths.get(slot.key[0], "")

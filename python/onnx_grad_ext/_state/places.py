@@ -42,6 +42,8 @@ class Place:
     #: Of the value that it was first seen to get.
     outline: Any = None
     can_be_carried: bool = True
+    #: It holds a tensor of fixed sizes whose values follow a dynamic size.
+    is_rescaled: bool = False
     #: The optimizer that keeps it.
     owner: Any = None
     #: The first line that has been seen to read it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,11 +136,14 @@ class Witness:
             self.passed.append(inputs)
         self.errors.append((where, found))
 
+    def _is_unsafe(self, job: Job) -> bool:
+        with torch.random.fork_rng(devices=[]):
+            return _C.is_unsafe(self._program, _graph_inputs(job))
+
     def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
         """Whether the probe is a valid input."""
-        with torch.random.fork_rng(devices=[]):
-            if _C.is_unsafe(self._program, _graph_inputs(job)):
-                return False
+        if self._is_unsafe(job):
+            return False
         try:
             with environment.quiet():
                 run = run_plainly(job, like=example)
@@ -203,15 +207,15 @@ class Witness:
             if _has_large_state(job):
                 earlier.state = run.state = []
 
-    @staticmethod
-    def calls(job: Job, *, has_branches: bool) -> tuple[list[Job], list[Run]]:
+    def calls(self, job: Job, *, has_branches: bool) -> tuple[list[Job], list[Run]]:
         """The example, and calls after it if those may differ. Raises if a cache is none."""
         plan, jobs = job.plan, [job]
         if plan is not None and not plan.is_idle:
             jobs.append(job)
             is_guessed = any(x.role is not Role.CARRIED for x in plan.places.values())
             if has_branches or plan.strays or is_guessed:
-                jobs += [*(probe.of(job, 0) for probe in probes_for(job)[:1]), job]
+                probes = (probe.of(job, 0) for probe in probes_for(job)[:1])
+                jobs += [*itertools.filterfalse(self._is_unsafe, probes), job]
         with environment.quiet() if job.said else environment.heard():
             job.said.append(True)
             runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
