@@ -9,6 +9,7 @@ option(ONNX_GRAD_EXT_TESTS "Build the GoogleTest suite" OFF)
 option(ONNX_GRAD_EXT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 set(ONNX_GRAD_EXT_WRITER AUTO CACHE STRING "Build the ONNX writer and the command: ON, OFF or AUTO")
 set(ONNX_GRAD_EXT_COMMAND_RPATH "" CACHE STRING "From setup.py: the folders of its libraries")
+set(ONNX_GRAD_EXT_SUBFOLDER . CACHE STRING "From setup.py: where this PyTorch's libraries go")
 
 include(cmake/compiler.cmake)
 include(cmake/torch_hint.cmake)
@@ -42,13 +43,22 @@ oge_configure(oge_torch OPTIMISE 1 PRECOMPILE cmake/precompiled_torch.h BY_FOLDE
 target_link_libraries(oge_torch PRIVATE onnx_grad_ext::torch)
 target_compile_definitions(oge_torch PRIVATE ONNX_GRAD_EXT_BUILDING_CORE)
 
-set(objects $<TARGET_OBJECTS:oge_graph> $<TARGET_OBJECTS:oge_rules> $<TARGET_OBJECTS:oge_torch>)
+set(objects $<TARGET_OBJECTS:oge_graph> $<TARGET_OBJECTS:oge_rules>)
+if(ONNX_GRAD_EXT_PYTHON)
+  # What needs no libtorch is a library of its own, which a wheel holds once for all its releases.
+  add_library(oge_common SHARED ${objects})
+  set_target_properties(oge_common PROPERTIES OUTPUT_NAME onnx_grad_ext_common EXPORT_NAME common)
+  target_link_options(oge_common PRIVATE LINKER:--no-undefined)
+  set(common oge_common)
+  set(objects "")
+endif()
+list(APPEND objects $<TARGET_OBJECTS:oge_torch>)
 add_library(oge_core SHARED ${objects})
 add_library(onnx_grad_ext::core ALIAS oge_core)
 set_target_properties(oge_core PROPERTIES OUTPUT_NAME onnx_grad_ext EXPORT_NAME core)
 target_include_directories(oge_core INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(oge_core PUBLIC onnx_grad_ext::torch)
+target_link_libraries(oge_core PUBLIC ${common} onnx_grad_ext::torch)
 set(libraries oge_core)
 
 # For the bindings and the tests, which use more than the public API. A DLL exports only that.

@@ -1,11 +1,13 @@
 """Builds the compiled part with CMake. The package's metadata is in pyproject.toml.
 
 CMAKE_ARGS adds options, CMAKE_BUILD_PARALLEL_LEVEL sets the number of jobs, and
-ONNX_GRAD_EXT_BUILD_DIR says where to build.
+ONNX_GRAD_EXT_BUILD_DIR says where to build. The build is for the installed PyTorch, unless
+scripts/build-wheel lists others in ONNX_GRAD_EXT_TORCH_FOLDERS.
 """
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -18,6 +20,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.command.install_scripts import install_scripts
 
 ROOT = Path(__file__).resolve().parent
+#: Folders that each hold a package `torch`.
+TORCH_FOLDERS = list(filter(None, os.environ.get("ONNX_GRAD_EXT_TORCH_FOLDERS", "").split(":")))
 
 
 def version():
@@ -38,10 +42,10 @@ def tool(name):
     return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
 
 
-def cmake(*arguments):
+def cmake(*arguments, **variables):
     if not tool("cmake"):
         sys.exit("onnx_grad_ext is built with CMake: pip install cmake ninja first.")
-    subprocess.run([tool("cmake"), *map(str, arguments)], check=True)
+    subprocess.run([tool("cmake"), *map(str, arguments)], check=True, env=os.environ | variables)
 
 
 def jobs():
@@ -52,31 +56,53 @@ def jobs():
 
 class BuildWithCMake(build_ext):
     def run(self):
+        self.package = Path(self.get_ext_fullpath("onnx_grad_ext._C")).resolve().parent
+        # What an earlier build has left would not suit this one's common library.
+        for stale in [*self.package.glob("torch-*"), *self.package.glob("lib")]:
+            shutil.rmtree(stale)
+        for stale in [*self.package.glob("_C.*so"), *self.package.glob("torch_version.txt")]:
+            stale.unlink()
+        if TORCH_FOLDERS:
+            self.build_for_several()
+        else:
+            self.build_for_installed()
+
+    def build_for_installed(self):
         built_for = torch_version()
-        default = Path(self.build_temp, f"torch-{built_for}")
-        self.folder = Path(os.environ.get("ONNX_GRAD_EXT_BUILD_DIR", default)).resolve()
-        package = Path(self.get_ext_fullpath("onnx_grad_ext._C")).resolve().parent
-
-        cmake("-S", ROOT, "-B", self.folder, *self.options(package))
-        cmake("--build", self.folder, "--parallel", jobs())
-        cmake("--install", self.folder, "--prefix", package, "--component", "Unspecified")
-        (package / "torch_version.txt").write_text(built_for)
-
-    def options(self, package):
         # The command is installed among the environment's programs, away from its libraries.
         site = os.path.relpath(sysconfig.get_path("platlib"), sysconfig.get_path("scripts"))
-        site = ("@loader_path/" if sys.platform == "darwin" else "$ORIGIN/") + site
-        libraries = package / "lib" if self.inplace else f"{site}/onnx_grad_ext/lib"
+        libraries = self.package / "lib" if self.inplace else f"$ORIGIN/{site}/onnx_grad_ext/lib"
+        self.choose_folder(f"torch-{built_for}")
+        self.compile(built_for, ".", f"{libraries};$ORIGIN/{site}/torch/lib")
+
+    def build_for_several(self):
+        """The releases take turns in one build folder, so the common library is compiled once."""
+        self.choose_folder("several")
+        for folder in TORCH_FOLDERS:
+            built_for = runpy.run_path(Path(folder, "torch", "version.py"))["__version__"]
+            subfolder = f"torch-{built_for.partition('+')[0]}"
+            rpath = "$ORIGIN/../lib;$ORIGIN/../../lib;$ORIGIN/../../../torch/lib"
+            self.compile(built_for, subfolder, rpath, PYTHONPATH=folder)
+            cmake("--install", self.folder, "--prefix", self.package, "--component", "command")
+
+    def choose_folder(self, name):
+        default = Path(self.build_temp, name)
+        self.folder = Path(os.environ.get("ONNX_GRAD_EXT_BUILD_DIR", default)).resolve()
+
+    def compile(self, built_for, subfolder, command_rpath, **variables):
         options = [
             "-DONNX_GRAD_EXT_PYTHON=ON",
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DONNX_GRAD_EXT_COMMAND_RPATH={libraries};{site}/torch/lib",
+            f"-DONNX_GRAD_EXT_SUBFOLDER={subfolder}",
+            f"-DONNX_GRAD_EXT_COMMAND_RPATH={command_rpath}",
         ]
         if ninja := tool("ninja"):
             options += ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
-        if sys.platform == "win32":
-            options.append("-DCMAKE_BUILD_TYPE=Release")
-        return options + shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        cmake("-S", ROOT, "-B", self.folder, *options, **variables)
+        cmake("--build", self.folder, "--parallel", jobs(), **variables)
+        cmake("--install", self.folder, "--prefix", self.package, "--component", "Unspecified")
+        (self.package / subfolder / "torch_version.txt").write_text(built_for)
 
 
 class InstallCommand(install_scripts):
@@ -89,7 +115,11 @@ class InstallCommand(install_scripts):
         stage = folder / "command"
         shutil.rmtree(stage, ignore_errors=True)
         cmake("--install", folder, "--prefix", stage, "--component", "command")
-        for program in stage.glob("bin/*"):
+        programs = list(stage.glob("**/bin/*"))
+        if programs and TORCH_FOLDERS:
+            # Each release has its own program, so here a launcher must choose.
+            programs = [ROOT / "scripts" / "launcher" / "onnx-grad-export"]
+        for program in programs:
             self.mkpath(self.install_dir)
             self.outfiles.append(shutil.copy(program, self.install_dir))
 

@@ -1,4 +1,5 @@
 # What is installed. For Python, the prefix is the package's folder, which lies beside torch's.
+# A wheel for several releases of PyTorch has a subfolder for each, with all that links to libtorch.
 
 include(CMakePackageConfigHelpers)
 
@@ -7,11 +8,17 @@ if(APPLE)
 else()
   set(origin "$ORIGIN")
 endif()
-set(package_dir lib/cmake/onnx_grad_ext)
+cmake_path(SET library_dir NORMALIZE ${ONNX_GRAD_EXT_SUBFOLDER}/lib)
+set(package_dir ${library_dir}/cmake/onnx_grad_ext)
+if(ONNX_GRAD_EXT_SUBFOLDER STREQUAL ".")
+  set(to_prefix .)
+else()
+  set(to_prefix ..)
+endif()
 
 # A wheel may be installed anywhere, so it holds no path to the libtorch of its build.
 if(ONNX_GRAD_EXT_PYTHON)
-  set(torch_libraries "${origin}/../../torch/lib")
+  set(torch_libraries "${origin}/../${to_prefix}/../torch/lib")
   set(command_libraries "${ONNX_GRAD_EXT_COMMAND_RPATH}")
   # conda's package has only links to libtorch, which would look for its own libraries beside them.
   if(NOT ONNX_GRAD_EXT_TORCH_ROOT MATCHES "/torch$")
@@ -23,9 +30,10 @@ else()
   set(command_libraries "${origin}/../lib;${ONNX_GRAD_EXT_TORCH_LIBDIR}")
 endif()
 
-set_target_properties(${libraries} PROPERTIES INSTALL_RPATH "${origin};${torch_libraries}")
+set_target_properties(${libraries} PROPERTIES
+  INSTALL_RPATH "${origin};${origin}/../${to_prefix}/lib;${torch_libraries}")
 install(TARGETS ${libraries} EXPORT onnx_grad_ext
-  LIBRARY DESTINATION lib ARCHIVE DESTINATION lib RUNTIME DESTINATION bin)
+  LIBRARY DESTINATION ${library_dir} ARCHIVE DESTINATION lib RUNTIME DESTINATION bin)
 install(DIRECTORY csrc/include/ DESTINATION include)
 
 install(EXPORT onnx_grad_ext NAMESPACE onnx_grad_ext:: FILE targets.cmake
@@ -42,10 +50,12 @@ if(TARGET onnx-grad-export)
     set_property(TARGET oge_writer APPEND PROPERTY INSTALL_RPATH "${onnx_libraries}")
   endif()
   set_target_properties(onnx-grad-export PROPERTIES INSTALL_RPATH "${command_libraries}")
-  install(TARGETS onnx-grad-export DESTINATION bin COMPONENT command)
+  install(TARGETS onnx-grad-export DESTINATION ${ONNX_GRAD_EXT_SUBFOLDER}/bin COMPONENT command)
 endif()
 
 if(ONNX_GRAD_EXT_PYTHON)
-  set_target_properties(_C PROPERTIES INSTALL_RPATH "${origin}/lib;${origin}/../torch/lib")
-  install(TARGETS _C DESTINATION .)
+  install(TARGETS oge_common EXPORT onnx_grad_ext LIBRARY DESTINATION lib)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH
+    "${origin}/lib;${origin}/${to_prefix}/lib;${origin}/${to_prefix}/../torch/lib")
+  install(TARGETS _C DESTINATION ${ONNX_GRAD_EXT_SUBFOLDER})
 endif()

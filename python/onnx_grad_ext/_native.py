@@ -1,9 +1,14 @@
-"""Checks that the compiled part suits this PyTorch. It must be imported before `_C` is."""
+"""Loads the build of `_C` that suits this PyTorch. It must be imported before `_C` is.
+
+A build is a folder with `_C`, `lib` and `torch_version.txt`. In an install from source that is the
+package's own folder. A wheel from scripts/build-wheel has a subfolder for each release of PyTorch.
+"""
 
 from __future__ import annotations
 
 import importlib.machinery
 import importlib.metadata
+import importlib.util
 import json
 import shlex
 import sys
@@ -12,11 +17,9 @@ import urllib.request
 from pathlib import Path
 
 import torch  # Also loads the libraries that _C links to.
+from torch.torch_version import TorchVersion
 
 _PACKAGE = Path(__file__).parent
-
-#: For CMAKE_PREFIX_PATH, so that `find_package(onnx_grad_ext)` finds the libraries in this package.
-cmake_prefix_path = str(_PACKAGE / "lib" / "cmake")
 
 
 def _release(version: str) -> str:
@@ -48,22 +51,48 @@ def _rebuild_command() -> str:
     return _pip_install(*flags, *_source())
 
 
-def check_build(package: Path, torch_version: str) -> None:
-    """Raises an ImportError that gives the fix, where loading `_C` would give a missing symbol."""
-    suffixes = importlib.machinery.EXTENSION_SUFFIXES
-    if not any((package / f"_C{suffix}").exists() for suffix in suffixes):
+def find_build(package: Path, torch_version: str) -> Path:
+    """The path of `_C`. Raises an ImportError that gives the fix if there is none to load."""
+    builds = {}
+    for folder in (package, *package.glob("torch-*")):
+        stamp = folder / "torch_version.txt"
+        built_for = _release(stamp.read_text().strip() if stamp.exists() else torch_version)
+        for suffix in reversed(importlib.machinery.EXTENSION_SUFFIXES):
+            if (module := folder / f"_C{suffix}").exists():
+                builds[built_for] = module
+    if not builds:
         raise ImportError(
             f"onnx_grad_ext in {package} has not been compiled for this Python. Build it with\n"
             f"  {_rebuild_command()}"
         )
-    stamp = package / "torch_version.txt"
-    built_for = _release(stamp.read_text().strip() if stamp.exists() else torch_version)
-    if built_for != _release(torch_version):
+    if _release(torch_version) not in builds:
+        releases = sorted(builds, key=TorchVersion)
         raise ImportError(
-            f"onnx_grad_ext was built for PyTorch {built_for}, but this is PyTorch "
-            f"{torch_version}. Rebuild it with\n  {_rebuild_command()}\n"
-            f"or go back to that PyTorch with\n  {_pip_install(f'torch=={built_for}')}"
+            f"onnx_grad_ext was built for PyTorch {', '.join(releases)}, but this is PyTorch "
+            f"{torch_version}. Build it for this one with\n  {_rebuild_command()}\n"
+            f"or install a PyTorch that it suits with\n  {_pip_install(f'torch=={releases[-1]}')}"
         )
+    return builds[_release(torch_version)]
 
 
-check_build(_PACKAGE, str(torch.__version__))
+def _load(path: Path) -> None:
+    name = f"{__package__}._C"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        # A PyTorch from conda or a Linux distribution may differ from PyPI's of the same number.
+        raise ImportError(
+            f"onnx_grad_ext cannot load beside this build of PyTorch {torch.__version__}: {error}\n"
+            f"Build it for this one with\n  {_rebuild_command()}"
+        ) from error
+    sys.modules[name] = vars(sys.modules[__package__])["_C"] = module
+
+
+_BUILD = find_build(_PACKAGE, str(torch.__version__))
+_load(_BUILD)
+
+#: For CMAKE_PREFIX_PATH, so that `find_package(onnx_grad_ext)` finds the libraries in this package.
+cmake_prefix_path = str(_BUILD.parent / "lib" / "cmake")

@@ -248,15 +248,27 @@ def test_missing_folder(model, tmp_path):
 
 def test_import_says_how_to_rebuild_for_another_pytorch(tmp_path):
     with pytest.raises(ImportError, match="has not been compiled"):
-        _native.check_build(tmp_path, "2.9.1")
+        _native.find_build(tmp_path, "2.9.1")
     for name in ("_C.so", "_C.pyd"):
         (tmp_path / name).touch()
     (tmp_path / "torch_version.txt").write_text("2.9.1+cu128")
-    _native.check_build(tmp_path, "2.9.1+cpu")
+    _native.find_build(tmp_path, "2.9.1+cpu")
     with pytest.raises(
         ImportError, match=r"(?s)2\.9\.1.*2\.11\.0.*pip install --no-build-isolation"
     ):
-        _native.check_build(tmp_path, "2.11.0")
+        _native.find_build(tmp_path, "2.11.0")
+
+
+def test_import_chooses_among_the_builds_of_a_wheel(tmp_path):
+    for release in ("2.9.1", "2.16.0"):
+        (folder := tmp_path / f"torch-{release}").mkdir()
+        (folder / "_C.so").touch()
+        (folder / "torch_version.txt").write_text(f"{release}+cu130")
+    assert _native.find_build(tmp_path, "2.9.1+cpu") == tmp_path / "torch-2.9.1" / "_C.so"
+    with pytest.raises(ImportError, match=r"(?s)2\.9\.1, 2\.16\.0, but .* 2\.9\.0.*torch==2\.16"):
+        _native.find_build(tmp_path, "2.9.0")
+    with pytest.raises(ImportError, match=r"(?s)cannot load beside.*--no-build-isolation"):
+        _native._load(tmp_path / "torch-2.9.1" / "_C.so")
 
 
 @pytest.mark.parametrize("state", ["auto", "drop"])
