@@ -214,6 +214,9 @@ void bindConstructs(py::module_& module) {
   });
   module.def("carried_lists", [] { return recorder().stager().detourCount(); });
   module.def("note_read_by_index", [] { memory().noteReadByIndex(); });
+  module.def("may_share", [](const at::Tensor& copy, const at::Tensor& source) {
+    memory().mayShare(recorder().variableOf(copy), recorder().variableOf(source));
+  });
   module.def("local_guards", [] { return recorder().assumptions().localCount; });
   module.def("note_guard", [](const std::string& text) {
     recorder().assumptions().note(text, recorder().originOf(""));
