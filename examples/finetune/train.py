@@ -28,8 +28,7 @@ def report(seconds: list[float]) -> None:
 
 def zeros(declared: onnxruntime.NodeArg) -> np.ndarray:
     dtype = declared.type.removeprefix("tensor(").removesuffix(")")
-    sizes = [n if isinstance(n, int) else 0 for n in declared.shape]
-    return np.zeros(sizes, "float32" if dtype == "float" else dtype)
+    return np.zeros(declared.shape, "float32" if dtype == "float" else dtype)
 
 
 def save(path: Path, arrays: dict[str, np.ndarray]) -> None:

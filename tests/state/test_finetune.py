@@ -30,6 +30,7 @@ def test_it_stops_resumes_and_follows_eager(example, tmp_path):
 
     outputs = onnx.load(tmp_path / "step.onnx").graph.output
     assert all("lora_" in y.name for y in outputs if "model." in y.name)
+    assert not any(size.dim_param for y in outputs for size in y.type.tensor_type.shape.dim)
     for steps in ("7", "13"):
         command = [sys.executable, "-X", "importtime", EXAMPLE / "train.py", tmp_path]
         done = subprocess.run([*command, "--steps", steps], capture_output=True, text=True)

@@ -19,6 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from .._record.heap import Heap
+from .._record.origin import is_framework
 from .._record.patches import Patches
 from .._staging.rewrite import HELPERS, MARK, helper, stage
 from .._staging.sites import Site
@@ -119,10 +120,16 @@ def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
     )
 
 
+def _identity(code: CodeType) -> object:
+    """Generated functions, such as every dataclass's `__init__`, share a name and a line."""
+    is_generated = code.co_filename.startswith("<") and source.file_of(code) is None
+    return id(code) if is_generated else (code.co_filename, code.co_name, code.co_firstlineno)
+
+
 def _with_owners(codes: set[CodeType], heap: Heap) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
-    places = {(code.co_filename, code.co_name, code.co_firstlineno) for code in codes}
+    places = set(map(_identity, codes))
     # The collector does not list what gc.freeze() has put aside.
     objects = gc.get_objects() + heap.instances_of(FunctionType)
     return [
@@ -132,10 +139,7 @@ def _with_owners(codes: set[CodeType], heap: Heap) -> list[FunctionType]:
         )
         if each.__code__.co_filename in files
         and each.__code__ not in source.originals
-        and any(
-            (c.co_filename, c.co_name, c.co_firstlineno) in places
-            for c in source.codes_in(each.__code__)
-        )
+        and not places.isdisjoint(map(_identity, source.codes_in(each.__code__)))
     ]
 
 
@@ -164,4 +168,5 @@ class Conversions:
                 patches.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = code
         for namespace in without_source.values():
-            converted.shadow(namespace, patches)
+            if not is_framework(namespace.get("__file__") or ""):
+                converted.shadow(namespace, patches)
