@@ -8,18 +8,8 @@
 namespace oge {
 
 class AtenEmitter;
-class OnnxEmitter;
 struct AtenValue;
 struct Batch;
-
-/// What the ONNX graph may use.
-struct Target {
-  int64_t opset = 20;
-  /// Keep to what TensorRT, OpenVINO and ONNX Runtime Web all have.
-  bool portable = false;
-  /// Prefer what ONNX Runtime's CUDA provider has kernels for.
-  bool gpu = false;
-};
 
 /// All that is known of one primitive. Only `name` and `infer` are required. A rule that returns
 /// values returns none to say "leave the node as it is".
@@ -57,10 +47,7 @@ struct Primitive {
 
   /// The same values from other primitives. It serves wherever a more direct rule is missing.
   Exprs (*expand)(const Node&) = nullptr;
-  /// The same values in a form that the target has, or runs faster. Applied until nothing changes.
-  Exprs (*legalise)(const Node&, const Target&) = nullptr;
-  /// Emit the node, and return its outputs.
-  std::vector<std::string> (*onnx)(const Node&, OnnxEmitter&) = nullptr;
+  /// Calls ATen for the node. Its ONNX form is in backends/onnx/lowerings.
   std::vector<AtenValue> (*aten)(const Node&, AtenEmitter&) = nullptr;
 
   /// It can stand in the graph with complex values. splitComplex applies it to each of their parts.

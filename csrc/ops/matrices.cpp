@@ -4,6 +4,7 @@
 
 #include "ops/blocked.h"
 #include "ops/formulas.h"
+#include "primitives/rules.h"
 
 namespace oge::matrices {
 namespace {
@@ -12,8 +13,6 @@ using namespace formulas;
 
 Expr rowNumbers(Expr a) { return unsqueeze(iota(a.size(-2)), 1); }
 Expr columnNumbers(Expr a) { return iota(a.size(-1)); }
-
-Shape batchOf(Expr x) { return {x.shape().begin(), x.shape().end() - 2}; }
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "backends/onnx/capabilities.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
 #include "pipeline/pipeline.h"
@@ -66,8 +67,7 @@ Exprs presentValues(Expr flag, const Exprs& pieces, const Target& target) {
       "as '" +
       nameOfInput(flag) + "'";
   Exprs values;
-  // OpenVINO's If is not reliable, and any If rules out CUDA graphs.
-  if (target.portable || target.gpu) {
+  if (!supports(target, can::branchForSpeed)) {
     const Expr started = checked(flag, flag | areZeros(pieces), message);
     for (const Expr x : pieces) values.push_back(givenOrFirst(started, x));
     return values;

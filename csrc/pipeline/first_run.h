@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/onnx/target.h"
 #include "ir/primitive.h"
 
 namespace oge {

@@ -2,11 +2,9 @@
 
 #include "ir/polynomial.h"
 #include "primitives/all.h"
-#include "primitives/exact_forms.h"
 #include "primitives/nodes.h"
 #include "primitives/promotion.h"
 #include "primitives/rules.h"
-#include "primitives/unfused.h"
 
 namespace oge {
 namespace {
@@ -67,42 +65,6 @@ Exprs foldDivide(const Node& n) {
       n, [](double a, double b) { return a / b; }, [](int64_t a, int64_t b) { return a / b; });
 }
 
-/// ONNX Runtime turns (1 / x) * y into y / x. It does so for integers too, and it loses y if it
-/// then removes the node that makes it.
-Names divideInOnnx(const Node& n, OnnxEmitter& out) {
-  if (!isAll(n[0], 1)) return {scalingNode(out, "Div", n)};
-  if (isFloating(n[1].dtype())) {
-    if (n[1].shape() != n.result().shape()) return {scalingNode(out, "Div", n)};
-    return {out.node("Reciprocal", {n[1]})};
-  }
-  return {out.node("Div", {-n[0], out.node("Neg", {n[1]})})};
-}
-
-/// Between convolutions, ONNX Runtime keeps its blocked layout through HardSigmoid, but not through
-/// Sub. For a number from 0 to 1 the two give the same.
-Names subtractInOnnx(const Node& n, OnnxEmitter& out) {
-  const Expr x = n[1];
-  if (isAll(n[0], 1) && n[0].rank() == 0 && x.rank() == 4 && x.dtype() == DType::Float &&
-      x.is(prim::sigmoid) && n.origin->gradient) {
-    return {out.node("HardSigmoid", {x}, {{"alpha", -1.0}, {"beta", 1.0}})};
-  }
-  return {shiftingNode(out, "Sub", n)};
-}
-
-/// ONNX Runtime fails at an integer divisor of 0 even where there is nothing to divide. The lowest
-/// int32 or int64 divided by -1 ends its process.
-Exprs legaliseIntegerDivision(const Node& n, const Target& target) {
-  if (isFloating(n[1].dtype()) || n[1].integer() || n.has("safe")) return widenIntegers(n, target);
-  const Expr count = numel(n.result().shape());
-  const bool mayTrap =
-      n[1].dtype() >= DType::Int32 && !(isSizeLike(n[1]) && provablyAtLeast(n[1], 0));
-  const Expr negates = mayTrap ? eq(n[1], -1) : Expr(false);
-  const Expr idle =
-      n[1].shape() == n.result().shape() || provablyAtLeast(count, 1) ? Expr(false) : eq(count, 0);
-  const Expr result = emit(*n.op, {n[0], where(negates | idle, 1, n[1])}, {{"safe", 1}});
-  return {n.op == &prim::divide ? where(negates, -n[0], result) : result};
-}
-
 Exprs foldRemainder(const Node& n) {
   if (divisorCanTrap(n)) return {};
   if (dividesAsSizes(n[0], n[1])) return {n[0] - n[1] * divideSizes(n[0], n[1])};
@@ -112,15 +74,6 @@ Exprs foldRemainder(const Node& n) {
 }
 
 Expr differInSign(Expr a, Expr b) { return ((a < 0) & (b > 0)) | ((a > 0) & (b < 0)); }
-
-/// Turns C's remainder into Python's.
-Expr withSignOfDivisor(Expr rest, Expr b) { return where(differInSign(rest, b), rest + b, rest); }
-
-Expr powerBySquaring(Expr x, int64_t exponent) {
-  if (exponent == 0) return fullLike(x, 1);
-  const Expr even = square(powerBySquaring(x, exponent / 2));
-  return exponent % 2 == 0 ? even : even * x;
-}
 
 Exprs foldPow(const Node& n) {
   if (isAll(n[1], 1)) return spread(n, n[0]);
@@ -136,45 +89,6 @@ Expr powGradient(const Node& n, size_t i, Expr g) {
   if (i == 1) return g * where(eq(base, 0) & (exponent >= 0), 0, n.result() * log(base));
   if (isAll(exponent, 0)) return {};
   return where(eq(exponent, 0), 0, g * (exponent * pow(base, exponent - 1)));
-}
-
-/// Pow takes several times as long as a few products.
-Exprs legalisePow(const Node& n, const Target& target) {
-  const Expr x = n[0];
-  if (!isFloating(x.dtype())) return integerPower(n, target);
-  const auto exponent = n[1].number();
-  if (!exponent) return {};
-  const double size = std::abs(*exponent);
-  Expr power;
-  if (size == 0.5) power = sqrt(x);
-  if (size <= 8 && size == std::floor(size)) power = powerBySquaring(x, static_cast<int64_t>(size));
-  if (!power || (*exponent < -1 && x.dtype() == DType::Half)) return {};
-  return spread(n, *exponent < 0 ? 1 / power : power);
-}
-
-Exprs legaliseExtreme(const Node& n, const Target& target) {
-  if (isFloating(n[0].dtype()) || target.opset >= 12) return widenIntegers(n, target);
-  return {where(n.op == &prim::maximum ? n[0] < n[1] : n[1] < n[0], n[1], n[0])};
-}
-
-bool isBound(Expr x) { return x.rank() == 0 && !std::isnan(x.number().value_or(std::nan(""))); }
-
-/// Clip is faster than Max and Min, and does the work of both.
-Names extremeInOnnx(const Node& n, OnnxEmitter& out) {
-  const bool largest = n.op == &prim::maximum;
-  Expr x = n[0];
-  if (out.opset() < 12 || x.dtype() != DType::Float || !isBound(n[1])) {
-    return {out.node(largest ? "Max" : "Min", {n[0], n[1]})};
-  }
-  // A bound that is left out would be the largest finite number.
-  Expr low = largest ? n[1] : scalar(-kPlusInfinity, x.dtype());
-  const Expr high = largest ? scalar(kPlusInfinity, x.dtype()) : n[1];
-  if (!largest && x.is(prim::maximum) && isBound(x.node()[1]) &&
-      x.node()[1].number() <= high.number()) {
-    low = x.node()[1];
-    x = x.node()[0];
-  }
-  return {out.node("Clip", {x, low, high})};
 }
 
 /// The gradient of a maximum or minimum, for an operand that has `lost` or not.
@@ -207,8 +121,6 @@ const Primitive prim::add = {
     .infer = inferBroadcast,
     .fold = foldAdd,
     .gradient = [](const Node&, size_t, Expr g) { return g; },
-    .legalise = widenIntegers,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {shiftingNode(out, "Add", n)}; },
     .aten = atenAs<"aten::add.Tensor">,
     .takesComplex = true,
 };
@@ -219,8 +131,6 @@ const Primitive prim::subtract = {
     .infer = inferBroadcast,
     .fold = foldSubtract,
     .gradient = [](const Node&, size_t i, Expr g) { return i == 0 ? g : -g; },
-    .legalise = widenIntegers,
-    .onnx = subtractInOnnx,
     .aten = atenAs<"aten::sub.Tensor">,
     .takesComplex = true,
 };
@@ -234,8 +144,6 @@ const Primitive prim::multiply = {
       if (n[0] == n[1]) return i == 0 ? g * (n[0] * 2) : Expr{};
       return g * n[1 - i];
     },
-    .legalise = widenIntegers,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names { return {scalingNode(out, "Mul", n)}; },
     .aten = atenAs<"aten::mul.Tensor">,
     .ofComplex = complexProduct,
 };
@@ -247,8 +155,6 @@ const Primitive prim::divide = {
     .fold = foldDivide,
     .gradient = [](const Node& n, size_t i,
                    Expr g) { return i == 0 ? g / n[1] : -g * (n.result() / n[1]); },
-    .legalise = legaliseIntegerDivision,
-    .onnx = divideInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           if (isFloating(n[0].dtype())) return out.call("aten::div.Tensor", {n[0], n[1]});
@@ -268,8 +174,6 @@ const Primitive prim::negate = {
           n, [](double x) { return -x; }, [](int64_t x) { return wrappingProduct(x, -1); });
     },
     .gradient = [](const Node&, size_t, Expr g) { return -g; },
-    .legalise = widenIntegers,
-    .onnx = onnxAs<"Neg">,
     .aten = atenAs<"aten::neg">,
     .takesComplex = true,
 };
@@ -279,11 +183,6 @@ const Primitive prim::remainder = {
     .elementwise = true,
     .infer = inferBroadcast,
     .fold = foldRemainder,
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset >= 10 && !target.portable) return legaliseIntegerDivision(n, target);
-      return {withSignOfDivisor(oge::fmod(n[0], n[1]), n[1])};
-    },
-    .onnx = onnxAs<"Mod">,
     .aten = atenAs<"aten::remainder.Tensor">,
 };
 
@@ -297,10 +196,6 @@ const Primitive prim::fmod = {
         },
     .gradient = [](const Node& n, size_t i,
                    Expr g) { return i == 0 ? g : -g * truncDivide(n[0], n[1]); },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      out.needOpset(10);
-      return {out.node("Mod", {n[0], n[1]}, {{"fmod", 1}})};
-    },
     .aten = atenAs<"aten::fmod.Tensor">,
 };
 
@@ -310,8 +205,6 @@ const Primitive prim::pow = {
     .infer = inferBroadcast,
     .fold = foldPow,
     .gradient = powGradient,
-    .legalise = legalisePow,
-    .onnx = onnxAs<"Pow">,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           // The two differ at infinities: with a number, PyTorch takes roots as legalisePow does.
@@ -334,8 +227,6 @@ const Primitive prim::maximum = {
           [](int64_t a, int64_t b) { return std::max(a, b); });
     },
     .gradient = [](const Node& n, size_t i, Expr g) { return sharedAtTies(n, g, n[i] < n[1 - i]); },
-    .legalise = legaliseExtreme,
-    .onnx = extremeInOnnx,
     .aten = atenAs<"aten::maximum">,
 };
 
@@ -350,8 +241,6 @@ const Primitive prim::minimum = {
           [](int64_t a, int64_t b) { return std::min(a, b); });
     },
     .gradient = [](const Node& n, size_t i, Expr g) { return sharedAtTies(n, g, n[i] > n[1 - i]); },
-    .legalise = legaliseExtreme,
-    .onnx = extremeInOnnx,
     .aten = atenAs<"aten::minimum">,
 };
 
@@ -381,6 +270,14 @@ Expr operator/(Expr a, Expr b) {
 
 Expr operator-(Expr x) { return applyIn(arithmeticType(x, x), prim::negate, {x}); }
 Expr square(Expr x) { return x * x; }
+
+Expr powerBySquaring(Expr x, int64_t exponent) {
+  if (exponent == 0) return fullLike(x, 1);
+  const Expr even = square(powerBySquaring(x, exponent / 2));
+  return exponent % 2 == 0 ? even : even * x;
+}
+
+Expr withSignOfDivisor(Expr rest, Expr b) { return where(differInSign(rest, b), rest + b, rest); }
 
 Expr floorDivide(Expr a, Expr b) {
   const DType dtype = arithmeticType(a, b);

@@ -10,10 +10,6 @@ const Primitive prim::only_for_speed = {
     .infer = inferSame,
     .fold = [](const Node& n) { return n[0].integer() ? Exprs{n[0]} : Exprs{}; },
     .expand = [](const Node& n) { return Exprs{n[0]}; },
-    .legalise =
-        [](const Node&, const Target& target) {
-          return avoidsBranches(target) ? Exprs{false} : Exprs{};
-        },
 };
 
 Expr onlyForSpeed(Expr condition) { return emit(prim::only_for_speed, {condition}); }

@@ -1,4 +1,4 @@
-// Which files may have branches that the model does not have.
+// Branches that the model does not have.
 #pragma once
 
 #include "ir/builder.h"
@@ -10,12 +10,8 @@ namespace prim {
 extern const Primitive only_for_speed;
 }  // namespace prim
 
-/// Whether the file is to have an If, a Loop or a NonZero only where the model branches or the
-/// algorithm iterates. Each makes a GPU wait, and rules out CUDA graphs.
-inline bool avoidsBranches(const Target& target) { return target.portable || target.gpu; }
-
 /// The condition of a branch whose second side is always right, and whose first is only faster. It
-/// is false in a file that avoids branches.
+/// is false in a file for a GPU, and in a portable one.
 Expr onlyForSpeed(Expr condition);
 
 }  // namespace oge

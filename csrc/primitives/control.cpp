@@ -3,22 +3,12 @@
 #include <algorithm>
 
 #include "ir/aten_emitter.h"
-#include "ir/onnx_emitter.h"
 #include "ir/rewriter.h"
 #include "primitives/all.h"
 #include "primitives/control_gradients.h"
 
 namespace oge {
 namespace {
-
-/// The type of x as seen from outside its block.
-Type outerType(Expr x, const Block& block) {
-  Type type = typeOf(x);
-  for (Expr& size : type.shape) {
-    if (isInside(size, block)) size = Expr();
-  }
-  return type;
-}
 
 Types inferBranch(const Node& node) {
   const Block& first = *node.blocks[0];
@@ -40,23 +30,6 @@ Types inferBranch(const Node& node) {
 Exprs foldBranch(const Node& node) {
   const std::optional<int64_t> known = node[0].integer();
   return known ? Rewriter().inlineBlock(*node.blocks[*known != 0 ? 0 : 1], {}) : Exprs{};
-}
-
-Names receivedAll(const Node& node, OnnxEmitter& onnx, Names outputs) {
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    outputs[i] = onnx.received(outputs[i], node.outputs[i].dtype());
-  }
-  return outputs;
-}
-
-Names branchToOnnx(const Node& node, OnnxEmitter& onnx) {
-  const std::string condition = onnx.name(node[0]);
-  OnnxAttributes sides;
-  sides["then_branch"] = onnx.subgraph(*node.blocks[0]);
-  sides["else_branch"] = onnx.subgraph(*node.blocks[1]);
-  return receivedAll(
-      node, onnx,
-      onnx.nodeWithOutputs("If", {condition}, std::move(sides), node.outputs.size(), ""));
 }
 
 /// One side of a branch. Its random numbers are drawn outside, where its gradient can see them.
@@ -90,33 +63,6 @@ Types inferLoop(const Node& node) {
     shape.insert(shape.begin(), steps);
   }
   return types;
-}
-
-Names loopToOnnx(const Node& node, OnnxEmitter& onnx) {
-  if (Names scan = loopAsScan(node, onnx); !scan.empty()) return scan;
-  const LoopView view(node);
-  if (view.carriedCount() == 0) onnx.needOpset(11);
-  std::vector<OnnxOperand> inputs;
-  for (Expr x : node.inputs) inputs.emplace_back(onnx.passed(onnx.name(x), x.dtype()));
-  Names outputs = onnx.nodeWithOutputs("Loop", inputs, {{"body", onnx.subgraph(view.body())}},
-                                       node.outputs.size(), "");
-  outputs = receivedAll(node, onnx, std::move(outputs));
-  if (!view.mayStopEarly() && provablyAtLeast(view.count(), 1)) return outputs;
-
-  // After no step at all, a runtime gives 0 for each size of a scanned value that is no constant.
-  for (size_t i = 0; i < view.scannedCount(); ++i) {
-    Shape shape{Expr(0)};  // To Reshape, 0 means "as it is".
-    for (Expr size : outerType(view.scanned(i), view.body()).shape)
-      shape.push_back(size ? size : 0);
-    std::string& stacked = outputs[view.carriedCount() + i];
-    if (staticSizes(shape)) continue;
-    // Given the vector itself, ONNX Runtime would put -1 in it, which an empty tensor cannot take.
-    const std::string given = onnx.node("Shape", {stacked});
-    const std::string missing = onnx.node("Equal", {given, Expr(0)});
-    stacked =
-        onnx.node("Reshape", {stacked, onnx.node("Where", {missing, onnx.vector(shape), given})});
-  }
-  return outputs;
 }
 
 /// Forgets the sizes that a step changes. Returns whether there were any.
@@ -159,7 +105,6 @@ const Primitive branch{
     .infer = inferBranch,
     .fold = foldBranch,
     .pullback = pullBackBranch,
-    .onnx = branchToOnnx,
     .aten = [](const Node& node, AtenEmitter& aten) { return aten.branch(node); },
     .takesComplex = true,
 };
@@ -168,7 +113,6 @@ const Primitive loop{
     .name = "loop",
     .infer = inferLoop,
     .pullback = pullBackLoop,
-    .onnx = loopToOnnx,
     .aten = [](const Node& node, AtenEmitter& aten) { return aten.loop(node); },
     .takesComplex = true,
 };
@@ -184,6 +128,14 @@ bool isInside(Expr x, const Block& block) {
   const Block* home = x.node().block;
   while (home->depth > block.depth) home = home->parent;
   return home == &block;
+}
+
+Type outerType(Expr x, const Block& block) {
+  Type type = typeOf(x);
+  for (Expr& size : type.shape) {
+    if (isInside(size, block)) size = Expr();
+  }
+  return type;
 }
 
 Types parameterTypes(const Block& block) {

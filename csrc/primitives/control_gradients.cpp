@@ -75,10 +75,8 @@ struct Seeds {
   }
 
   /// Undefined where no cotangent arrives.
-  Exprs pullBackTo(Exprs targets) const {
-    Backward backward(outputs, cotangents, targets);
-    for (Expr& x : targets) x = backward.gradientOf(x);
-    return targets;
+  Exprs pullBackTo(const Exprs& targets) const {
+    return Backward(outputs, cotangents, targets).gradientsOf(targets);
   }
 };
 

@@ -39,11 +39,10 @@ class LoopView {
 
 /// Whether x is computed in this block, or in one nested in it.
 bool isInside(Expr x, const Block& block);
+/// The type of x as seen from outside its block.
+Type outerType(Expr x, const Block& block);
 /// The types to give to Builder::makeBlock for a block with the same parameters.
 Types parameterTypes(const Block& block);
-
-/// Emits a `loop` node as a Scan, if that can say it. Otherwise it gives nothing.
-std::vector<std::string> loopAsScan(const Node& node, OnnxEmitter& onnx);
 
 /// Removes the outputs of branches and loops that nothing needs, and with them the values that a
 /// loop keeps for a gradient that was never taken.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/rules.h"
@@ -19,30 +18,6 @@ Expr emitWindowed(const Primitive& op, Exprs inputs, const Shape& sizes, const W
 }
 
 Expr addBias(Expr y, Expr bias) { return bias ? y + alongAxis(bias, 1, y.rank()) : y; }
-
-OnnxAttributes onnxAttributesOf(const Node& node, const Window& window) {
-  OnnxAttributes attributes = window.onnxAttributes();
-  attributes["group"] = node.integer("groups");
-  if (const auto kernel = staticSizes(spatialSizes(node[1]))) attributes["kernel_shape"] = *kernel;
-  return attributes;
-}
-
-Names convInputToOnnx(const Node& node, OnnxEmitter& onnx) {
-  Window window = Window::of(node);
-  Ints outputPadding;
-  for (const Expr size : unreadPositions(node)) {
-    const int64_t unread = size.integer().value_or(0);
-    int64_t& after = window.after[outputPadding.size()];
-    outputPadding.push_back(std::max<int64_t>(unread - after, 0));
-    after = std::max<int64_t>(after - unread, 0);
-  }
-  OnnxAttributes attributes = onnxAttributesOf(node, window);
-  attributes["output_padding"] = outputPadding;
-  // OpenVINO would take a square weight for the forward convolution's, which it lays out otherwise.
-  const bool square = node[1].size(0) == node.result().size(1) && isStored(node[1]);
-  const std::string weight = square ? secondCopy(onnx, node[1]) : onnx.name(node[1]);
-  return {onnx.node("ConvTranspose", {node[0], weight}, attributes)};
-}
 
 AtenValue atenEmpty(AtenEmitter& aten, Expr like, const Shape& shape) {
   return aten.call("aten::new_empty", {like, shape}).front();
@@ -100,11 +75,6 @@ const Primitive prim::conv = {
       const Expr y = convByPatches(n[0], n[1], Window::of(n), n.integer("groups"));
       return {addBias(y, n.inputs.size() > 2 ? n[2] : Expr{})};
     },
-    .legalise = legaliseConv,
-    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-      const std::vector<OnnxOperand> operands(n.inputs.begin(), n.inputs.end());
-      return {onnx.node("Conv", operands, onnxAttributesOf(n, Window::of(n)))};
-    },
     .aten =
         [](const Node& n, AtenEmitter& aten) {
           const Window window = Window::of(n);
@@ -133,8 +103,6 @@ const Primitive prim::conv_input = {
     .expand = [](const Node& n) -> Exprs {
       return {convInputByPatches(n[0], n[1], n.inputsFrom(2), Window::of(n), n.integer("groups"))};
     },
-    .legalise = legaliseConvInput,
-    .onnx = convInputToOnnx,
     .aten = [](const Node& n, AtenEmitter& aten) -> AtenValues {
       const AtenValue x = atenEmpty(aten, n[0], n.result().shape());
       const AtenValue padded = atenAdjoint(n, aten, n[0], x, aten.tensor(n[1]), 0);
@@ -158,7 +126,6 @@ const Primitive prim::conv_weight = {
     .expand = [](const Node& n) -> Exprs {
       return {convWeightByPatches(n[0], n[1], n.inputsFrom(2), Window::of(n), n.integer("groups"))};
     },
-    .legalise = legaliseConvWeight,
     .aten = [](const Node& n, AtenEmitter& aten) -> AtenValues {
       const AtenValue w = atenEmpty(aten, n[0], n.result().shape());
       return {atenAdjoint(n, aten, n[1], aten.tensor(n[0]), w, 1)};
@@ -175,16 +142,6 @@ Expr convInput(Expr g, Expr w, const Shape& sizes, const Window& window, Expr gr
   const std::optional<int64_t> fixed = groups.integer();
   if (!fixed) return convInputByPatches(g, w, sizes, window, groups);
   return emitWindowed(prim::conv_input, {g, w}, sizes, window, *fixed);
-}
-
-Shape unreadPositions(const Node& node) {
-  const Window window = Window::of(node);
-  Shape unread = window.paddedSizes(node.inputsFrom(2));
-  for (size_t a = 0; a < unread.size(); ++a) {
-    const Expr lastStart = (node[0].size(imageAxis(a)) - 1) * window.stride[a];
-    unread[a] = unread[a] - lastStart - window.extent(a, node[1].size(imageAxis(a)));
-  }
-  return unread;
 }
 
 Expr convWeight(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups) {

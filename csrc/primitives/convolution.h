@@ -24,17 +24,9 @@ Expr conv(Expr x, Expr w, Expr bias, const Window& window, Expr groups);
 Expr convInput(Expr g, Expr w, const Shape& sizes, const Window& window, Expr groups);
 Expr convWeight(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups);
 
-/// For a conv_input node: how many positions at the end of each padded axis its stride skips.
-Shape unreadPositions(const Node& node);
-
 // The same three as a gather of patches and a matrix product, for any dtype and any sizes.
 Expr convByPatches(Expr x, Expr w, const Window& window, Expr groups);
 Expr convInputByPatches(Expr g, Expr w, const Shape& sizes, const Window& window, Expr groups);
 Expr convWeightByPatches(Expr x, Expr g, const Shape& kernel, const Window& window, Expr groups);
-
-// The form of each that the target has, or runs fastest.
-Exprs legaliseConv(const Node& node, const Target& target);
-Exprs legaliseConvInput(const Node& node, const Target& target);
-Exprs legaliseConvWeight(const Node& node, const Target& target);
 
 }  // namespace oge

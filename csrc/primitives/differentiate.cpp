@@ -169,6 +169,11 @@ Expr Backward::gradientOf(Expr x) {
   return state_->cotangentOf(x);
 }
 
+Exprs Backward::gradientsOf(Exprs values) {
+  for (Expr& x : values) x = gradientOf(x);
+  return values;
+}
+
 void Backward::replace(Expr x, Expr g) {
   state_->settle(x);
   state_->cotangents.erase(x);
@@ -179,10 +184,9 @@ void Backward::add(Expr x, Expr g) { state_->accumulate(x, g); }
 
 Exprs differentiate(const Exprs& outputs, const Exprs& seeds, const Exprs& targets) {
   Backward backward(outputs, seeds, targets);
-  Exprs gradients;
-  for (const Expr x : targets) {
-    const Expr g = backward.gradientOf(x);
-    gradients.push_back(g || !backward.reaches(x) ? g : zerosLike(x));
+  Exprs gradients = backward.gradientsOf(targets);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (!gradients[i] && backward.reaches(targets[i])) gradients[i] = zerosLike(targets[i]);
   }
   return gradients;
 }

@@ -22,6 +22,7 @@ class Backward {
   bool reaches(Expr x) const;
   /// The whole cotangent of x. Undefined means zero.
   Expr gradientOf(Expr x);
+  Exprs gradientsOf(Exprs values);
   /// From here on, the cotangent of x is g, as a hook has decided.
   void replace(Expr x, Expr g);
   /// Adds to the cotangent of x what a user's backward has computed.

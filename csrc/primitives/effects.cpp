@@ -1,4 +1,3 @@
-#include "ir/estimate.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/map.h"
@@ -9,12 +8,6 @@ namespace oge {
 namespace {
 
 Types inferDraw(const Node& n) { return {{dtypeAttribute(n), n.inputs}}; }
-
-template <Spelling Type>
-Names drawInOnnx(const Node& n, OnnxEmitter& out) {
-  const OnnxAttributes attributes{{"dtype", onnxTypeCode(dtypeAttribute(n))}};
-  return {out.node(Type.text, {out.node("ConstantOfShape", {out.vector(n.inputs)})}, attributes)};
-}
 
 template <Spelling Overload>
 AtenValues drawInAten(const Node& n, AtenEmitter& out) {
@@ -37,29 +30,6 @@ Expr draw(const Primitive& op, const Shape& shape, DType dtype) {
   return cast(SeparateDraws::forSample(shape, ofShape), dtype);
 }
 
-/// ONNX has no assertion. An index out of range fails, names the node, and survives the optimisers.
-/// OpenVINO reads a 0 there instead, which makes floats NaN and the rest 0.
-Names checkInOnnx(const Node& n, OnnxEmitter& out) {
-  const std::string failed = castNode(out, out.name(~n[1]), DType::Int64);
-  std::string factor =
-      out.node("Gather", {out.vector({Expr(1)}), failed}, {{kNodeLabel, n.text("message")}});
-  if (n[0].dtype() != DType::Int64) factor = castNode(out, factor, n[0].dtype());
-  if (isFloating(n[0].dtype())) factor = out.node("Div", {factor, factor});
-  return {out.node(n[0].dtype() == DType::Bool ? "And" : "Mul", {n[0], factor})};
-}
-
-/// Few positions on a short axis are tested fastest by reading them from a table of all.
-Exprs legaliseCheck(const Node& n, const Target& target) {
-  constexpr double kMostElements = 1 << 14;
-  const Expr x = n[0];
-  if (n.inputs.size() == 2 || target.portable || target.gpu ||
-      std::max(Estimate().elements(x), Estimate().size(n[2])) > kMostElements) {
-    return isInteger(x.dtype()) ? widenIntegers(n, target) : Exprs{};
-  }
-  const Expr read = n.integer("wraps") != 0 ? x : where(x < 0, n[2], x);
-  return {emit(prim::look_up, {read, iota(n[2])}, {{"message", n.text("message")}})};
-}
-
 Exprs batchCheck(const Batch& b) {
   return emitLike(b.node, {b.whole(0), b.mapped[1] ? all(b[1], Ints{0}) : b[1]});
 }
@@ -72,7 +42,6 @@ const Primitive prim::random_uniform = {
     .varies = kAtRandom,
     .infer = inferDraw,
     .gradient = noGradient,
-    .onnx = drawInOnnx<"RandomUniformLike">,
     .aten = drawInAten<"aten::rand">,
 };
 
@@ -95,8 +64,6 @@ const Primitive prim::check = {
           return emitLike(n, {g, n[1]}).front();
         },
     .batch = batchCheck,
-    .legalise = legaliseCheck,
-    .onnx = checkInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           out.call("aten::_assert_async.msg", {n[1], n.text("message")});
@@ -108,9 +75,6 @@ const Primitive prim::check = {
 const Primitive prim::look_up = {
     .name = "look_up",
     .infer = inferSame,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("Gather", {n[1], n[0]}, {{kNodeLabel, n.text("message")}})};
-    },
 };
 
 Expr randomUniform(const Shape& shape, DType dtype) {

@@ -1,7 +1,5 @@
 #include "primitives/foreign.h"
 
-#include "ir/onnx_emitter.h"
-
 namespace oge {
 namespace {
 
@@ -12,25 +10,11 @@ constexpr const char* kAdvice =
 Types infer(const Node& node) {
   Types types;
   for (const auto& [dtype, sizes] : node.data<ForeignCall>().types) {
-    if (isComplex(dtype)) refuse(node.data<ForeignCall>().problem, kAdvice);
+    if (isComplex(dtype)) node.data<ForeignCall>().refuseIt();
     Shape& shape = types.emplace_back(Type{dtype, {}}).shape;
     for (const int64_t size : sizes) shape.push_back(size < 0 ? Expr() : Expr(size));
   }
   return types;
-}
-
-Names lower(const Node& node, OnnxEmitter& onnx) {
-  const auto& call = node.data<ForeignCall>();
-  std::optional<std::string> translated = call.translate(onnx.opset());
-  if (!translated) refuse(call.problem, kAdvice);
-  const auto model = std::make_shared<const std::string>(std::move(*translated));
-  const auto bytes = std::make_shared<Bytes>();
-  bytes->owner = model;
-  bytes->data = model->data();
-  bytes->size = model->size();
-  const OnnxTensor attribute{"", DType::UInt8, Ints(1, std::ssize(*model)), bytes};
-  return onnx.nodeWithOutputs("Foreign", {node.inputs.begin(), node.inputs.end()},
-                              {{"model", attribute}}, node.outputs.size(), kForeignDomain);
 }
 
 Exprs refuseGradient(const Node& node, const Exprs& /*g*/, const std::vector<bool>& /*wanted*/) {
@@ -40,17 +24,18 @@ Exprs refuseGradient(const Node& node, const Exprs& /*g*/, const std::vector<boo
 
 }  // namespace
 
+void ForeignCall::refuseIt() const { refuse(problem, kAdvice); }
+
 const Primitive prim::foreign{
     .name = "foreign",
     .infer = infer,
     .pullback = refuseGradient,
-    .onnx = lower,
     .aten =
         [](const Node& node, AtenEmitter& aten) {
           const auto& call = node.data<ForeignCall>();
           return aten.call(call.overload, call.arguments(node.inputs));
         },
-    .ofComplex = [](const Node& n) -> Exprs { refuse(n.data<ForeignCall>().problem, kAdvice); },
+    .ofComplex = [](const Node& n) -> Exprs { n.data<ForeignCall>().refuseIt(); },
 };
 
 }  // namespace oge

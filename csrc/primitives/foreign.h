@@ -28,6 +28,8 @@ struct ForeignCall : Payload {
   std::function<std::optional<std::string>(int64_t opset)> translate;
   /// Why there is no rule.
   std::string problem;
+
+  [[noreturn]] void refuseIt() const;
 };
 
 /// The lowering holds that model in the attribute "model" of a node of this domain. Whoever

@@ -3,7 +3,6 @@
 #include <numbers>
 
 #include "primitives/all.h"
-#include "primitives/float64.h"
 #include "primitives/nodes.h"
 #include "primitives/promotion.h"
 #include "primitives/rules.h"
@@ -33,13 +32,6 @@ double sigmoidOf(double x) { return 1 / (1 + std::exp(-x)); }
 double reluOf(double x) { return x < 0 ? 0 : x; }
 double softplusOf(double x) { return reluOf(x) + std::log1p(std::exp(-std::abs(x))); }
 
-template <Expr (*Function)(Expr)>
-Exprs inFloat64(const Node& n, const Target&) {
-  return n[0].dtype() == DType::Double ? Exprs{Function(n[0])} : Exprs{};
-}
-
-Expr logistic(Expr x) { return 1 / (1 + exp(-x)); }
-
 Exprs expandLog1p(const Node& n) {
   // The second term restores what 1 + x loses to rounding. Beyond these bounds that is nothing that
   // matters, and at them nothing at all.
@@ -59,31 +51,6 @@ Exprs expandSoftplus(const Node& n) {
   return {relu(x) - -0.99999925804 / (y - 0.08323380429 / (y - 0.07035695180 / y))};
 }
 
-/// Round came with opset 11, and WebGPU lacks it.
-Exprs legaliseRound(const Node& n, const Target& target) {
-  if (target.opset >= 11 && !target.portable) return {};
-  const Expr below = floor(n[0]), fraction = n[0] - below;
-  const Expr odd = floor(below / 2) * 2 < below;
-  return {below + cast((fraction > 0.5) | (eq(fraction, 0.5) & odd), below.dtype())};
-}
-
-/// ONNX Runtime has no Atan for CUDA. Each step halves the angle, and a short series ends it.
-Expr arctangentByHalving(Expr x) {
-  constexpr int kHalvings = 3;
-  x = clamp(x, -1e17, 1e17);
-  for (int i = 0; i < kHalvings; ++i) x = x / (1 + sqrt(1 + square(x)));
-  const int terms = x.dtype() == DType::Double ? 11 : 5;
-  Expr series = 1.0 / (2 * terms - 1);
-  for (int k = terms - 1; k > 0; --k) series = 1.0 / (2 * k - 1) - square(x) * series;
-  return x * series * (1 << kHalvings);
-}
-
-Exprs legaliseAtan(const Node& n, const Target& target) {
-  if (!target.gpu) return inFloat64<refinedArctangent>(n, target);
-  if (isReducedFloat(n[0].dtype())) return computedIn(n, n[0].dtype(), DType::Float);
-  return {arctangentByHalving(n[0])};
-}
-
 Expr inFloats(const Primitive& op, Expr x) { return applyPromoted(op, {toFloating(x)}); }
 
 Expr normalCdf(Expr x) { return (erf(x * (std::numbers::sqrt2 / 2)) + 1) * 0.5; }
@@ -100,8 +67,6 @@ const Primitive prim::abs = {
           n, [](double x) { return std::abs(x); }, [](int64_t x) { return std::abs(x); });
     },
     .gradient = [](const Node& n, size_t, Expr g) { return g * oge::sign(n[0]); },
-    .legalise = widenIntegers,
-    .onnx = onnxAs<"Abs">,
     .aten = atenAs<"aten::abs">,
     .ofComplex = complexMagnitude,
 };
@@ -126,7 +91,6 @@ const Primitive prim::floor = {
     .infer = inferSame,
     .fold = foldReal<floorOf>,
     .gradient = noGradient,
-    .onnx = onnxAs<"Floor">,
     .aten = atenAs<"aten::floor">,
 };
 
@@ -136,8 +100,6 @@ const Primitive prim::round = {
     .infer = inferSame,
     .fold = foldReal<roundOf>,
     .gradient = noGradient,
-    .legalise = legaliseRound,
-    .onnx = onnxAs<"Round">,
     .aten = atenAs<"aten::round">,
 };
 
@@ -147,7 +109,6 @@ const Primitive prim::sqrt = {
     .infer = inferSame,
     .fold = foldReal<sqrtOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g / (2 * n.result()); },
-    .onnx = onnxAs<"Sqrt">,
     .aten = atenAs<"aten::sqrt">,
 };
 
@@ -157,7 +118,6 @@ const Primitive prim::exp = {
     .infer = inferSame,
     .fold = foldReal<expOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g * n.result(); },
-    .onnx = onnxAs<"Exp">,
     .aten = atenAs<"aten::exp">,
 };
 
@@ -167,7 +127,6 @@ const Primitive prim::log = {
     .infer = inferSame,
     .fold = foldReal<logOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g / n[0]; },
-    .onnx = onnxAs<"Log">,
     .aten = atenAs<"aten::log">,
 };
 
@@ -198,7 +157,6 @@ const Primitive prim::sin = {
     .infer = inferSame,
     .fold = foldReal<sinOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g * oge::cos(n[0]); },
-    .onnx = onnxAs<"Sin">,
     .aten = atenAs<"aten::sin">,
 };
 
@@ -208,8 +166,6 @@ const Primitive prim::cos = {
     .infer = inferSame,
     .fold = foldReal<cosOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g * -oge::sin(n[0]); },
-    .legalise = inFloat64<cosineFromSine>,
-    .onnx = onnxAs<"Cos">,
     .aten = atenAs<"aten::cos">,
 };
 
@@ -219,8 +175,6 @@ const Primitive prim::atan = {
     .infer = inferSame,
     .fold = foldReal<atanOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g / (square(n[0]) + 1); },
-    .legalise = legaliseAtan,
-    .onnx = onnxAs<"Atan">,
     .aten = atenAs<"aten::atan">,
 };
 
@@ -230,7 +184,6 @@ const Primitive prim::tanh = {
     .infer = inferSame,
     .fold = foldReal<tanhOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g * (1 - square(n.result())); },
-    .onnx = onnxAs<"Tanh">,
     .aten = atenAs<"aten::tanh">,
 };
 
@@ -243,8 +196,6 @@ const Primitive prim::erf = {
         [](const Node& n, size_t, Expr g) {
           return g * (oge::exp(-square(n[0])) * (2 * std::numbers::inv_sqrtpi));
         },
-    .legalise = inFloat64<integratedErf>,
-    .onnx = onnxAs<"Erf">,
     .aten = atenAs<"aten::erf">,
 };
 
@@ -254,9 +205,6 @@ const Primitive prim::sigmoid = {
     .infer = inferSame,
     .fold = foldReal<sigmoidOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return g * ((1 - n.result()) * n.result()); },
-    // ONNX Runtime fuses x * Sigmoid(x) into an operator that it has only for float32.
-    .legalise = inFloat64<logistic>,
-    .onnx = onnxAs<"Sigmoid">,
     .aten = atenAs<"aten::sigmoid">,
 };
 
@@ -266,7 +214,6 @@ const Primitive prim::relu = {
     .infer = inferSame,
     .fold = foldReal<reluOf>,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::where(n.result() <= 0, 0, g); },
-    .onnx = onnxAs<"Relu">,
     .aten = atenAs<"aten::relu">,
 };
 

@@ -3,9 +3,7 @@
 #include <cstring>
 
 #include "primitives/all.h"
-#include "primitives/branching.h"
 #include "primitives/nodes.h"
-#include "primitives/resizing.h"
 
 namespace oge {
 namespace {
@@ -27,24 +25,6 @@ bool noneHasAllOf(const Bytes& bytes, Word exponent) {
 Expr allFinite(Expr x) {
   const Expr total = roughSum(cast(x, promote(x.dtype(), DType::Float)), allAxes(x));
   return abs(total) < largestOf(total.dtype());
-}
-
-Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
-                  const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
-  Expr finite = true;
-  for (Expr x : tested) {
-    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::enlarge}))
-      x = x.node()[0];
-    if (isStoredAndFinite(x)) continue;
-    finite = finite & allFinite(x);
-  }
-  const auto shaped = [&](Exprs values) {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());
-    return values;
-  };
-  if (avoidsBranches(target) && !finite.integer()) return shaped(exact());
-  return shaped(branch(
-      finite, [&] { return shaped(fast()); }, [&] { return shaped(exact()); }));
 }
 
 bool isStoredAndFinite(Expr x) {

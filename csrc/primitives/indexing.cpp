@@ -2,16 +2,11 @@
 
 #include "primitives/all.h"
 #include "primitives/batching.h"
-#include "primitives/branching.h"
 #include "primitives/nodes.h"
-#include "primitives/repeats.h"
 #include "primitives/rules.h"
-#include "primitives/scatter_forms.h"
 
 namespace oge {
 namespace {
-
-Combine combineOf(const Node& n) { return static_cast<Combine>(n.integer("combine")); }
 
 /// ATen takes no negative index here.
 AtenValue wrappedInAten(AtenEmitter& out, Expr index, Expr size) {
@@ -40,68 +35,12 @@ AtenValues gatherInAten(const Node& n, AtenEmitter& out) {
   return out.call("aten::reshape", {rows, n.result().shape()});
 }
 
-Exprs legaliseScatterAdd(const Node& n, const Target& target) {
-  const int64_t axis = n.integer("axis");
-  const Expr updates = n[0], index = n[1];
-  if (const Expr placed = placeDistinctRows(updates, axis, index, n[2])) return {placed};
-  if (updates.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
-  if (updates.dtype() < DType::Int32) return widenIntegers(n, target);
-  if (target.opset < 16) {
-    const Expr rows = moveAxis(updates, axis, 0);
-    return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
-  }
-  if (!avoidsBranches(target) && slotsPay(updates, axis, n[2])) {
-    return {addRowsInSlots(updates, axis, index, n[2], target)};
-  }
-  return {addRowsByElements(zerosLike(n.result()), updates, axis, index)};
-}
-
 Expr scatterElementsGradient(const Node& n, size_t i, Expr g) {
   const int64_t axis = n.integer("axis");
   expect(combineOf(n) <= Combine::Add, "this kind of scatter needs a gradient of its own");
   if (i == 2) return reshape(gatherElements(g, axis, n[1]), n[2].shape());
   if (combineOf(n) == Combine::Add) return g;
   return scatterElements(g, axis, n[1], zerosLike(n[2]), Combine::Replace);
-}
-
-Exprs legaliseScatterElements(const Node& n, const Target& target) {
-  const Combine combine = combineOf(n);
-  const Expr x = n[0];
-  if (combine == Combine::Replace) return {};
-  if (x.dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
-  if (x.dtype() < DType::Int32) return widenIntegers(n, target);
-  if (target.opset >= (combine <= Combine::Multiply ? 16 : 18)) {
-    const int64_t axis = n.integer("axis");
-    const bool bySlots = combine > Combine::Multiply && !n.has("few") && !avoidsBranches(target) &&
-                         n[2].shape() == n[1].shape() && slotsPay(n[2], axis, x.size(axis));
-    const Expr rows = bySlots && n[1].rank() > 1 ? rowIndex(x, axis, n[1]) : Expr();
-    return rows ? Exprs{extremeOfRowsInSlots(x, n[2], axis, rows, combine)} : Exprs{};
-  }
-  const Expr positions = flatten(flatPositions(x, n.integer("axis"), n[1]));
-  const Expr totals = combineRowsBySorting(flatten(n[2]), positions, numel(x.shape()), combine);
-  return {combined(x, reshape(totals, x.shape()), combine)};
-}
-
-Names scatterElementsInOnnx(const Node& n, OnnxEmitter& out) {
-  const Combine combine = combineOf(n);
-  const int64_t axis = n.integer("axis");
-  if (combine == Combine::Replace) {
-    return {out.node(out.opset() < 11 ? "Scatter" : "ScatterElements", {n[0], n[1], n[2]},
-                     {{"axis", axis}})};
-  }
-  const auto reduce = [&](const OnnxOperand& x, const OnnxOperand& updates, Combine how) {
-    constexpr std::array kNames{"none", "add", "mul", "max", "min"};
-    const std::string reduction = kNames.at(static_cast<size_t>(how));
-    return out.node("ScatterElements", {x, n[1], updates},
-                    {{"axis", axis}, {"reduction", reduction}});
-  };
-  const std::string result = reduce(n[0], n[2], combine);
-  if (combine <= Combine::Multiply || !isFloating(n[0].dtype())) return {result};
-  // A comparison skips NaN, and a sum does not.
-  const Expr zero = scalar(0, n[0].dtype());
-  const std::string kept = out.node("Where", {out.node("Equal", {n[0], n[0]}), result, n[0]});
-  return {
-      reduce(kept, out.node("Where", {out.node("Equal", {n[2], n[2]}), zero, n[2]}), Combine::Add)};
 }
 
 AtenValues scatterElementsInAten(const Node& n, AtenEmitter& out) {
@@ -112,38 +51,6 @@ AtenValues scatterElementsInAten(const Node& n, AtenEmitter& out) {
   constexpr std::array kNames{"", "sum", "prod", "amax", "amin"};
   const std::string reduction = kNames.at(static_cast<size_t>(combineOf(n)));
   return out.call("aten::scatter_reduce.two", {n[0], axis, index, n[2], reduction});
-}
-
-Exprs legaliseTopIndices(const Node& n, const Target& target) {
-  if (target.opset < 11 && !isFloating(n[0].dtype())) {
-    return emitLike(n, {cast(n[0], DType::Double), n[1]});
-  }
-  if (n[0].dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
-  return widenIntegers(n, target);
-}
-
-Names topIndicesInOnnx(const Node& n, OnnxEmitter& out) {
-  const DType dtype = n[0].dtype();
-  std::string keys = out.name(n[0]);
-  if (isFloating(dtype)) {
-    // TopK does not order NaN. It becomes infinity, and infinity the largest finite number.
-    const std::string finite = out.node("Min", {keys, scalar(largestOf(dtype), dtype)});
-    keys = out.node("Where", {isNanNode(out, keys), scalar(kPlusInfinity, dtype), finite});
-  }
-  OnnxAttributes attributes{{"axis", n.integer("axis")}};
-  if (out.opset() >= 11) {
-    attributes["largest"] = n.integer("largest");
-  } else if (n.integer("largest") == 0) {
-    keys = out.node("Neg", {keys});
-  }
-  std::vector<OnnxOperand> inputs{keys};
-  if (const auto count = n[1].integer(); count && out.opset() < 10) {
-    attributes["k"] = *count;
-  } else {
-    out.needOpset(10);
-    inputs.emplace_back(out.vector({n[1]}));
-  }
-  return {out.nodeWithOutputs("TopK", inputs, attributes, 2, "")[1]};
 }
 
 // Where each sample of a vmap has both rows and indices of its own, the rows of all samples are
@@ -195,9 +102,6 @@ const Primitive prim::gather = {
           return scatterAdd(g, n.integer("axis"), n[1], n[0].size(n.integer("axis")));
         },
     .batch = batchGather,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("Gather", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
-    },
     .aten = gatherInAten,
     .takesComplex = true,
 };
@@ -212,7 +116,6 @@ const Primitive prim::scatter_add = {
           return oge::reshape(oge::gather(g, n.integer("axis"), n[1]), n[0].shape());
         },
     .batch = batchScatterAdd,
-    .legalise = legaliseScatterAdd,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           const AtenValue none = out.call("aten::new_zeros", {n[0], n.result().shape()})[0];
@@ -232,13 +135,6 @@ const Primitive prim::gather_elements = {
           return scatterElements(zerosLike(n[0]), n.integer("axis"), n[1], g, Combine::Add);
         },
     .batch = batchGatherElements,
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset >= 11) return {};
-      return {oge::gather(flatten(n[0]), 0, flatPositions(n[0], n.integer("axis"), n[1]))};
-    },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("GatherElements", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           const int64_t axis = n.integer("axis");
@@ -252,8 +148,6 @@ const Primitive prim::scatter_elements = {
     .infer = inferSame,
     .gradient = scatterElementsGradient,
     .batch = batchAllOperands,
-    .legalise = legaliseScatterElements,
-    .onnx = scatterElementsInOnnx,
     .aten = scatterElementsInAten,
     .takesComplex = true,
 };
@@ -262,9 +156,6 @@ const Primitive prim::nonzero = {
     .name = "nonzero",
     .infer = [](const Node&) -> Types {
       return {{DType::Int64, {Expr{}}}};
-    },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {nodeWithAxes(out, "Squeeze", out.node("NonZero", {n[0]}), {0})};
     },
     .aten =
         [](const Node& n, AtenEmitter& out) {
@@ -278,8 +169,6 @@ const Primitive prim::top_indices = {
       return {{DType::Int64, withSize(n[0].shape(), n.integer("axis"), n[1])}};
     },
     .batch = batchAlongAxes,
-    .legalise = legaliseTopIndices,
-    .onnx = topIndicesInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           const int64_t axis = n.integer("axis");

@@ -16,6 +16,8 @@ Expr scatter(Expr x, int64_t axis, Expr index, Expr updates);
 /// torch.gather: the index has the rank of x, and is no larger on the other axes.
 Expr gatherElements(Expr x, int64_t axis, Expr index);
 enum class Combine : uint8_t { Replace, Add, Multiply, Max, Min };
+/// Of a scatter_elements node.
+inline Combine combineOf(const Node& n) { return static_cast<Combine>(n.integer("combine")); }
 /// torch.scatter_reduce with include_self. `updates` has the shape of the index. Only Replace and
 /// Add have a gradient; give the others one by withGradient.
 Expr scatterElements(Expr x, int64_t axis, Expr index, Expr updates, Combine combine);

@@ -80,11 +80,6 @@ const Primitive prim::equal = {
     .elementwise = true,
     .infer = inferPredicate,
     .fold = foldEqual,
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset < 11 && isFloating(n[0].dtype())) return {(n[0] <= n[1]) & (n[1] <= n[0])};
-      return widenIntegers(n, target);
-    },
-    .onnx = onnxAs<"Equal">,
     .aten = atenAs<"aten::eq.Tensor">,
     .ofComplex = [](const Node& n) -> Exprs {
       return {eq(oge::real(n[0]), oge::real(n[1])) & eq(oge::imag(n[0]), oge::imag(n[1]))};
@@ -96,8 +91,6 @@ const Primitive prim::less = {
     .elementwise = true,
     .infer = inferPredicate,
     .fold = foldLess,
-    .legalise = widenIntegers,
-    .onnx = onnxAs<"Less">,
     .aten = atenAs<"aten::lt.Tensor">,
 };
 
@@ -106,11 +99,6 @@ const Primitive prim::less_equal = {
     .elementwise = true,
     .infer = inferPredicate,
     .fold = foldLessEqual,
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset < 12) return {~((n[1] < n[0]) | isNan(n[0]) | isNan(n[1]))};
-      return widenIntegers(n, target);
-    },
-    .onnx = onnxAs<"LessOrEqual">,
     .aten = atenAs<"aten::le.Tensor">,
 };
 
@@ -119,7 +107,6 @@ const Primitive prim::logical_and = {
     .elementwise = true,
     .infer = inferPredicate,
     .fold = [](const Node& n) { return foldConnective(n, false); },
-    .onnx = onnxAs<"And">,
     .aten = atenAs<"aten::logical_and">,
 };
 
@@ -128,7 +115,6 @@ const Primitive prim::logical_or = {
     .elementwise = true,
     .infer = inferPredicate,
     .fold = [](const Node& n) { return foldConnective(n, true); },
-    .onnx = onnxAs<"Or">,
     .aten = atenAs<"aten::logical_or">,
 };
 
@@ -140,7 +126,6 @@ const Primitive prim::logical_not = {
       if (n[0].is(logical_not)) return {n[0].node()[0]};
       return foldUnary(n, nullptr, [](int64_t x) { return 1 - x; });
     },
-    .onnx = onnxAs<"Not">,
     .aten = atenAs<"aten::logical_not">,
 };
 
@@ -153,11 +138,6 @@ const Primitive prim::is_nan = {
       const auto value = n[0].number();
       return value ? known(n, std::isnan(*value)) : Exprs{};
     },
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.portable && target.opset >= 11) return {ne(n[0], n[0])};
-      return {};
-    },
-    .onnx = onnxAs<"IsNaN">,
     .aten = atenAs<"aten::isnan">,
     .ofComplex = [](const Node& n) -> Exprs {
       return {isNan(oge::real(n[0])) | isNan(oge::imag(n[0]))};
@@ -170,12 +150,6 @@ const Primitive prim::where = {
     .infer = inferBroadcast,
     .fold = foldWhere,
     .gradient = [](const Node& n, size_t i, Expr g) { return masked(g, i == 1 ? n[0] : ~n[0]); },
-    .legalise = [](const Node& n, const Target&) -> Exprs {
-      const DType dtype = n[1].dtype();
-      if (dtype == DType::Bool) return {oge::where(n[0], n[1], n[2])};
-      return dtype < DType::Int32 ? computedIn(n, dtype, DType::Int32) : Exprs{};
-    },
-    .onnx = onnxAs<"Where">,
     .aten = atenAs<"aten::where.self">,
     .takesComplex = true,
 };

@@ -25,11 +25,8 @@ Exprs expandSteps(const Node& node) {
   const CellWeights& w = layer.directions[direction];
   const Expr given = matmul(layer.tokens, transpose(w.input)) + (w.inputBias + w.hiddenBias);
   const auto step = [&](const Exprs& rows, const Exprs& states) {
-    const Expr gates = matmul(states[0], transpose(w.hidden)) + rows[0];
-    const Expr in = sigmoid(gateOf(gates, 0, 4)), forget = sigmoid(gateOf(gates, 1, 4));
-    const Expr fresh = tanh(gateOf(gates, 2, 4)), out = sigmoid(gateOf(gates, 3, 4));
-    const Expr kept = forget * states[1], c = kept + in * fresh, h = out * tanh(c);
-    return Step{{h, c}, {h, c, in, forget, fresh, out, kept, tanh(c)}, {}};
+    const auto s = LstmSteps::after(matmul(states[0], transpose(w.hidden)) + rows[0], states[1]);
+    return Step{{s.h, s.c}, {s.h, s.c, s.in, s.forget, s.fresh, s.out, s.kept, s.squashed}, {}};
   };
   const Exprs results =
       overRows({sequences.toSteps(given, direction == 1)}, layer.statesOf(direction), step);
@@ -74,6 +71,13 @@ Exprs outputsFromSteps(const Node& recurrent) {
 
 const Primitive prim::lstm_steps{
     .name = "lstm_steps", .infer = inferSteps, .pullback = pullBackSteps, .expand = expandSteps};
+
+LstmSteps LstmSteps::after(Expr gates, Expr before) {
+  const Expr in = sigmoid(gateOf(gates, 0, 4)), forget = sigmoid(gateOf(gates, 1, 4));
+  const Expr fresh = tanh(gateOf(gates, 2, 4)), out = sigmoid(gateOf(gates, 3, 4));
+  const Expr kept = forget * before, c = kept + in * fresh;
+  return {out * tanh(c), c, in, forget, fresh, out, kept, tanh(c)};
+}
 
 LstmSteps LstmSteps::of(const Node& recurrent, int64_t direction) {
   const Exprs x = emitAll(prim::lstm_steps, recurrent.inputs,

@@ -1,6 +1,5 @@
 #include "primitives/normalisation.h"
 
-#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/nodes.h"
@@ -18,13 +17,6 @@ Exprs standardisePullback(const Node& n, const Exprs& g, const std::vector<bool>
   return {(g[0] - mean(g[0], axes, true) - y * (g[1] ? alongY + throughRstd : alongY)) * rstd};
 }
 
-/// LayerNormalization takes trailing axes, and its second outputs are float whatever the input is.
-bool isLayerNormalization(const Node& n, const Target& target) {
-  const Ints& axes = n.integers("axes");
-  return target.opset >= 17 && !target.portable && n[0].dtype() == DType::Float &&
-         axes == Ints{n[0].rank() - 1} && n[0].size(-1).integer().value_or(0) > 1;
-}
-
 }  // namespace
 
 const Primitive prim::standardise = {
@@ -40,19 +32,6 @@ const Primitive prim::standardise = {
       const Ints& axes = n.integers("axes");
       const Expr rstd = 1 / oge::sqrt(varianceOver(n[0], axes) + n.number("eps"));
       return {(n[0] - mean(n[0], axes, true)) * rstd, rstd};
-    },
-    .legalise =
-        [](const Node& n, const Target& target) {
-          return isLayerNormalization(n, target) ? Exprs{} : n.op->expand(n);
-        },
-    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-      const Expr ones = full({n[0].size(-1)}, 1, n[0].dtype());
-      // Before 1.30, ONNX Runtime fuses an Add into a kernel that leaves the last output unwritten.
-      const std::string x =
-          n[0].is(prim::add) ? onnx.node("Sum", {n[0].node()[0], n[0].node()[1]}) : onnx.name(n[0]);
-      const Names outputs = onnx.nodeWithOutputs("LayerNormalization", {x, ones},
-                                                 {{"epsilon", n.number("eps")}}, 3, "");
-      return {outputs[0], outputs[2]};
     },
 };
 

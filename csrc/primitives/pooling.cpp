@@ -3,11 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
 #include "primitives/convolution.h"
-#include "primitives/guards.h"
 #include "primitives/resizing.h"
 #include "primitives/rules.h"
 
@@ -27,23 +25,6 @@ Types inferPooled(const Node& n) {
 
 Expr indicesFor(const Node& n, Expr x) {
   return maxPoolIndices(x, n.integers("kernel"), Window::of(n));
-}
-
-OnnxAttributes onnxAttributesOf(const Node& n) {
-  OnnxAttributes attributes = Window::of(n).onnxAttributes();
-  attributes["kernel_shape"] = n.integers("kernel");
-  return attributes;
-}
-
-/// ONNX Runtime wants less padding than the kernel has taps, even if they are dilated.
-bool hasOnnxForm(const Node& n, const Target& target) {
-  const Window window = Window::of(n);
-  const Ints& kernel = n.integers("kernel");
-  for (size_t a = 0; a < kernel.size(); ++a) {
-    if (std::max(window.before[a], window.after[a]) >= kernel[a]) return false;
-  }
-  return (n[0].dtype() == DType::Float || n[0].dtype() == DType::Half) &&
-         (!window.dilated() || target.opset >= 10);
 }
 
 AtenValues atenPool(const Node& n, AtenEmitter& aten, const std::string& name, double fill) {
@@ -88,16 +69,6 @@ Expr spreadGradient(const Node& n, size_t i, Expr g) {
   return avgPool(atMaxima, kernel, Window::of(n)) * numel(toShape(kernel));
 }
 
-/// What MaxPool makes of NaN and of minus infinity depends on the kernel that the runtime picks.
-Exprs legaliseMaxPool(const Node& n, const Target& target) {
-  if (!hasOnnxForm(n, target)) return n.op->expand(n);
-  if (n.has("finite")) return {};
-  // Outside the branch, it reads a convolution's result in the runtime's own layout.
-  Exprs fast = marked(n, "finite");
-  return whileFinite(
-      target, {n[0]}, n.outputs, [&] { return fast; }, [&] { return n.op->expand(n); });
-}
-
 }  // namespace
 
 const Primitive prim::max_pool = {
@@ -109,10 +80,6 @@ const Primitive prim::max_pool = {
         },
     .batch = batchImage,
     .expand = [](const Node& n) -> Exprs { return {readPixels(n[0], indicesFor(n, n[0]))}; },
-    .legalise = legaliseMaxPool,
-    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-      return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n))};
-    },
     .aten =
         [](const Node& n, AtenEmitter& aten) {
           return atenPool(n, aten, "aten::max_pool", -std::numeric_limits<double>::infinity());
@@ -127,7 +94,6 @@ const Primitive prim::max_pool_spread = {
     .expand = [](const Node& n) -> Exprs {
       return {addToPixels(n[0], indicesFor(n, n[1]), spatialSizes(n[1]))};
     },
-    .legalise = legaliseMaxPoolSpread,
 };
 
 const Primitive prim::max_pool_offsets = {
@@ -136,7 +102,6 @@ const Primitive prim::max_pool_offsets = {
     .gradient = noGradient,
     .batch = [](const Batch& b) { return mergedIntoBatch(b, 2); },
     .expand = offsetsFromIndices,
-    .legalise = legaliseMaxPoolOffsets,
 };
 
 const Primitive prim::avg_pool = {
@@ -147,15 +112,6 @@ const Primitive prim::avg_pool = {
     .expand = [](const Node& n) -> Exprs {
       const Ints& kernel = n.integers("kernel");
       return {windowSums(n[0], kernel, Window::of(n)) / numel(toShape(kernel))};
-    },
-    .legalise =
-        [](const Node& n, const Target& target) {
-          return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
-        },
-    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-      OnnxAttributes attributes = onnxAttributesOf(n);
-      if (Window::of(n).padded()) attributes["count_include_pad"] = int64_t{1};
-      return {onnx.node("AveragePool", {n[0]}, attributes)};
     },
     .aten = [](const Node& n, AtenEmitter& aten) { return atenPool(n, aten, "aten::avg_pool", 0); },
 };
@@ -181,6 +137,40 @@ Expr maxPoolIndices(Expr x, const Ints& kernel, const Window& window) {
     if (window.after[a] > 0) table = table - stepsOver(table - (sizes[a] - 1));
   }
   return indicesOfMaxima(x, positions);
+}
+
+Expr offsetsOfMaxima(const Node& spread, Expr width) {
+  const Expr x = stopGradient(spread[1]);
+  const Expr largest = emit(prim::max_pool, {x}, spread.attributes);
+  return emit(prim::max_pool_offsets, {x, largest, width}, spread.attributes);
+}
+
+Expr windowStarts(const Node& node, Expr pooled, size_t axis) {
+  const Window window = Window::of(node);
+  const Expr starts =
+      iota(pooled.size(imageAxis(axis))) * window.stride[axis] - window.before[axis];
+  return axis == 0 ? unsqueeze(starts, 1) : starts;
+}
+
+Expr maximaOfTiles(const Node& spread) {
+  const Expr g = spread[0], x = spread[1];
+  const Window window = Window::of(spread);
+  const Ints& kernel = spread.integers("kernel");
+  const bool tiles =
+      kernel == Ints{2, 2} && window.stride == kernel && !window.dilated() && !window.padded();
+  if (!tiles || x.dtype() != DType::Float) return {};
+  const Expr winners = enlarge(offsetsOfMaxima(spread, 2), kernel);
+  const Expr tile = reshape(floatVector({0, 1, 2, 3}, DType::Float), {2, 1, 2});
+  return eq(winners, reshape(expand(tile, {g.size(2), 2, g.size(3), 2}), spatialSizes(winners)));
+}
+
+Exprs offsetsFromIndices(const Node& node) {
+  const Expr x = node[0], largest = node[1];
+  const Expr indices = maxPoolIndices(x, node.integers("kernel"), Window::of(node));
+  const Expr row = truncDivide(indices, x.size(3)), column = indices - row * x.size(3);
+  const Expr offsets =
+      (row - windowStarts(node, largest, 0)) * node[2] + (column - windowStarts(node, largest, 1));
+  return {reshape(cast(offsets, DType::Float), largest.shape())};
 }
 
 Expr avgPool(Expr x, const Ints& kernel, const Window& window) {

@@ -41,11 +41,11 @@ Expr padToSizes(Expr image, const Shape& sizes);
 /// For max_pool_spread with 2 x 2 windows that do not overlap, a mask is faster than a scatter. It
 /// marks the maxima in the part of x that the windows cover. Undefined for any other pooling.
 Expr maximaOfTiles(const Node& spread);
+/// The max_pool_offsets that a max_pool_spread needs.
+Expr offsetsOfMaxima(const Node& spread, Expr width);
+/// Where each window starts along an axis, counted from the image's edge.
+Expr windowStarts(const Node& node, Expr pooled, size_t axis);
 /// The expansion of max_pool_offsets.
 Exprs offsetsFromIndices(const Node& node);
-
-// The form of each that the target runs fastest.
-Exprs legaliseMaxPoolSpread(const Node& node, const Target& target);
-Exprs legaliseMaxPoolOffsets(const Node& node, const Target& target);
 
 }  // namespace oge

@@ -61,12 +61,6 @@ const Primitive prim::cast = {
     },
     .fold = foldCast,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::cast(g, n[0].dtype()); },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      if (dtypeAttribute(n) == DType::BFloat16 || n[0].dtype() == DType::BFloat16) {
-        out.needOpset(13);
-      }
-      return {castNode(out, n[0], dtypeAttribute(n))};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::to.dtype", {n[0], dtypeAttribute(n)});

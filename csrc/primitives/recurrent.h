@@ -14,15 +14,11 @@ extern const Primitive recurrent;
 /// The same operands, "cell", "direction": all that an LSTM computes in one direction, which its
 /// gradient reads. The outputs are those of LstmSteps.
 extern const Primitive lstm_steps;
-/// (x, W, R, B, states..., [lengths]), "cell": ONNX's LSTM, GRU or RNN. Only legalising makes it.
-extern const Primitive fused_recurrent;
 }  // namespace prim
 
-/// An attribute of `recurrent`. The file then has no loops for inputs that are not finite, which
-/// would need the weights again. It passes a NaN on, and fails for an infinity.
-inline constexpr const char* kFusedAlone = "fused_alone";
-
 enum class Cell : uint8_t { Lstm, Gru, Tanh, Relu };
+inline Cell cellOf(const Node& node) { return static_cast<Cell>(node.integer("cell")); }
+inline size_t stateCount(Cell cell) { return cell == Cell::Lstm ? 2 : 1; }
 
 /// The weights of one direction, with the gates in PyTorch's order.
 struct CellWeights {
@@ -61,6 +57,8 @@ Expr gateOf(Expr gates, int64_t which, int64_t count);
 struct LstmSteps {
   Expr h, c, in, forget, fresh, out, kept, squashed;
 
+  /// One step, from the sums at its gates and the c of the step before.
+  static LstmSteps after(Expr gates, Expr before);
   /// For the operands of a `recurrent` node.
   static LstmSteps of(const Node& recurrent, int64_t direction);
 };

@@ -2,14 +2,11 @@
 
 #include "primitives/all.h"
 #include "primitives/batching.h"
-#include "primitives/exact_forms.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
 namespace oge {
 namespace {
-
-Ints axesOf(const Node& n) { return n.has("axes") ? n.integers("axes") : Ints{n.integer("axis")}; }
 
 Shape reducedShape(const Node& n) {
   Shape shape = n[0].shape();
@@ -80,36 +77,6 @@ Expr extremeGradient(const Node& n, size_t, Expr g) {
   return g / sum(chosen, n.integers("axes"), true) * chosen;
 }
 
-/// Runtimes skip NaN when they compare. This sum is NaN just where the reduction meets one.
-std::string nanWitness(const Node& n, OnnxEmitter& out) {
-  return nodeWithAxes(out, "ReduceSum", out.node("Abs", {n[0]}), axesOf(n));
-}
-
-template <Spelling Type>
-Names extremeInOnnx(const Node& n, OnnxEmitter& out) {
-  const std::string extreme = nodeWithAxes(out, Type.text, n[0], n.integers("axes"), 18);
-  if (!isFloating(n[0].dtype())) return {extreme};
-  const std::string witness = nanWitness(n, out);
-  return {out.node("Where", {isNanNode(out, witness), witness, extreme})};
-}
-
-template <Spelling Type>
-Names positionInOnnx(const Node& n, OnnxEmitter& out) {
-  const OnnxAttributes along{{"axis", n.integer("axis")}};
-  const std::string best = out.node(Type.text, {n[0]}, along);
-  if (!isFloating(n[0].dtype()) || n.has("rough")) return {best};
-  const std::string firstNan =
-      out.node("ArgMax", {castNode(out, isNanNode(out, n[0]), DType::Float)}, along);
-  return {out.node("Where", {isNanNode(out, nanWitness(n, out)), firstNan, best})};
-}
-
-/// ONNX Runtime's CUDA provider finds positions among floats only.
-Exprs legalisePosition(const Node& n, const Target& target) {
-  if (!target.gpu || isFloating(n[0].dtype())) return widenIntegers(n, target);
-  const Expr best = (n.op == &prim::argmax ? amax : amin)(n[0], axesOf(n), true);
-  return {argmax(cast(eq(n[0], best), DType::Float), n.integer("axis"), true)};
-}
-
 template <Spelling Overload>
 AtenValues extremeInAten(const Node& n, AtenEmitter& out) {
   return out.call(Overload.text, {n[0], n.integers("axes"), true});
@@ -141,26 +108,6 @@ AtenValues cumsumInAten(const Node& n, AtenEmitter& out) {
   return {ordered(out.call("aten::cumsum", {ordered(out.tensor(n[0])), axis, n[0].dtype()})[0])};
 }
 
-/// Before opset 13, the softmax operators take all the axes from theirs on.
-Exprs legaliseSoftmax(const Node& n, const Target& target) {
-  const int64_t axis = n.integer("axis"), last = n[0].rank() - 1;
-  if (target.opset >= 13 || axis == last) return {};
-  return {transpose(emit(*n.op, {transpose(n[0], axis, last)}, {{"axis", last}}), axis, last)};
-}
-
-Exprs legaliseLogSoftmax(const Node& n, const Target& target) {
-  if (n[0].dtype() != DType::Double && !target.portable) return legaliseSoftmax(n, target);
-  // ONNX Runtime takes this logarithm in float32, and WebGPU has no LogSoftmax.
-  const Ints axes{n.integer("axis")};
-  const Expr shifted = n[0] - amax(n[0], axes, true);
-  return {shifted - log(sum(exp(shifted), axes, true))};
-}
-
-template <Spelling Type>
-Names alongAxisInOnnx(const Node& n, OnnxEmitter& out) {
-  return {out.node(Type.text, {n[0]}, {{"axis", n.integer("axis")}})};
-}
-
 Expr normalise(const Primitive& op, Expr x, int64_t axis) {
   if (x.rank() == 0) return squeeze(normalise(op, unsqueeze(x, 0), 0), 0);
   return emit(op, {toFloating(x)}, {{"axis", wrapAxis(axis, x.rank())}});
@@ -174,10 +121,6 @@ const Primitive prim::sum = {
     .fold = foldUnitAxes,
     .gradient = [](const Node& n, size_t, Expr g) { return oge::expand(g, n[0].shape()); },
     .batch = batchAlongAxes,
-    .legalise = legaliseSum,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {nodeWithAxes(out, "ReduceSum", n[0], n.integers("axes"))};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::sum.dim_IntList", {n[0], n.integers("axes"), true, n[0].dtype()});
@@ -191,10 +134,6 @@ const Primitive prim::prod = {
     .fold = foldUnitAxes,
     .gradient = prodGradient,
     .batch = batchAlongAxes,
-    .legalise = legaliseProd,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {nodeWithAxes(out, "ReduceProd", n[0], n.integers("axes"), 18)};
-    },
     .aten = prodInAten,
 };
 
@@ -204,8 +143,6 @@ const Primitive prim::amax = {
     .fold = foldUnitAxes,
     .gradient = extremeGradient,
     .batch = batchAlongAxes,
-    .legalise = widenIntegers,
-    .onnx = extremeInOnnx<"ReduceMax">,
     .aten = extremeInAten<"aten::amax">,
 };
 
@@ -215,8 +152,6 @@ const Primitive prim::amin = {
     .fold = foldUnitAxes,
     .gradient = extremeGradient,
     .batch = batchAlongAxes,
-    .legalise = widenIntegers,
-    .onnx = extremeInOnnx<"ReduceMin">,
     .aten = extremeInAten<"aten::amin">,
 };
 
@@ -224,8 +159,6 @@ const Primitive prim::argmax = {
     .name = "argmax",
     .infer = inferPosition,
     .batch = batchAlongAxes,
-    .legalise = legalisePosition,
-    .onnx = positionInOnnx<"ArgMax">,
     .aten = positionInAten<"aten::argmax">,
 };
 
@@ -233,8 +166,6 @@ const Primitive prim::argmin = {
     .name = "argmin",
     .infer = inferPosition,
     .batch = batchAlongAxes,
-    .legalise = legalisePosition,
-    .onnx = positionInOnnx<"ArgMin">,
     .aten = positionInAten<"aten::argmin">,
 };
 
@@ -244,12 +175,6 @@ const Primitive prim::cumsum = {
     .gradient = [](const Node& n, size_t,
                    Expr g) { return oge::cumsum(g, n.integer("axis"), n.integer("reverse") == 0); },
     .batch = batchAlongAxes,
-    .legalise = legaliseCumsum,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      out.needOpset(11);
-      return {
-          out.node("CumSum", {n[0], Expr(n.integer("axis"))}, {{"reverse", n.integer("reverse")}})};
-    },
     .aten = cumsumInAten,
     .takesComplex = true,
 };
@@ -260,8 +185,6 @@ const Primitive prim::softmax = {
     .gradient = [](const Node& n, size_t,
                    Expr g) { return (g - oge::sum(g * n.result(), axesOf(n), true)) * n.result(); },
     .batch = batchAlongAxes,
-    .legalise = legaliseSoftmax,
-    .onnx = alongAxisInOnnx<"Softmax">,
     .aten = alongAxisInAten<"aten::softmax.int">,
 };
 
@@ -271,8 +194,6 @@ const Primitive prim::log_softmax = {
     .gradient = [](const Node& n, size_t,
                    Expr g) { return g - oge::exp(n.result()) * oge::sum(g, axesOf(n), true); },
     .batch = batchAlongAxes,
-    .legalise = legaliseLogSoftmax,
-    .onnx = alongAxisInOnnx<"LogSoftmax">,
     .aten = alongAxisInAten<"aten::log_softmax.int">,
 };
 

@@ -1,23 +1,14 @@
 #include "primitives/resizing.h"
 
-#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 #include "primitives/batching.h"
-#include "primitives/branching.h"
-#include "primitives/guards.h"
 #include "primitives/pooling.h"
 
 namespace oge {
 namespace {
 
-/// Up to this size, one product with a dense matrix is faster than scattering each tap.
-constexpr int64_t kLargestDenseAxis = 1024;
 /// Up to this many taps are gathered one by one, which saves a reduction over a short axis.
 constexpr int64_t kMostSeparateTaps = 4;
-
-bool isShort(Expr size) {
-  return exampleOf(size).value_or(kLargestDenseAxis + 1) <= kLargestDenseAxis;
-}
 
 Expr weightedSum(Expr x, int64_t axis, const Taps& taps) {
   if (!taps.weights) return gather(x, axis, flatten(taps.positions));
@@ -47,48 +38,11 @@ Taps bilinearTaps(const Node& n, size_t a) {
   return {taps.positions, cast(taps.weights, dtype)};
 }
 
-Names enlargeToOnnx(const Node& n, OnnxEmitter& onnx) {
-  std::vector<double> factors{1, 1};
-  for (const int64_t factor : n.integers("factors")) factors.push_back(static_cast<double>(factor));
-  const Expr scales = floatVector(factors, DType::Float);
-  OnnxAttributes attributes{{"mode", std::string("nearest")}};
-  if (onnx.opset() < 11) {
-    return {onnx.node(onnx.opset() < 10 ? "Upsample" : "Resize", {n[0], scales}, attributes)};
-  }
-  attributes["coordinate_transformation_mode"] = std::string("asymmetric");
-  attributes["nearest_mode"] = std::string("floor");
-  const Expr region = onnx.opset() < 13 ? floatVector({}, DType::Float) : Expr{};
-  return {onnx.node("Resize", {n[0], region, scales}, attributes)};
-}
-
 Exprs adjointByScatter(const Node& n) {
   const int64_t axis = n.integer("axis");
   Shape shape = n[2].shape();
   shape.resize(static_cast<size_t>(n[0].rank() - axis + 1), 1);
   return {scatterAdd(unsqueeze(n[0], axis + 1) * reshape(n[2], shape), axis, n[1], n[3])};
-}
-
-Exprs adjointByProduct(const Node& n) {
-  const int64_t axis = n.integer("axis");
-  const Expr g = n[0];
-  const Expr hits = cast(eq(unsqueeze(n[1], 2), iota(n[3])), g.dtype());
-  const Expr matrix = squeeze(matmul(unsqueeze(n[2], 1), hits), 1);  // (outputs, size)
-  if (axis == g.rank() - 1) return {matmul(g, matrix)};
-  return {matmul(transpose(matrix), flatten(g, axis + 1))};
-}
-
-/// The zeros of the matrix would spread a NaN or an infinity over the whole axis.
-Exprs legaliseAdjoint(const Node& n, const Target& target) {
-  if (!isShort(n[3]) || !isShort(n[1].size(0))) return adjointByScatter(n);
-  const auto exact = [&]() -> Exprs {
-    if (target.opset >= 16 || !avoidsBranches(target)) return adjointByScatter(n);
-    // That scatter would need a Loop.
-    const Expr g = checked(n[0], all(abs(n[0]) <= largestOf(n[0].dtype()), allAxes(n[0])),
-                           "the gradient of a resizing is not finite");
-    return adjointByProduct(emitLike(n, {g, n[1], n[2], n[3]}).front().node());
-  };
-  return whileFinite(
-      target, {n[0]}, n.outputs, [&] { return adjointByProduct(n); }, exact);
 }
 
 }  // namespace
@@ -121,11 +75,6 @@ const Primitive prim::enlarge = {
       }
       return {oge::reshape(oge::expand(oge::reshape(n[0], single), repeated), n.result().shape())};
     },
-    .legalise =
-        [](const Node& n, const Target& /*target*/) {
-          return n[0].dtype() == DType::Float ? Exprs{} : n.op->expand(n);
-        },
-    .onnx = enlargeToOnnx,
 };
 
 const Primitive prim::bilinear = {
@@ -142,16 +91,6 @@ const Primitive prim::bilinear = {
     .expand = [](const Node& n) -> Exprs {
       return {weightedSum(weightedSum(n[0], 3, bilinearTaps(n, 1)), 2, bilinearTaps(n, 0))};
     },
-    .legalise =
-        [](const Node& n, const Target& target) {
-          return n[0].dtype() == DType::Float && target.opset >= 13 ? Exprs{} : n.op->expand(n);
-        },
-    .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-      const std::string mode = n.integer("align_corners") != 0 ? "align_corners" : "half_pixel";
-      return {
-          onnx.node("Resize", {n[0], Expr{}, Expr{}, onnx.vector(n.result().shape())},
-                    {{"mode", std::string("linear")}, {"coordinate_transformation_mode", mode}})};
-    },
 };
 
 const Primitive prim::resample_adjoint = {
@@ -166,7 +105,6 @@ const Primitive prim::resample_adjoint = {
         },
     .batch = [](const Batch& b) { return b.onlyFirst() ? batchAlongAxes(b) : Exprs{}; },
     .expand = adjointByScatter,
-    .legalise = legaliseAdjoint,
 };
 
 Expr enlarge(Expr x, const Ints& factors) {

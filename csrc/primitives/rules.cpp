@@ -33,6 +33,11 @@ Expr repeatedScalar(Expr x) {
   return x;
 }
 
+Expr beforeReshapes(Expr x) {
+  while (x.is(prim::reshape)) x = x.node()[0];
+  return x;
+}
+
 Exprs foldUnary(const Node& node, double (*real)(double), int64_t (*whole)(int64_t)) {
   const Expr x = node[0];
   if (isFloating(x.dtype())) {
@@ -76,32 +81,7 @@ Exprs marked(const Node& node, const char* attribute) {
   return emitAll(*node.op, node.inputs, std::move(attributes), node.payload);
 }
 
-Exprs widenIntegers(const Node& node, const Target&) {
-  const DType dtype = node[0].dtype();
-  return dtype < DType::Int32 ? computedIn(node, dtype, DType::Int32) : Exprs{};
-}
-
 DType dtypeAttribute(const Node& node) { return static_cast<DType>(node.integer("dtype")); }
-
-std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOperand& x,
-                         const Ints& axes, int64_t inputSince) {
-  if (out.opset() < inputSince) return out.node(type, {x}, {{"axes", axes}});
-  return out.node(type, {x, out.vector(toShape(axes))});
-}
-
-std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype) {
-  return out.node("Cast", {x}, {{"to", onnxTypeCode(dtype)}});
-}
-
-std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x) {
-  if (!out.target().portable || out.opset() < 11) return out.node("IsNaN", {x});
-  return out.node("Not", {out.node("Equal", {x, x})});
-}
-
-Names onnxOnOperands(const Node& node, OnnxEmitter& out, const char* type, int64_t since) {
-  out.needOpset(since);
-  return {out.node(type, {node.inputs.begin(), node.inputs.end()})};
-}
 
 AtenValues atenOnOperands(const Node& node, AtenEmitter& out, const char* overload) {
   return out.call(overload, {node.inputs.begin(), node.inputs.end()});

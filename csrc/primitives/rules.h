@@ -8,14 +8,10 @@
 
 #include "ir/aten_emitter.h"
 #include "ir/builder.h"
-#include "ir/onnx_emitter.h"
 
 namespace oge {
 
 inline constexpr double kPlusInfinity = std::numeric_limits<double>::infinity();
-
-/// A string under this key is no attribute: it goes into the ONNX node's name.
-inline constexpr const char* kNodeLabel = "#label";
 
 /// The first operand's type.
 Types inferSame(const Node& node);
@@ -34,6 +30,8 @@ inline bool isAll(Expr x, double value) { return x.number() == value; }
 bool isModerate(Expr factor);
 /// The scalar that a constant with equal elements repeats, or nothing.
 Expr repeatedScalar(Expr x);
+/// The value whose elements x has, in the same order.
+Expr beforeReshapes(Expr x);
 /// Folds an element-wise node whose operands are such constants. A null function folds nothing.
 Exprs foldUnary(const Node& node, double (*real)(double), int64_t (*whole)(int64_t) = nullptr);
 Exprs foldBinary(const Node& node, double (*real)(double, double),
@@ -41,29 +39,30 @@ Exprs foldBinary(const Node& node, double (*real)(double, double),
 
 /// The node, computed in `wide` wherever it has the dtype `narrow`.
 Exprs computedIn(const Node& node, DType narrow, DType wide);
+/// x to a power that is not negative, by products.
+Expr powerBySquaring(Expr x, int64_t exponent);
+/// Turns C's remainder into Python's.
+Expr withSignOfDivisor(Expr rest, Expr b);
 /// The same node with one more attribute, which tells a later look that its form has been chosen.
 Exprs marked(const Node& node, const char* attribute);
-/// Runtimes have few kernels for bool and for integers below 32 bits: computes those in int32.
-Exprs widenIntegers(const Node& node, const Target& target);
+
+/// The sizes before those of a matrix.
+inline Shape batchOf(Expr x) { return {x.shape().begin(), x.shape().end() - 2}; }
+
+/// The "axes" attribute, or else "axis".
+inline Ints axesOf(const Node& n) {
+  return n.has("axes") ? n.integers("axes") : Ints{n.integer("axis")};
+}
+
+inline constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
+/// Where a slice ends, as ONNX and ATen take it: both cut an end that lies beyond the axis.
+Expr endOf(const Node& slice);
 
 /// The "dtype" attribute.
 DType dtypeAttribute(const Node& node);
 
-/// An ONNX operator whose axes are an attribute before opset `inputSince`, and then an input.
-std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOperand& x,
-                         const Ints& axes, int64_t inputSince = 13);
-std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype);
-/// A Sum of one floating tensor is a copy that no optimiser removes.
-inline std::string copyNode(OnnxEmitter& out, const OnnxOperand& x) { return out.node("Sum", {x}); }
-std::string isNanNode(OnnxEmitter& out, const OnnxOperand& x);
-
 /// Whether a runtime can compute x once, when it loads the file.
 inline bool isStored(Expr x) { return (x.value()->varies & ~kWithWeights) == 0; }
-/// OpenVINO caches a weight by its address and shape, and so takes a square one and its transpose
-/// for the same. This copy, which runtimes make when they load the file, keeps the two apart.
-inline std::string secondCopy(OnnxEmitter& out, Expr x) {
-  return out.node("Neg", {out.node("Neg", {x})});
-}
 
 /// A string as a template argument.
 template <size_t N>
@@ -74,14 +73,9 @@ struct Spelling {
   char text[N] = {};
 };
 
-Names onnxOnOperands(const Node& node, OnnxEmitter& out, const char* type, int64_t since);
 AtenValues atenOnOperands(const Node& node, AtenEmitter& out, const char* overload);
 
-/// The rules of a primitive that is one operator, applied to its operands.
-template <Spelling Type, int64_t Since = 1>
-Names onnxAs(const Node& node, OnnxEmitter& out) {
-  return onnxOnOperands(node, out, Type.text, Since);
-}
+/// The ATen rule of a primitive that is one operator, applied to its operands.
 template <Spelling Overload>
 AtenValues atenAs(const Node& node, AtenEmitter& out) {
   return atenOnOperands(node, out, Overload.text);

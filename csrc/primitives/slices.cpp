@@ -1,5 +1,4 @@
 // The primitives that cut, join and reverse along one axis.
-#include <numeric>
 
 #include "primitives/all.h"
 #include "primitives/batching.h"
@@ -9,53 +8,12 @@
 namespace oge {
 namespace {
 
-constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
-
 Shape sliced(const Node& n) { return withSize(n[0].shape(), n.integer("axis"), n[2]); }
 
 Exprs foldSlice(const Node& n) {
   if (sliced(n) == n[0].shape() && isAll(n[1], 0)) return {n[0]};
   if (const Expr value = repeatedScalar(n[0])) return {expand(value, sliced(n))};
   return {};
-}
-
-/// Where a slice ends, as ONNX and ATen take it: both cut an end that lies beyond the axis.
-Expr endOf(const Node& slice) {
-  const Expr end = slice[1] + slice[2] * slice.integer("step");
-  return end == slice[0].size(slice.integer("axis")) ? Expr(kToTheEnd) : end;
-}
-
-Exprs legaliseSlice(const Node& n, const Target& target) {
-  const int64_t step = n.integer("step");
-  // In a loop, the bounds of a Slice would be more nodes than the Slice itself.
-  if (isAll(n[2], 1) && n[1].node().block->depth > 0) {
-    return {unsqueeze(gather(n[0], n.integer("axis"), n[1]), n.integer("axis"))};
-  }
-  // Before opset 10, Slice takes constants only, and no step.
-  if (target.opset >= 10 || (step == 1 && n[1].integer() && endOf(n).integer())) return {};
-  return {gather(n[0], n.integer("axis"), n[1] + iota(n[2]) * step)};
-}
-
-Names sliceInOnnx(const Node& n, OnnxEmitter& out) {
-  if (out.opset() < 10) {
-    return {out.node("Slice", {n[0]},
-                     {{"starts", Ints{n[1].integer().value_or(0)}},
-                      {"ends", Ints{endOf(n).integer().value_or(0)}},
-                      {"axes", Ints{n.integer("axis")}}})};
-  }
-  // One Slice cuts several axes.
-  Exprs starts, ends, axes, steps;
-  Expr x = n.result();
-  for (; x.is(prim::slice); x = x.node()[0]) {
-    const Node& cut = x.node();
-    if (std::find(axes.begin(), axes.end(), Expr(cut.integer("axis"))) != axes.end()) break;
-    starts.push_back(cut[1]);
-    ends.push_back(endOf(cut));
-    axes.emplace_back(cut.integer("axis"));
-    steps.emplace_back(cut.integer("step"));
-  }
-  return {out.node("Slice",
-                   {x, out.vector(starts), out.vector(ends), out.vector(axes), out.vector(steps)})};
 }
 
 Types inferConcat(const Node& n) {
@@ -124,38 +82,6 @@ Exprs padByJoining(const Node& n) {
   return {concat({margin(n[1]), n[0], margin(n[2])}, axis)};
 }
 
-Exprs legalisePad(const Node& n, const Target& target) {
-  const DType dtype = n[0].dtype();
-  // Neither tract nor ONNX Runtime's CUDA provider pads integers.
-  const bool hasKernel = isFloating(dtype) && !isReducedFloat(dtype);
-  // OpenVINO pads with zeros if the fill is not a constant.
-  return target.opset >= 11 && hasKernel && n[3].number() ? Exprs{} : padByJoining(n);
-}
-
-Names padInOnnx(const Node& n, OnnxEmitter& out) {
-  // One Pad serves several axes.
-  const int64_t rank = n[0].rank();
-  Exprs amounts(2 * rank, Expr(0));
-  Expr x = n.result();
-  for (; x.is(prim::pad) && x.node()[3] == n[3]; x = x.node()[0]) {
-    const int64_t axis = x.node().integer("axis");
-    if (!isAll(amounts[axis], 0) || !isAll(amounts[rank + axis], 0)) break;
-    amounts[axis] = x.node()[1];
-    amounts[rank + axis] = x.node()[2];
-  }
-  return {out.node("Pad", {x, out.vector(amounts), n[3]})};
-}
-
-/// Range came with opset 11.
-Exprs legaliseIota(const Node& n, const Target& target) {
-  if (target.opset >= 11) return {};
-  const auto count = n[0].integer();
-  if (!count) return {reshape(nonzero(full({n[0]}, true, DType::Bool)), {n[0]})};
-  Ints values(*count);
-  std::iota(values.begin(), values.end(), 0);
-  return {integerVector(values)};
-}
-
 /// x: (samples, ...); positions: (samples, length).
 Expr readEach(Expr x, int64_t axis, Expr positions) {
   Shape shape(x.shape().size(), Expr(1));
@@ -197,8 +123,6 @@ const Primitive prim::slice = {
           return embedSlice(g, axis, n[0].size(axis), n[1], n.integer("step"));
         },
     .batch = batchSlice,
-    .legalise = legaliseSlice,
-    .onnx = sliceInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::slice.Tensor",
@@ -216,16 +140,6 @@ const Primitive prim::flip = {
     },
     .gradient = [](const Node& n, size_t, Expr g) { return oge::flip(g, n.integer("axis")); },
     .batch = batchAlongAxes,
-    .legalise = [](const Node& n, const Target& target) -> Exprs {
-      if (target.opset >= 10) return {};
-      const Expr size = n[0].size(n.integer("axis"));
-      return {oge::gather(n[0], n.integer("axis"), size - 1 - oge::iota(size))};
-    },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      const std::string last = out.vector({Expr(-1)});
-      return {out.node("Slice", {n[0], last, out.vector({Expr(-kToTheEnd)}),
-                                 out.vector({Expr(n.integer("axis"))}), last})};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::flip", {n[0], Ints{n.integer("axis")}});
@@ -239,10 +153,6 @@ const Primitive prim::concat = {
     .fold = foldConcat,
     .pullback = concatPullback,
     .batch = batchAllOperands,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {
-          out.node("Concat", {n.inputs.begin(), n.inputs.end()}, {{"axis", n.integer("axis")}})};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::cat", {n.inputs, n.integer("axis")});
@@ -259,8 +169,6 @@ const Primitive prim::pad = {
     .gradient = padGradient,
     .batch = batchPad,
     .expand = padByJoining,
-    .legalise = legalisePad,
-    .onnx = padInOnnx,
     .aten =
         [](const Node& n, AtenEmitter& out) {
           // ATen counts the axes from the last.
@@ -276,15 +184,16 @@ const Primitive prim::iota = {
     .infer = [](const Node& n) -> Types {
       return {{DType::Int64, {n[0]}}};
     },
-    .legalise = legaliseIota,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("Range", {Expr(0), n[0], Expr(1)})};
-    },
     .aten =
         [](const Node& n, AtenEmitter& out) {
           return out.call("aten::arange", {n[0], DType::Int64});
         },
 };
+
+Expr endOf(const Node& slice) {
+  const Expr end = slice[1] + slice[2] * slice.integer("step");
+  return end == slice[0].size(slice.integer("axis")) ? Expr(kToTheEnd) : end;
+}
 
 Expr slice(Expr x, int64_t axis, Expr start, Expr length, int64_t step) {
   expect(step > 0, "the step of a slice must be positive");

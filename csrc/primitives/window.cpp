@@ -26,14 +26,6 @@ Attributes Window::attributes() const {
   return {{"stride", stride}, {"dilation", dilation}, {"before", before}, {"after", after}};
 }
 
-OnnxAttributes Window::onnxAttributes() const {
-  Ints pads = before;
-  pads.insert(pads.end(), after.begin(), after.end());
-  OnnxAttributes result{{"strides", stride}, {"pads", pads}};
-  if (dilated()) result["dilations"] = dilation;
-  return result;
-}
-
 bool Window::strided() const { return !allAre(stride, 1); }
 bool Window::dilated() const { return !allAre(dilation, 1); }
 bool Window::padded() const { return !allAre(before, 0) || !allAre(after, 0); }

@@ -3,7 +3,6 @@
 
 #include "ir/aten_emitter.h"
 #include "ir/builder.h"
-#include "ir/onnx_model.h"
 
 namespace oge {
 
@@ -20,8 +19,6 @@ struct Window {
   /// From the attributes that attributes() gave.
   static Window of(const Node& node);
   Attributes attributes() const;
-  /// "strides" and "pads", and "dilations" unless they are all 1.
-  OnnxAttributes onnxAttributes() const;
 
   size_t axes() const { return stride.size(); }
   bool strided() const;

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "backends/onnx/lowering.h"
 #include "ir/primitive.h"
 
 namespace oge::prim {
@@ -44,9 +45,7 @@ TEST(Primitives, AllHaveAGradientUnlessNoneCanReachThem) {
                             "less", "less_equal", "logical_and", "logical_not", "logical_or",
                             "look_up", "map_level", "nonzero", "remainder", "top_indices",
                             // No gradient passes, by definition.
-                            "stop",
-                            // Only legalising makes it, after all gradients are taken.
-                            "fused_recurrent"};
+                            "stop"};
   EXPECT_EQ(primitivesWhere([](const Primitive& op) { return !op.differentiable() && !op.expand; }),
             expected);
 }
@@ -57,7 +56,8 @@ TEST(Primitives, AllInferTheirTypes) {
 
 TEST(Primitives, AllLowerToOnnxUnlessMadeOfUniformDraws) {
   EXPECT_EQ(primitivesWhere([](const Primitive& op) {
-              return !op.onnx && !op.expand && !op.legalise && !isMarker(op);
+              const Lowering rules = loweringOf(op);
+              return !rules.onnx && !rules.legalise && !op.expand && !isMarker(op);
             }),
             NameSet{"random_normal"});
 }
@@ -65,7 +65,7 @@ TEST(Primitives, AllLowerToOnnxUnlessMadeOfUniformDraws) {
 TEST(Primitives, AllRunInLibtorchUnlessOnlyLegalisingMakesThem) {
   EXPECT_EQ(
       primitivesWhere([](const Primitive& op) { return !op.aten && !op.expand && !isMarker(op); }),
-      (NameSet{"fused_recurrent", "look_up"}));
+      NameSet{"look_up"});
 }
 
 }  // namespace

@@ -230,8 +230,7 @@ class Planner final : public AtenEmitter {
   }
 
   void planExpansion(const Node& node) {
-    Exprs values = node.op->expand != nullptr ? node.op->expand(node) : Exprs{};
-    if (values.empty() && node.op->legalise != nullptr) values = node.op->legalise(node, Target{});
+    const Exprs values = node.op->expand != nullptr ? node.op->expand(node) : Exprs{};
     if (values.empty()) refuse(std::string("the primitive ") + node.op->name + " has no ATen form");
     alias(node, values);
   }

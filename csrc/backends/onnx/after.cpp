@@ -1,5 +1,6 @@
 #include "backends/onnx/after.h"
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/leaves.h"
 #include "primitives/rules.h"
 
@@ -19,7 +20,7 @@ Names waitInOnnx(const Node& n, OnnxEmitter& out) {
 }
 
 /// (x, earlier...)
-const Primitive waiting = {.name = "after", .infer = inferSame, .onnx = waitInOnnx};
+const Primitive waiting = {.name = "after", .infer = inferSame};
 
 }  // namespace
 
@@ -28,5 +29,7 @@ Expr after(Expr x, const Exprs& earlier) {
   operands.insert(operands.end(), earlier.begin(), earlier.end());
   return emit(waiting, operands);
 }
+
+void lowerAfter(Lowerings& table) { table[&waiting] = {.onnx = waitInOnnx}; }
 
 }  // namespace oge

@@ -4,10 +4,6 @@
 
 namespace oge {
 
-/// Whether files for this target can use after(). OpenVINO and TensorRT plan their memory alone,
-/// and need the fixed sizes that it hides.
-inline bool canWait(const Target& target) { return !target.portable && target.opset >= 10; }
-
 /// x, but a runtime has it only once it has computed all of `earlier`. So what is computed from it
 /// is neither folded at load, nor merged with the same work on x itself, nor run early. It copies
 /// nothing. It has only an ONNX form, so it is for the last passes. It must not be

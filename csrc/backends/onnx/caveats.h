@@ -1,6 +1,7 @@
 // What a runtime that the target names gets wrong, lacks or leaves to the CPU, as sentences.
 #pragma once
 
+#include "backends/onnx/target.h"
 #include "ir/onnx_model.h"
 #include "ir/primitive.h"
 

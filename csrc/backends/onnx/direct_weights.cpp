@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "backends/onnx/lowerings/recurrent.h"
 #include "ir/estimate.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"

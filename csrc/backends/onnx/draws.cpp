@@ -15,6 +15,7 @@
 #include <numbers>
 #include <random>
 
+#include "backends/onnx/workarounds.h"
 #include "ir/estimate.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
@@ -28,9 +29,7 @@ constexpr double kHalfSteps = 1 << 12;
 
 Expr fraction(Expr x) { return x - floor(x); }
 
-/// OpenVINO takes a draw of a fixed size for a constant where it is subtracted or divided by, and
-/// so repeats one draw or mixes two. This zero, which no optimiser sees through, ties it to an
-/// input.
+/// A zero that no optimiser sees through. It ties a draw to an input.
 Expr zeroFromData(const Exprs& inputs) {
   if (inputs.empty()) return scalar(0, DType::Float);
   Estimate estimate;
@@ -42,9 +41,13 @@ Expr zeroFromData(const Exprs& inputs) {
 
 class Draws {
  public:
-  explicit Draws(const Exprs& inputs) : halfSteps_(zeroFromData(inputs) + kHalfSteps) {}
+  Draws(const Exprs& inputs, const Target& target)
+      : permutes_(avoids(target, fault::correlatedDraws)),
+        halfSteps_(zeroFromData(avoids(target, fault::constantDraw) ? inputs : Exprs{}) +
+                   kHalfSteps) {}
 
   Expr uniform(const Shape& shape, DType dtype) {
+    if (!permutes_) return randomUniform(shape, dtype);
     if (dtype == DType::Float) return permuted(randomUniform(shape, dtype));
     const auto part = [&] { return cast(uniform(shape, DType::Float), dtype); };
     const Expr high = part();
@@ -76,6 +79,7 @@ class Draws {
     return added(high, low) + low * (1 / kHalfSteps);
   }
 
+  bool permutes_;
   Expr halfSteps_;
   std::mt19937 keys_;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
 };
@@ -86,9 +90,9 @@ bool draws(const Node* node) {
 
 }  // namespace
 
-Program separateDraws(const Program& program) {
+Program separateDraws(const Program& program, const Target& target) {
   if (std::ranges::none_of(reachableNodes(program.outputs), draws)) return program;
-  Draws source(program.inputs);
+  Draws source(program.inputs, target);
   return Rewriter([&](const Node& old, const Exprs& shape) -> Exprs {
     if (!draws(&old)) return {};
     const DType dtype = old.result().dtype();

@@ -5,13 +5,13 @@
 #include <unordered_set>
 
 #include "backends/onnx/cleanup.h"
+#include "backends/onnx/lowerings/common.h"
 #include "backends/onnx/openvino.h"
 #include "backends/onnx/order.h"
 #include "backends/onnx/portable.h"
 #include "backends/onnx/slopes.h"
 #include "ir/estimate.h"
 #include "ir/leaves.h"
-#include "ir/onnx_emitter.h"
 #include "ir/rewriter.h"
 #include "ir/sizes.h"
 #include "ir/walk.h"
@@ -82,7 +82,7 @@ class Emitter final : public OnnxEmitter {
         {.isGradient = [&](const OnnxNode& node) { return origins_.at(node.name)->gradient; },
          .isEarly = [&](const OnnxNode& node) { return early.contains(node.outputs[0]); },
          .bytes = [&](const std::string& value) { return bytes_[value]; }});
-    if (target_.portable) {
+    if (!supports(target_, can::useAnyOperator)) {
       forEachOnnxNode(model.graph, [&](const OnnxNode& node) {
         const OriginScope origin(*origins_.at(node.name));
         requirePortable(node);
@@ -127,7 +127,7 @@ class Emitter final : public OnnxEmitter {
       node.inputs.push_back(x != nullptr ? name(*x) : std::get<std::string>(input));
     }
     while (!node.inputs.empty() && node.inputs.back().empty()) node.inputs.pop_back();
-    if (domain.empty() && !target_.portable && !target_.gpu) giveScalarsAllAxes(node, inputs);
+    if (domain.empty() && supports(target_, can::tuneForCpu)) giveScalarsAllAxes(node, inputs);
     return add(std::move(node), scopes_.size() - 1);
   }
 
@@ -276,8 +276,9 @@ class Emitter final : public OnnxEmitter {
 
   Names lower(const Node& node) {
     const Primitive* op = node.op;
-    if (!node.blocks.empty()) return safeForOpenVino(node, op->onnx(node, *this), *this);
-    if (op->onnx != nullptr) return op->onnx(node, *this);
+    const auto rule = loweringOf(*op).onnx;
+    if (!node.blocks.empty()) return safeForOpenVino(node, rule(node, *this), *this);
+    if (rule != nullptr) return rule(node, *this);
     if (op == &prim::constant) return {store(fresh("c"), node.result(), bytesOf(node))};
     if (op == &prim::weight) return {storeWeight(node)};
     if (op == &prim::size_of) return {sizeOf(node, Expr(node.integer("axis")))};
@@ -333,11 +334,11 @@ class Emitter final : public OnnxEmitter {
 
   std::string quotient(Expr a, Expr b) {
     // Division by a size that may be 0 must stay in the branch that guards it.
-    // ONNX Runtime would turn (1 / b) * y into y / b.
+    const bool wouldFuse = a.integer() == 1 && avoids(target_, fault::fusedReciprocal);
     const auto negated = [&](Expr x) { return hoisted("Neg", {name(x)}); };
-    std::string truncated = b.integer()        ? hoisted("Div", {name(a), name(b)})
-                            : a.integer() == 1 ? node("Div", {name(-1), negated(b)})
-                                               : node("Div", {name(a), name(b)});
+    std::string truncated = b.integer() ? hoisted("Div", {name(a), name(b)})
+                            : wouldFuse ? node("Div", {name(-1), negated(b)})
+                                        : node("Div", {name(a), name(b)});
     if (provablyAtLeast(a, 0) && provablyAtLeast(b, 0)) return truncated;
     const std::string rest = hoisted("Sub", {name(a), hoisted("Mul", {truncated, name(b)})});
     const std::string tooHigh =
@@ -347,7 +348,7 @@ class Emitter final : public OnnxEmitter {
   }
 
   std::string sizeRelu(const std::string& size) {
-    if (opset() >= 12) return hoisted("Max", {size, name(0)});
+    if (supports(target_, can::integerMax)) return hoisted("Max", {size, name(0)});
     return hoisted("Where", {hoisted("Less", {size, name(0)}), name(0), size});
   }
 

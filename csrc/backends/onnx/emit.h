@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/onnx/target.h"
 #include "ir/onnx_model.h"
 #include "ir/primitive.h"
 

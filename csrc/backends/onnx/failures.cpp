@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/rewriter.h"
 #include "passes/keep_checks.h"
 #include "primitives/all.h"
@@ -16,13 +17,6 @@ namespace {
 const Primitive kSurvives = {
     .name = "survives",
     .infer = inferSame,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      // OpenVINO would skip a Reshape that it can see through.
-      const Expr count = 2 - cast(n[0], DType::Int64);
-      const std::string one = out.node("Reshape", {count, out.vector({count, Expr(1)})},
-                                       {{kNodeLabel, std::string("a run-time check has failed")}});
-      return {out.node("Equal", {out.node("ReduceMin", {one}, {{"keepdims", 0}}), Expr(1)})};
-    },
 };
 
 /// Rewrites the program or a block, and finds whether all of its checks hold. A branch or a loop
@@ -91,6 +85,19 @@ Program showFailures(const Program& program) {
     if (canBeNan(x)) x = x * (cast(verdict.holds, x.dtype()) / cast(verdict.holds, x.dtype()));
   }
   return shown;
+}
+
+void lowerSurvival(Lowerings& table) {
+  table[&kSurvives] = {
+      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+        // OpenVINO would skip a Reshape that it can see through.
+        const Expr count = 2 - cast(n[0], DType::Int64);
+        const std::string one =
+            out.node("Reshape", {count, out.vector({count, Expr(1)})},
+                     {{kNodeLabel, std::string("a run-time check has failed")}});
+        return {out.node("Equal", {out.node("ReduceMin", {one}, {{"keepdims", 0}}), Expr(1)})};
+      },
+  };
 }
 
 }  // namespace oge

@@ -2,11 +2,11 @@
 
 #include <unordered_set>
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/estimate.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
 #include "primitives/all.h"
-#include "primitives/guards.h"
 #include "primitives/nodes.h"
 #include "primitives/rules.h"
 
@@ -29,10 +29,6 @@ const Primitive roundedHalf = {
     .elementwise = true,
     .infer = [](const Node& n) -> Types {
       return {{DType::Float, n[0].shape()}};
-    },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      const std::string apart = copyNode(out, castNode(out, n[0], DType::Float));
-      return {castNode(out, castNode(out, apart, DType::Half), DType::Float)};
     },
 };
 
@@ -70,16 +66,6 @@ const Primitive prim::where_by_product = {
     .name = "where_by_product",
     .elementwise = true,
     .infer = inferBroadcast,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      const auto kept = [](Expr x, Expr keep) {
-        return isAll(x, 0) ? x : x * oge::cast(keep, x.dtype());
-      };
-      const auto product = [&] { return Exprs{kept(n[1], n[0]) + kept(n[2], ~n[0])}; };
-      // Unmarked, it would be the node that this one has replaced, outside the branch.
-      const auto choice = [&] { return marked(oge::where(n[0], n[1], n[2]).node(), "exact"); };
-      return {
-          out.name(whileFinite(out.target(), {n[1], n[2]}, n.outputs, product, choice).front())};
-    },
 };
 
 Program multiplyByMasks(const Program& legalised) {
@@ -142,6 +128,27 @@ Program sharpenSigmoids(const Program& program) {
   return Rewriter([&](const Node& old, const Exprs& in) {
     return needsIt(&old) ? Exprs{1 / (1 + exp(-in[0]))} : Exprs{};
   })(program);
+}
+
+void lowerChosenForms(Lowerings& table) {
+  table[&roundedHalf] = {
+      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+        const std::string apart = copyNode(out, castNode(out, n[0], DType::Float));
+        return {castNode(out, castNode(out, apart, DType::Half), DType::Float)};
+      },
+  };
+  table[&prim::where_by_product] = {
+      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+        const auto kept = [](Expr x, Expr keep) {
+          return isAll(x, 0) ? x : x * cast(keep, x.dtype());
+        };
+        const auto product = [&] { return Exprs{kept(n[1], n[0]) + kept(n[2], ~n[0])}; };
+        // Unmarked, it would be the node that this one has replaced, outside the branch.
+        const auto choice = [&] { return marked(where(n[0], n[1], n[2]).node(), "exact"); };
+        return {
+            out.name(whileFinite(out.target(), {n[1], n[2]}, n.outputs, product, choice).front())};
+      },
+  };
 }
 
 }  // namespace oge

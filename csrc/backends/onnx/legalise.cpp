@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/onnx/lowering.h"
 #include "ir/leaves.h"
 #include "ir/rewriter.h"
 #include "ir/sizes.h"
@@ -29,8 +30,9 @@ Exprs legalForm(const Node& node, const Target& target) {
   // Forms are built with functions that attach gradient rules, which nothing needs any more.
   if (const Expr x = stripped(node.result()); x != node.result()) return {x};
   if (computesInBFloat16(node)) return computedIn(node, DType::BFloat16, DType::Float);
-  Exprs form = op.legalise != nullptr ? op.legalise(node, target) : Exprs{};
-  if (form.empty() && op.onnx == nullptr && op.expand != nullptr) form = op.expand(node);
+  const Lowering rules = loweringOf(op);
+  Exprs form = rules.legalise != nullptr ? rules.legalise(node, target) : Exprs{};
+  if (form.empty() && rules.onnx == nullptr && op.expand != nullptr) form = op.expand(node);
   return form;
 }
 

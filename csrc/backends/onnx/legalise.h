@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/onnx/target.h"
 #include "ir/builder.h"
 
 namespace oge {

@@ -1,6 +1,6 @@
 #include "backends/onnx/lower.h"
 
-#include "backends/onnx/after.h"
+#include "backends/onnx/capabilities.h"
 #include "backends/onnx/caveats.h"
 #include "backends/onnx/checkpointed_calls.h"
 #include "backends/onnx/draws.h"
@@ -13,6 +13,7 @@
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
 #include "backends/onnx/tiles.h"
+#include "backends/onnx/workarounds.h"
 #include "passes/algorithms/body.h"
 #include "passes/hoist.h"
 #include "passes/pass.h"
@@ -31,19 +32,25 @@ Program inLegalForms(Program program, const Target& target, const EvaluateStored
   for (Expr& x : program.outputs) x = isComplex(x.dtype()) ? asPairs(x) : x;
   Builder::current().forgetAllBut(program.outputs);
   const auto chooseForms = [&](const Program& p) {
-    const Program chosen = checkSharedAxes(separateDraws(sharpenSigmoids(p)));
-    return target.portable || target.gpu ? showFailures(chosen) : chosen;
+    const Program chosen = checkSharedAxes(separateDraws(sharpenSigmoids(p), target));
+    return supports(target, can::failInGather) ? chosen : showFailures(chosen);
+  };
+  const auto hoist = [&](Program p) {
+    p = pruneControl(p);
+    return hoistInvariants(avoids(target, fault::unroundedHalf) ? roundBeforeComparing(p) : p);
   };
   std::vector<Pass> passes = {
       {"choose forms", chooseForms},
       {"legalise", [&](const Program& p) { return legalise(p, target); }},
       {"simplify", [&](const Program& p) { return legalise(simplify(p, true), target); }},
-      {"exact products", [&](const Program& p) { return target.gpu ? splitExactProducts(p) : p; }},
-      {"hoist",
-       [](const Program& p) { return hoistInvariants(roundBeforeComparing(pruneControl(p))); }},
+      {"exact products",
+       [&](const Program& p) {
+         return supports(target, can::multiplyExactly) ? p : splitExactProducts(p);
+       }},
+      {"hoist", hoist},
   };
   // On a GPU, Where is fast, and If and Loop are slow.
-  if (!target.portable && !target.gpu) {
+  if (supports(target, can::branchForSpeed)) {
     passes.insert(passes.begin(), {"tiles", inEveryBlock<computeInTiles>, true});
     passes.push_back({"masks", multiplyByMasks});
   }
@@ -52,7 +59,7 @@ Program inLegalForms(Program program, const Target& target, const EvaluateStored
     passes.push_back(
         {"rearrange", [&](const Program& p) { return storeWeightsAsUsed(p, evaluate); }, true});
   }
-  if (canWait(target)) {
+  if (supports(target, can::orderNodes)) {
     passes.push_back({"checkpointed calls", recomputeCheckpointedCalls, true});
     passes.push_back({"narrow weights", keepWeightsNarrow, true});
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/onnx/direct_weights.h"
+#include "backends/onnx/target.h"
 #include "ir/builder.h"
 #include "ir/onnx_model.h"
 

@@ -4,7 +4,6 @@
 #include <unordered_map>
 
 #include "backends/onnx/after.h"
-#include "backends/onnx/recompute_plan.h"
 #include "ir/estimate.h"
 #include "ir/leaves.h"
 #include "ir/rewriter.h"

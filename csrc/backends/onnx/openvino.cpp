@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "primitives/all.h"
+#include "backends/onnx/lowerings/common.h"
 #include "primitives/control_nodes.h"
-#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -21,11 +20,10 @@ bool hasFixedSizes(const Node& branch) {
   });
 }
 
-/// OpenVINO may give the memory of an If's output to a later tensor, and enlarge it before that
-/// output has been read. It keeps the memory of a Reshape whose shape depends on data. In ONNX
-/// Runtime a Reshape copies nothing.
+/// OpenVINO keeps the memory of a Reshape whose shape depends on data. In ONNX Runtime a Reshape
+/// copies nothing.
 Names afterBranch(const Node& node, Names outputs, OnnxEmitter& out) {
-  if (hasFixedSizes(node)) return outputs;
+  if (!avoids(out.target(), fault::reusedBranchOutput) || hasFixedSizes(node)) return outputs;
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (node.outputs[i].rank() == 0) continue;
     const std::string shape = out.node("Shape", {outputs[i]});
@@ -34,8 +32,6 @@ Names afterBranch(const Node& node, Names outputs, OnnxEmitter& out) {
   return outputs;
 }
 
-/// After no step at all, OpenVINO gives garbage for a carried value that the body does not read,
-/// and the rows of an earlier run for a scanned one.
 Names afterLoop(const LoopView& loop, Names outputs, OnnxEmitter& out) {
   const Expr hasRun = loop.proceed() & (loop.count() > 0);
   if (hasRun.integer() == 1) return outputs;
@@ -44,7 +40,8 @@ Names afterLoop(const LoopView& loop, Names outputs, OnnxEmitter& out) {
   for (const Node* node : schedule(body.results, &body)) {
     for (const Expr x : node->dependencies()) read.insert(x);
   }
-  for (size_t i = 0; i < loop.carriedCount(); ++i) {
+  for (size_t i = 0; avoids(out.target(), fault::staleCarriedValue) && i < loop.carriedCount();
+       ++i) {
     if (read.contains(loop.parameter(i)) || loop.last(i).shape() != loop.initial(i).shape())
       continue;
     const std::string both = out.node(
@@ -53,8 +50,11 @@ Names afterLoop(const LoopView& loop, Names outputs, OnnxEmitter& out) {
     outputs[i] = out.node("Gather", {both, cast(hasRun, DType::Int64)});
   }
   // This one costs a copy of all that a loop has kept for its gradient.
-  for (size_t i = loop.carriedCount();
-       out.target().portable && out.opset() >= 10 && i < outputs.size(); ++i) {
+  if (!avoids(out.target(), fault::staleScannedValue) ||
+      !supports(out.target(), can::dynamicSlice)) {
+    return outputs;
+  }
+  for (size_t i = loop.carriedCount(); i < outputs.size(); ++i) {
     const std::string zero = out.vector({Expr(0)});
     outputs[i] =
         out.node("Slice", {outputs[i], zero, out.vector({where(hasRun, INT32_MAX, 0)}), zero});

@@ -1,7 +1,7 @@
 // What OpenVINO 2026.5 gets wrong around If and Loop, and the nodes that keep it from that.
 #pragma once
 
-#include "ir/onnx_emitter.h"
+#include "backends/onnx/emitter.h"
 
 namespace oge {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "backends/onnx/lowerings/common.h"
 #include "backends/onnx/recompute_plan.h"
 #include "backends/onnx/slopes.h"
 #include "ir/leaves.h"
@@ -31,9 +32,6 @@ Ints sameSizes(Expr x) {
 const Primitive alias = {
     .name = "alias",
     .infer = inferSame,
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("Reshape", {n[0], integerVector(sameSizes(n[0]))})};
-    },
 };
 
 bool canAlias(Expr x) { return !isStored(x) && x.rank() > 0; }
@@ -67,6 +65,14 @@ Program recomputeCheapValues(const Program& legalised) {
     if (operands != inputs) copies[old.result()] = emitLike(old, operands).front();
     return {};
   })(legalised);
+}
+
+void lowerAlias(Lowerings& table) {
+  table[&alias] = {
+      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+        return {out.node("Reshape", {n[0], integerVector(sameSizes(n[0]))})};
+      },
+  };
 }
 
 }  // namespace oge

@@ -270,11 +270,6 @@ class Planner {
 
 }  // namespace
 
-Expr beforeReshapes(Expr x) {
-  while (x.is(prim::reshape)) x = x.node()[0];
-  return x;
-}
-
 std::unordered_set<Expr> planRecomputation(const Program& program,
                                            const std::unordered_set<const Node*>& early) {
   return Planner(program, early).plan();

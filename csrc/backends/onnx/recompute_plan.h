@@ -6,9 +6,6 @@
 
 namespace oge {
 
-/// The value whose memory x is: runtimes reshape in place.
-Expr beforeReshapes(Expr x);
-
 /// The forward values that the backward pass should compute again rather than keep. None of them is
 /// a reshape. The `early` nodes of the gradient count as forward ones.
 std::unordered_set<Expr> planRecomputation(const Program& program,

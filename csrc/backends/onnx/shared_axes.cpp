@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/estimate.h"
-#include "ir/onnx_emitter.h"
 #include "primitives/all.h"
 
 namespace oge {
@@ -14,9 +14,6 @@ const Primitive kFedSize = {
     .name = "fed_size",
     .infer = [](const Node&) -> Types {
       return {{DType::Int64, {}}};
-    },
-    .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-      return {out.node("Gather", {out.node("Shape", {n[0]}), Expr(n.integer("axis"))})};
     },
 };
 
@@ -43,6 +40,14 @@ Program checkSharedAxes(Program program) {
   Expr& output = *std::ranges::min_element(program.outputs, {}, cost);
   output = checked(output, holds, "the file needs that the axes of one name are equal:" + names);
   return program;
+}
+
+void lowerFedSize(Lowerings& table) {
+  table[&kFedSize] = {
+      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
+        return {out.node("Gather", {out.node("Shape", {n[0]}), Expr(n.integer("axis"))})};
+      },
+  };
 }
 
 }  // namespace oge

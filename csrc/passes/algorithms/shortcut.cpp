@@ -5,26 +5,13 @@
 #include "ir/walk.h"
 #include "passes/algorithms/body.h"
 #include "primitives/all.h"
+#include "primitives/branching.h"
 #include "primitives/control_nodes.h"
 #include "primitives/guards.h"
 #include "primitives/rules.h"
 
 namespace oge {
 namespace {
-
-/// (x): whether the fast result x can be used.
-const Primitive kIsUsable{
-    .name = "is_usable",
-    .infer =
-        [](const Node&) {
-          return Types{{DType::Bool, {}}};
-        },
-    .expand = [](const Node& n) { return Exprs{allFinite(n[0])}; },
-    .legalise =
-        [](const Node&, const Target& target) {
-          return target.portable || target.gpu ? Exprs{false} : Exprs{};
-        },
-};
 
 /// The tensors that only a fallback needs, and what is computed from them.
 std::unordered_set<const Node*> fallbackNodes(const Program& program) {
@@ -66,7 +53,7 @@ Program guardShortcuts(const Program& program) {
     };
     const Expr fast = expand(inputs[0], shape);
     return branch(
-        emit(kIsUsable, {inputs[0]}), [&] { return Exprs{fast}; }, plain);
+        onlyForSpeed(allFinite(inputs[0])), [&] { return Exprs{fast}; }, plain);
   });
   return rewriter(program);
 }

@@ -1,15 +1,23 @@
-// Which of the equal forms of a convolution goes to ONNX.
 #include <cmath>
 #include <span>
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/estimate.h"
-#include "primitives/all.h"
 #include "primitives/convolution.h"
-#include "primitives/nodes.h"
-#include "primitives/rules.h"
 
 namespace oge {
 namespace {
+
+/// For a conv_input node: how many positions at the end of each padded axis its stride skips.
+Shape unreadPositions(const Node& node) {
+  const Window window = Window::of(node);
+  Shape unread = window.paddedSizes(node.inputsFrom(2));
+  for (size_t a = 0; a < unread.size(); ++a) {
+    const Expr lastStart = (node[0].size(imageAxis(a)) - 1) * window.stride[a];
+    unread[a] = unread[a] - lastStart - window.extent(a, node[1].size(imageAxis(a)));
+  }
+  return unread;
+}
 
 /// ONNX Runtime convolves blocks of 8 or 16 channels, and gathers short rows slowly.
 constexpr int64_t kFewChannels = 8;
@@ -26,8 +34,6 @@ Exprs withoutKernel(const Node& node) {
   return {cast(emitLike(node, inputs).front(), dtype)};
 }
 
-/// ONNX Runtime's WebGPU provider reads 6, 9, 15, ... channels three at a time, and gets that
-/// wrong.
 Exprs withChannelsInFours(const Node& node) {
   const int64_t channels = node[1].size(1).integer().value_or(0);
   if (node.integer("groups") != 1 || channels <= 3 || channels % 3 != 0 || channels % 4 == 0)
@@ -90,7 +96,7 @@ bool rowsAreAlike(Expr w) {
 bool rowPairsPay(Expr x, Expr w, const Window& window, const Target& target) {
   constexpr int64_t kBlock = 16, kLeastRows = 6, kLeastHarmonicChannels = 64;
   const auto sizes = staticSizes(w.shape());
-  if (target.portable || target.gpu || x.dtype() != DType::Float || !isStored(w) || !sizes ||
+  if (!supports(target, can::tuneForCpu) || x.dtype() != DType::Float || !isStored(w) || !sizes ||
       window.axes() != 2 || window.dilated() || window.before[0] == 0) {
     return false;
   }
@@ -261,10 +267,8 @@ Exprs weightBySlices(const Node& node) {
   return {reshape(transpose(sum(matmul(patches, transpose(perGroup)), Ints{0})), shape)};
 }
 
-}  // namespace
-
 Exprs legaliseConv(const Node& node, const Target& target) {
-  const Exprs form = target.portable ? withChannelsInFours(node) : Exprs{};
+  const Exprs form = avoids(target, fault::channelsInThrees) ? withChannelsInFours(node) : Exprs{};
   return form.empty() ? withoutKernel(node) : form;
 }
 
@@ -272,18 +276,57 @@ Exprs legaliseConvInput(const Node& node, const Target& target) {
   if (Exprs form = inputWithScaledKernel(node); !form.empty()) return form;
   if (Exprs form = inputAsConv(node, target); !form.empty()) return form;
   if (Exprs form = withoutKernel(node); !form.empty()) return form;
-  // WebGPU has no ConvTranspose of volumes.
-  if (target.portable && Window::of(node).axes() > 2) return inputBySpacing(node);
-  if (Exprs form = target.portable || target.gpu ? Exprs{} : inputByPhases(node); !form.empty()) {
+  if (!supports(target, can::convTranspose3d) && Window::of(node).axes() > 2)
+    return inputBySpacing(node);
+  if (Exprs form = supports(target, can::tuneForCpu) ? inputByPhases(node) : Exprs{};
+      !form.empty()) {
     return form;
   }
   if (Exprs form = inputWithFixedMargin(node); !form.empty()) return form;
-  return target.gpu ? inputCutAfterwards(node) : Exprs{};
+  return supports(target, can::unevenConvTranspose) ? Exprs{} : inputCutAfterwards(node);
 }
 
 Exprs legaliseConvWeight(const Node& node, const Target& /*target*/) {
   if (Exprs form = weightBySlices(node); !form.empty()) return form;
   return node.op->expand(node);
+}
+
+OnnxAttributes onnxAttributesOf(const Node& node, const Window& window) {
+  OnnxAttributes attributes = windowAttributes(window);
+  attributes["group"] = node.integer("groups");
+  if (const auto kernel = staticSizes(spatialSizes(node[1]))) attributes["kernel_shape"] = *kernel;
+  return attributes;
+}
+
+Names convInputToOnnx(const Node& node, OnnxEmitter& onnx) {
+  Window window = Window::of(node);
+  Ints outputPadding;
+  for (const Expr size : unreadPositions(node)) {
+    const int64_t unread = size.integer().value_or(0);
+    int64_t& after = window.after[outputPadding.size()];
+    outputPadding.push_back(std::max<int64_t>(unread - after, 0));
+    after = std::max<int64_t>(after - unread, 0);
+  }
+  OnnxAttributes attributes = onnxAttributesOf(node, window);
+  attributes["output_padding"] = outputPadding;
+  // OpenVINO would take a square weight for the forward convolution's, which it lays out otherwise.
+  const bool square = node[1].size(0) == node.result().size(1) && isStored(node[1]);
+  const std::string weight = square ? secondCopy(onnx, node[1]) : onnx.name(node[1]);
+  return {onnx.node("ConvTranspose", {node[0], weight}, attributes)};
+}
+
+}  // namespace
+
+void lowerConvolution(Lowerings& table) {
+  table[&prim::conv] = {
+      .legalise = legaliseConv,
+      .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
+        const std::vector<OnnxOperand> operands(n.inputs.begin(), n.inputs.end());
+        return {onnx.node("Conv", operands, onnxAttributesOf(n, Window::of(n)))};
+      },
+  };
+  table[&prim::conv_input] = {.legalise = legaliseConvInput, .onnx = convInputToOnnx};
+  table[&prim::conv_weight] = {.legalise = legaliseConvWeight};
 }
 
 }  // namespace oge

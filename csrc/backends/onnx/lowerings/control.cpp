@@ -1,13 +1,10 @@
-// A loop as ONNX's Scan, which hands each step its rows and stores its results in place. A Loop
-// gathers the first and allocates the second, and takes up to twice as long for small tensors.
 #include <algorithm>
 
-#include "ir/onnx_emitter.h"
+#include "backends/onnx/lowerings/common.h"
 #include "ir/rewriter.h"
 #include "ir/walk.h"
-#include "primitives/all.h"
+#include "primitives/branching.h"
 #include "primitives/control_nodes.h"
-#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -19,9 +16,8 @@ bool fitsScan(const LoopView& view, const Target& target) {
     return x.dtype() != DType::BFloat16 &&
            std::ranges::none_of(x.shape(), [&](Expr size) { return isInside(size, body); });
   };
-  return target.opset >= 11 && !target.portable && !target.gpu && view.scannedCount() > 0 &&
-         !view.mayStopEarly() && provablyAtLeast(view.count(), 1) &&
-         std::ranges::all_of(body.results, isSteady);
+  return supports(target, can::scan) && view.scannedCount() > 0 && !view.mayStopEarly() &&
+         provablyAtLeast(view.count(), 1) && std::ranges::all_of(body.results, isSteady);
 }
 
 /// What a step reads of an outer value: one row in each step, from the first or from the last.
@@ -56,8 +52,9 @@ std::pair<const Block*, std::vector<Row>> rowsOf(const LoopView& view) {
   return {copy, rows};
 }
 
-}  // namespace
-
+/// Scan hands each step its rows and stores its results in place. A Loop gathers the first and
+/// allocates the second, and takes up to twice as long for small tensors. Gives nothing if Scan
+/// cannot say this loop.
 Names loopAsScan(const Node& node, OnnxEmitter& onnx) {
   const LoopView view(node);
   if (!fitsScan(view, onnx.target())) return {};
@@ -94,14 +91,73 @@ Names loopAsScan(const Node& node, OnnxEmitter& onnx) {
     const Exprs results = rewriter.inlineBlock(copy, arguments);
     return Exprs(results.begin() + 1, results.end());
   });
-  // OpenVINO loads no Scan that reads anything else from outside.
   const auto isLeaf = [](Expr x) { return x.is(prim::weight) || x.is(prim::constant); };
-  if (!std::ranges::all_of(body->captures, isLeaf)) return {};
+  if (avoids(onnx.target(), fault::scanWithCaptures) &&
+      !std::ranges::all_of(body->captures, isLeaf)) {
+    return {};
+  }
   return onnx.nodeWithOutputs("Scan", inputs,
                               {{"body", onnx.subgraph(*body)},
                                {"num_scan_inputs", static_cast<int64_t>(rows.size())},
                                {"scan_input_directions", directions}},
                               node.outputs.size(), "");
+}
+
+Names receivedAll(const Node& node, OnnxEmitter& onnx, Names outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i] = onnx.received(outputs[i], node.outputs[i].dtype());
+  }
+  return outputs;
+}
+
+Names branchToOnnx(const Node& node, OnnxEmitter& onnx) {
+  const std::string condition = onnx.name(node[0]);
+  OnnxAttributes sides;
+  sides["then_branch"] = onnx.subgraph(*node.blocks[0]);
+  sides["else_branch"] = onnx.subgraph(*node.blocks[1]);
+  return receivedAll(
+      node, onnx,
+      onnx.nodeWithOutputs("If", {condition}, std::move(sides), node.outputs.size(), ""));
+}
+
+Names loopToOnnx(const Node& node, OnnxEmitter& onnx) {
+  if (Names scan = loopAsScan(node, onnx); !scan.empty()) return scan;
+  const LoopView view(node);
+  if (view.carriedCount() == 0) onnx.needOpset(11);
+  std::vector<OnnxOperand> inputs;
+  for (Expr x : node.inputs) inputs.emplace_back(onnx.passed(onnx.name(x), x.dtype()));
+  Names outputs = onnx.nodeWithOutputs("Loop", inputs, {{"body", onnx.subgraph(view.body())}},
+                                       node.outputs.size(), "");
+  outputs = receivedAll(node, onnx, std::move(outputs));
+  if (!view.mayStopEarly() && provablyAtLeast(view.count(), 1)) return outputs;
+
+  // After no step at all, a runtime gives 0 for each size of a scanned value that is no constant.
+  for (size_t i = 0; i < view.scannedCount(); ++i) {
+    Shape shape{Expr(0)};  // To Reshape, 0 means "as it is".
+    for (Expr size : outerType(view.scanned(i), view.body()).shape)
+      shape.push_back(size ? size : 0);
+    std::string& stacked = outputs[view.carriedCount() + i];
+    if (staticSizes(shape)) continue;
+    // Given the vector itself, ONNX Runtime would put -1 in it, which an empty tensor cannot take.
+    const std::string given = onnx.node("Shape", {stacked});
+    const std::string missing = onnx.node("Equal", {given, Expr(0)});
+    stacked =
+        onnx.node("Reshape", {stacked, onnx.node("Where", {missing, onnx.vector(shape), given})});
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void lowerControl(Lowerings& table) {
+  table[&prim::branch] = {.onnx = branchToOnnx};
+  table[&prim::loop] = {.onnx = loopToOnnx};
+  table[&prim::only_for_speed] = {
+      .legalise =
+          [](const Node&, const Target& target) {
+            return !supports(target, can::branchForSpeed) ? Exprs{false} : Exprs{};
+          },
+  };
 }
 
 }  // namespace oge

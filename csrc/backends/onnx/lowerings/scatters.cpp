@@ -1,17 +1,13 @@
-#include "primitives/scatter_forms.h"
+#include "backends/onnx/lowerings/scatters.h"
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/estimate.h"
-#include "primitives/all.h"
-#include "primitives/guards.h"
-#include "primitives/nodes.h"
-#include "primitives/rules.h"
 
 namespace oge {
 namespace {
 
 Expr nonNegative(Expr index, Expr size) {
-  Expr source = index;
-  while (source.is(prim::reshape)) source = source.node()[0];
+  const Expr source = beforeReshapes(index);
   return source.is(prim::look_up) ? index : index + cast(index < 0, DType::Int64) * size;
 }
 
@@ -138,7 +134,7 @@ bool slotsPay(Expr updates, int64_t axis, Expr size) {
 Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
   // Below this, a choice at run time takes longer than the copy that it saves.
   constexpr double kLargeUpdates = 1 << 17;
-  if (axis == 0 && updates.dtype() == DType::Float && !target.gpu &&
+  if (axis == 0 && updates.dtype() == DType::Float &&
       Estimate().elements(updates) >= kLargeUpdates) {
     // Without rows there is none to read, and so no slot.
     const Expr totals = addByProduct(flatten(updates, 1), Slots(index, size, 0), target);
@@ -159,8 +155,7 @@ Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {
 }
 
 Expr placeDistinctRows(Expr updates, int64_t axis, Expr index, Expr size) {
-  Expr source = index;
-  while (source.is(prim::reshape)) source = source.node()[0];
+  const Expr source = beforeReshapes(index);
   if (!source.is(prim::nonzero) && !(source.is(prim::top_indices) && source.rank() == 1)) return {};
   const Expr count = index.size(0);
   const Expr rows =

@@ -1,10 +1,7 @@
-#include "primitives/exact_forms.h"
+#include "backends/onnx/lowerings/exact.h"
 
+#include "backends/onnx/lowerings/common.h"
 #include "ir/estimate.h"
-#include "primitives/all.h"
-#include "primitives/branching.h"
-#include "primitives/nodes.h"
-#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -25,7 +22,8 @@ Exprs withoutDrift(const Node& n, int64_t most, const Target& target) {
   // Not every device has float64, so a file for those uses it only when it must.
   const bool mostlyShort =
       Estimate().elements(x) >= kLargeTensor && exampleOf(count).value_or(0) <= most;
-  if (count.integer() || target.opset < 11 || !(mostlyShort || target.portable)) {
+  if (count.integer() || !supports(target, can::range) ||
+      (!mostlyShort && supports(target, can::relyOnFloat64))) {
     return computedIn(n, x.dtype(), DType::Double);
   }
   // Where the sum is short, the one in float64 is over one row. That needs no If. tract can take
@@ -60,7 +58,7 @@ Exprs integerSum(const Node& n, const Target& target) {
   // CumSum and MatMul are exact.
   for (const int64_t axis : n.integers("axes")) {
     const Expr size = x.size(axis);
-    if (target.opset >= 11) {
+    if (supports(target, can::cumSum)) {
       x = slice(cumsum(pad(x, axis, 1, 0), axis), axis, size, 1);
     } else {
       const Expr ones = full({size + 1, 1}, 1, DType::Int64);
@@ -74,7 +72,7 @@ Exprs integerSum(const Node& n, const Target& target) {
 /// no harm: a file that avoids branches takes them all.
 Exprs repeated(int64_t most, Exprs values, const Target& target,
                const std::function<Step(const Exprs&)>& step) {
-  if (!avoidsBranches(target) && target.opset >= 11) {
+  if (supports(target, can::branchForSpeed) && supports(target, can::anySubgraph)) {
     return loop(most, values, [&](Expr, const Exprs& carried) { return step(carried); });
   }
   for (int64_t i = 0; i < most; ++i) values = step(values).carried;
@@ -99,8 +97,8 @@ Exprs legaliseSum(const Node& n, const Target& target) {
   // Most axes that sumTo might have to sum turn out to have size 1, where ReduceSum takes ten times
   // as long as a copy. A large sum of that kind is skipped at run time.
   const auto isUncertain = [&](int64_t axis) { return x.size(axis).is(prim::where); };
-  if (!avoidsBranches(target) && target.opset >= 11 && !n.has("needed") &&
-      std::ranges::all_of(axes, isUncertain) &&
+  if (supports(target, can::branchForSpeed) && supports(target, can::anySubgraph) &&
+      !n.has("needed") && std::ranges::all_of(axes, isUncertain) &&
       exampleOf(numel(n.result().shape())).value_or(0) >= kLargeTensor) {
     return branch(
         eq(count, 1), [&] { return Exprs{reshape(x, n.result().shape())}; },

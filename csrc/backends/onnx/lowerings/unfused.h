@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "ir/onnx_emitter.h"
+#include "backends/onnx/emitter.h"
 
 namespace oge {
 

@@ -1,6 +1,7 @@
 // Scatters with repeated indices, from operators that need no `reduction`.
 #pragma once
 
+#include "backends/onnx/target.h"
 #include "ir/builder.h"
 #include "primitives/indexing.h"
 

@@ -3,6 +3,7 @@
 // beyond 53 bits and does not wrap around.
 #pragma once
 
+#include "backends/onnx/target.h"
 #include "ir/builder.h"
 
 namespace oge {

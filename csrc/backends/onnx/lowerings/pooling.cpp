@@ -1,10 +1,8 @@
-// The gradient of max pooling. In ONNX Runtime, MaxPool is 30 times slower when asked for indices,
-// so for small kernels they are found from more poolings without indices.
-#include "primitives/all.h"
-#include "primitives/guards.h"
+// In ONNX Runtime, MaxPool is 30 times slower when asked for indices. So for small kernels the
+// gradient finds them from more poolings without indices.
 #include "primitives/pooling.h"
+#include "backends/onnx/lowerings/common.h"
 #include "primitives/resizing.h"
-#include "primitives/rules.h"
 
 namespace oge {
 namespace {
@@ -38,43 +36,6 @@ Expr offsetsByPooling(const Node& node) {
   return offset;
 }
 
-Expr offsetsOfMaxima(const Node& spread, Expr width) {
-  const Expr x = stopGradient(spread[1]);
-  const Expr largest = emit(prim::max_pool, {x}, spread.attributes);
-  return emit(prim::max_pool_offsets, {x, largest, width}, spread.attributes);
-}
-
-/// Where each window starts along an axis, counted from the image's edge.
-Expr windowStarts(const Node& node, Expr pooled, size_t axis) {
-  const Window window = Window::of(node);
-  const Expr starts =
-      iota(pooled.size(imageAxis(axis))) * window.stride[axis] - window.before[axis];
-  return axis == 0 ? unsqueeze(starts, 1) : starts;
-}
-
-}  // namespace
-
-Expr maximaOfTiles(const Node& spread) {
-  const Expr g = spread[0], x = spread[1];
-  const Window window = Window::of(spread);
-  const Ints& kernel = spread.integers("kernel");
-  const bool tiles =
-      kernel == Ints{2, 2} && window.stride == kernel && !window.dilated() && !window.padded();
-  if (!tiles || x.dtype() != DType::Float) return {};
-  const Expr winners = enlarge(offsetsOfMaxima(spread, 2), kernel);
-  const Expr tile = reshape(floatVector({0, 1, 2, 3}, DType::Float), {2, 1, 2});
-  return eq(winners, reshape(expand(tile, {g.size(2), 2, g.size(3), 2}), spatialSizes(winners)));
-}
-
-Exprs offsetsFromIndices(const Node& node) {
-  const Expr x = node[0], largest = node[1];
-  const Expr indices = maxPoolIndices(x, node.integers("kernel"), Window::of(node));
-  const Expr row = truncDivide(indices, x.size(3)), column = indices - row * x.size(3);
-  const Expr offsets =
-      (row - windowStarts(node, largest, 0)) * node[2] + (column - windowStarts(node, largest, 1));
-  return {reshape(cast(offsets, DType::Float), largest.shape())};
-}
-
 Exprs legaliseMaxPoolOffsets(const Node& node, const Target& target) {
   const Expr fast = offsetsByPooling(node);
   return whileFinite(
@@ -100,6 +61,57 @@ Exprs legaliseMaxPoolSpread(const Node& node, const Target& /*target*/) {
   // image.
   if (window.padded()) indices = maximum(indices, maximum(top, 0) * x.size(3) + maximum(left, 0));
   return {addToPixels(node[0], indices, spatialSizes(x))};
+}
+
+OnnxAttributes onnxAttributesOf(const Node& n) {
+  OnnxAttributes attributes = windowAttributes(Window::of(n));
+  attributes["kernel_shape"] = n.integers("kernel");
+  return attributes;
+}
+
+/// ONNX Runtime wants less padding than the kernel has taps, even if they are dilated.
+bool hasOnnxForm(const Node& n, const Target& target) {
+  const Window window = Window::of(n);
+  const Ints& kernel = n.integers("kernel");
+  for (size_t a = 0; a < kernel.size(); ++a) {
+    if (std::max(window.before[a], window.after[a]) >= kernel[a]) return false;
+  }
+  return (n[0].dtype() == DType::Float || n[0].dtype() == DType::Half) &&
+         (!window.dilated() || supports(target, can::dilatedPool));
+}
+
+/// What MaxPool makes of NaN and of minus infinity depends on the kernel that the runtime picks.
+Exprs legaliseMaxPool(const Node& n, const Target& target) {
+  if (!hasOnnxForm(n, target)) return n.op->expand(n);
+  if (n.has("finite")) return {};
+  // Outside the branch, it reads a convolution's result in the runtime's own layout.
+  Exprs fast = marked(n, "finite");
+  return whileFinite(
+      target, {n[0]}, n.outputs, [&] { return fast; }, [&] { return n.op->expand(n); });
+}
+
+}  // namespace
+
+void lowerPooling(Lowerings& table) {
+  table[&prim::max_pool] = {
+      .legalise = legaliseMaxPool,
+      .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
+        return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n))};
+      },
+  };
+  table[&prim::max_pool_spread] = {.legalise = legaliseMaxPoolSpread};
+  table[&prim::max_pool_offsets] = {.legalise = legaliseMaxPoolOffsets};
+  table[&prim::avg_pool] = {
+      .legalise =
+          [](const Node& n, const Target& target) {
+            return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
+          },
+      .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
+        OnnxAttributes attributes = onnxAttributesOf(n);
+        if (Window::of(n).padded()) attributes["count_include_pad"] = int64_t{1};
+        return {onnx.node("AveragePool", {n[0]}, attributes)};
+      },
+  };
 }
 
 }  // namespace oge

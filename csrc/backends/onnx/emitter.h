@@ -1,10 +1,11 @@
-// How a primitive says which ONNX nodes compute it.
+// How a lowering says which ONNX nodes compute it.
 #pragma once
 
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "backends/onnx/target.h"
 #include "ir/onnx_model.h"
 #include "ir/primitive.h"
 
