@@ -1,4 +1,4 @@
-# A project of its own, which needs neither PyTorch nor onnx_grad_ext. See docs/on-device.md.
+# A project of its own, which needs neither PyTorch nor onnx_grad_ext. See docs/running.md.
 cmake_minimum_required(VERSION 3.21)
 project(train LANGUAGES CXX)
 

@@ -1,4 +1,4 @@
-"""Exports a classifier's training step and its prediction, for index.html and train.cpp.
+"""Exports a classifier's training step and its prediction, for ../web/train.html and train.cpp.
 
 python examples/on_device/export.py FOLDER
 """

@@ -55,20 +55,22 @@ def options(
     unroll: int | None = None,
     examples: Iterable[tuple[Any, ...]] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Changes how the exports inside the block are made. What is left out stays as it is.
+    """Changes how the exports inside the block are made. Omitted options keep their values.
 
     Args:
-        check: Compare the graph with eager PyTorch on the example and on a probe. On by default.
-        state: With "io", what a call passes on to the next becomes an input NAME with an output
-            NAME.next. With "drop" the file computes one call. The default, "auto", is "io" where a
+        check: Compare the graph with eager PyTorch before writing it. On by default. A graph that
+            rests on the comparison, as after `data_ptr()`, is always compared.
+        state: With "io", what one call leaves for the next becomes an input NAME with an output
+            NAME.next. With "drop" the file computes one call. The default, "auto", is "io" if a
             later call's outputs depend on such state.
         portable: Use only operators that TensorRT, OpenVINO and ONNX Runtime Web all have.
-        target: With "gpu", choose an opset and forms that ONNX Runtime has CUDA kernels for, and
+        target: With "gpu", use the opset and operators that ONNX Runtime has CUDA kernels for, and
             warn of what it would leave to the CPU.
-        strict: Refuse a model whose file would need a run-time check to keep the example's way.
-        always: Take over a model that takes no gradient too, for its branches and loops.
-        unroll: The most steps of a fixed loop that are unrolled. By default 128.
-        examples: Further tuples of positional arguments to compare on.
+        strict: Refuse a model that needs a guard, and so would fail for some valid inputs.
+        always: Export with this package even if the model takes no gradient, as for its branches
+            and loops.
+        unroll: The most iterations of a fixed loop that are unrolled. By default 128.
+        examples: Further tuples of positional arguments on which to compare with eager PyTorch.
     """
     if state not in (None, "auto", "drop", "io"):
         raise ValueError(f"state must be 'auto', 'drop' or 'io', not {state!r}")

@@ -1,4 +1,4 @@
-"""Builds and runs examples/on_device/train.cpp. docs/on-device.md says what it needs."""
+"""Builds and runs examples/on_device/train.cpp. docs/running.md says what it needs."""
 
 import os
 import resource

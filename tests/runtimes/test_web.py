@@ -1,4 +1,4 @@
-"""Drives examples/web in Chromium. docs/runtimes.md says what it needs."""
+"""Drives examples/web in Chromium. CONTRIBUTING.md says what it needs."""
 
 import functools
 import http.server

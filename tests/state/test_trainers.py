@@ -1,4 +1,4 @@
-"""Successive training steps. docs/training.md lists what these tables show."""
+"""Successive training steps. docs/accuracy.md lists what these tables show."""
 
 import copy
 import inspect

@@ -85,8 +85,9 @@ def verify(
             of the file back as NAME.
 
     Returns:
-        A report with `rows`, which prints as a table of the error of each output. Below it stands
-        each line where eager PyTorch was given the file's order of ties or signs of vectors.
+        A report with `rows`, which prints as a table of the error of each output. PyTorch leaves
+        the order of ties and the signs of eigenvectors open, so the comparison uses the file's.
+        The report names each line where that changed a result, also in a row's `aligned`.
 
     Raises:
         AssertionError: On a mismatch, with that table.
