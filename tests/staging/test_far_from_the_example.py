@@ -247,7 +247,8 @@ def test_objects_of_pythons_own_classes_are_put_back():
         export_values(model, NEAR)
     assert (model.args.step, model.table, model.bytes) == (0, {}, bytearray(1))
     assert type(model.stage) is Warm
-    assert list(itertools.islice(model.rates, 4)) == [1, 2, 3, 1]
+    if sys.version_info < (3, 14):  # From there on, nothing can copy an object of itertools.
+        assert list(itertools.islice(model.rates, 4)) == [1, 2, 3, 1]
 
 
 BRANCH = "def run(x):\n    if x.sum() > 50:\n        x = x + x.sqrt()\n    return x * 2\n"
