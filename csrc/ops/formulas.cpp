@@ -43,6 +43,26 @@ Expr gradientOfNorm(Expr x, double order, Expr norm, Expr g) {
   return power * masked(g / pow(norm, order - 1), ne(norm, 0));
 }
 
+/// Each step doubles the reach, and combines all elements.
+Expr scanByDoubling(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr)) {
+  constexpr int64_t kMostSteps = 40;
+  const Expr size = x.size(axis);
+  Ints reaches;
+  for (int64_t step = 0; step < kMostSteps; ++step) reaches.push_back(int64_t{1} << step);
+  if (const auto fixed = size.integer()) {
+    for (size_t step = 0; reaches.at(step) < *fixed; ++step) {
+      x = combine(pad(trimmed(x, axis, 0, reaches[step]), axis, reaches[step], 0, identity), x);
+    }
+    return x;
+  }
+  const Expr steps = sum(integerVector(reaches) < size, Ints(1, 0));
+  return iterate(steps, {x}, [&](Expr step, const Exprs& carried) {
+    const Expr reach = gather(integerVector(reaches), 0, step);
+    const Expr earlier = slice(pad(carried[0], axis, size, 0, identity), axis, size - reach, size);
+    return Exprs{combine(earlier, carried[0])};
+  })[0];
+}
+
 }  // namespace
 
 Expr asTensor(Expr x) {
@@ -182,22 +202,21 @@ Expr vectorNorm(Expr x, double order, const Ints& axes, bool keep) {
 }
 
 Expr scan(Expr x, int64_t axis, Expr identity, Expr (*combine)(Expr, Expr)) {
-  constexpr int64_t kMostSteps = 40;
-  const Expr size = x.size(axis);
-  Ints reaches;
-  for (int64_t step = 0; step < kMostSteps; ++step) reaches.push_back(int64_t{1} << step);
-  if (const auto fixed = size.integer()) {
-    for (size_t step = 0; reaches.at(step) < *fixed; ++step) {
-      x = combine(pad(trimmed(x, axis, 0, reaches[step]), axis, reaches[step], 0, identity), x);
-    }
-    return x;
-  }
-  const Expr steps = sum(integerVector(reaches) < size, Ints(1, 0));
-  return iterate(steps, {x}, [&](Expr step, const Exprs& carried) {
-    const Expr reach = gather(integerVector(reaches), 0, step);
-    const Expr earlier = slice(pad(carried[0], axis, size, 0, identity), axis, size - reach, size);
-    return Exprs{combine(earlier, carried[0])};
-  })[0];
+  // Within blocks the elements are taken one after another, and only the blocks' totals by
+  // doubling.
+  constexpr int64_t kBlock = 8;
+  axis = wrapAxis(axis, x.rank());
+  const Expr size = x.size(axis), blocks = divideSizes(size + (kBlock - 1), kBlock);
+  if (provablyAtLeast(4 * kBlock, size)) return scanByDoubling(x, axis, identity, combine);
+  const Expr whole = pad(x, axis, 0, blocks * kBlock - size, identity);
+  const Expr lanes = moveAxis(unflatten(whole, axis, {blocks, kBlock}), axis + 1, 0);
+  Exprs running{slice(lanes, 0, 0, 1)};
+  for (int64_t k = 1; k < kBlock; ++k)
+    running.push_back(combine(running.back(), slice(lanes, 0, k, 1)));
+  const Expr earlier = slice(pad(running.back(), axis + 1, 1, 0, identity), axis + 1, 0, blocks);
+  const Expr all =
+      combine(scanByDoubling(earlier, axis + 1, identity, combine), concat(running, 0));
+  return slice(flatten(moveAxis(all, 0, axis + 1), axis, axis + 1), axis, 0, size);
 }
 
 Expr runningProduct(Expr x, int64_t axis) {

@@ -4,6 +4,7 @@
 #include "ops/families.h"
 #include "ops/formulas.h"
 #include "ops/positions.h"
+#include "primitives/nodes.h"
 
 namespace oge {
 namespace {
@@ -176,10 +177,33 @@ Expr paddedLabels(Expr targets, Expr lengths, Expr blank) {
   return where(inside, gather(targets, 0, masked(unsqueeze(starts, 1) + offsets, inside)), blank);
 }
 
-/// Connectionist temporal classification, by the forward recursion over [blank, label, ..., blank].
+/// Stands for log(0), whose gradients would be NaN.
+constexpr double kImpossible = -1e30;
+
+/// [T, S, N]: the log-probability of arriving in each state at each frame, before that frame emits.
+/// `states` is [S, N], and all paths begin just before the states `first`.
+Expr arrivals(Expr emitted, Expr states, Expr first) {
+  const Expr numbers = iota(states.size(0));
+  const auto unless = [&](Expr allowed) {
+    return where(allowed, scalar(0, emitted.dtype()), kImpossible);
+  };
+  // A path stays, takes the next state, or skips a blank between two different labels.
+  const Expr moves = unsqueeze(integerVector({0, 1, 2}), 1), sources = maximum(numbers - moves, 0);
+  const Expr penalty = unless(unsqueeze(numbers >= moves, 2) &
+                              (unsqueeze(moves < 2, 2) | ne(states, gather(states, 0, sources))));
+  const Expr start = expand(unless(eq(unsqueeze(numbers, 1), first)), states.shape());
+  return overRows({emitted}, {start}, [&](const Exprs& frame, const Exprs& before) {
+    const Expr ways = gather(before[0], 0, sources) + penalty;
+    // The difference passes a NaN on, so the maximum need not.
+    const Expr largest = emit(prim::amax, {stopGradient(ways)}, {{"axes", Ints{0}}, {"rough", 1}});
+    const Expr arrived = squeeze(log(sum(exp(ways - largest), {0}, true)) + largest, 0);
+    return Step{{arrived + frame[0]}, {arrived}, {}};
+  })[1];
+}
+
+/// Connectionist temporal classification, over the states [blank, label, ..., blank]. The backward
+/// recursion is the forward one with frames and states reversed, so one loop runs both.
 Expr temporalClassification(const Call& c) {
-  // Stands for log(0), whose gradients would be NaN.
-  constexpr double kImpossible = -1e30;
   const bool batched = c["log_probs"].rank() == 3;
   const Expr x = batched ? c["log_probs"] : unsqueeze(c["log_probs"], 1);  // [T, N, C]
   const auto lengthsUpTo = [&](const char* key, Expr most) {
@@ -192,25 +216,31 @@ Expr temporalClassification(const Call& c) {
       validClasses(paddedLabels(cast(c["targets"], DType::Int64), lengths, blank), x.size(2));
   const Expr paired = flatten(pad(unsqueeze(labels, 2), 2, 1, 0, blank), 1, 2);
   const Expr states = reshape(pad(paired, 1, 0, 1, blank), {batch, paired.size(1) + 1});
-  const auto earlier = [](Expr y, int64_t by, Expr fill) {
-    return slice(pad(y, 1, by, 0, fill), 1, 0, y.size(1));
-  };
-  const Expr maySkip = ne(states, earlier(states, 2, blank));
-  const Expr index = expand(states, {x.size(0), batch, states.size(1)});
-  const Expr emitted = clamp(gatherElements(x, 2, index), kImpossible, {});
-  const Expr start = where(eq(iota(states.size(1)), 0), scalar(0, x.dtype()), kImpossible);
-  const Expr last =
-      iterate(x.size(0), {expand(start, states.shape())}, [&](Expr t, const Exprs& in) {
-        const Expr skipped = where(maySkip, earlier(in[0], 2, kImpossible), kImpossible);
-        const Expr arriving = stack({in[0], earlier(in[0], 1, kImpossible), skipped}, 0);
-        const Expr next = logSumExp(arriving, Ints(1, 0), false) + select(emitted, 0, t);
-        return Exprs{where(unsqueeze(t < frames, 1), next, in[0])};
-      })[0];
-  const Expr fromEnd = unsqueeze(2 * lengths, 1) - iota(states.size(1));
-  const Expr exact =
-      -logSumExp(where((fromEnd >= 0) & (fromEnd < 2), last, kImpossible), {1}, false);
-  // PyTorch's gradient assumes a log_softmax before it, and has exp(x) added, which that removes.
+  const Expr count = states.size(1), ends = reshape(2 * lengths, {batch});
+  const Expr index = expand(states, {x.size(0), batch, count});
+
+  // Beyond its frames, a sample stays in its last blank.
   const Expr spoken = unsqueeze(iota(x.size(0)), 1) < frames;
+  const Expr fromEnd = unsqueeze(ends, 1) - iota(count);
+  const Expr silence = where(eq(fromEnd, 0), scalar(0, x.dtype()), kImpossible);
+  const Expr heard = clamp(gatherElements(x, 2, index), kImpossible, {});
+  const Expr emitted =
+      transpose(reshape(where(unsqueeze(spoken, 2), heard, silence), index.shape()));
+  const auto reversed = [](Expr y) { return flip(flip(y, 0), 1); };
+  const Expr both = arrivals(concat({emitted, reversed(emitted)}, 2),
+                             concat({transpose(states), flip(transpose(states), 0)}, 1),
+                             concat({zerosLike(ends), count - 1 - ends}, 0));
+  const Expr reached = slice(both, 2, 0, batch) + emitted;
+  const Expr last = transpose(select(reached, 0, x.size(0) - 1));
+  const Expr total =
+      logSumExp(where((fromEnd >= 0) & (fromEnd < 2), last, kImpossible), {1}, false);
+  const Expr shares = exp(reached + reversed(slice(both, 2, batch, batch)) -
+                          masked(total, ~(total < kImpossible / 2)));
+  const Expr byClass = scatterElements(zerosLike(x), 2, index, transpose(shares), Combine::Add);
+  const Expr exact = withGradient(-total, {x, byClass, spoken}, [](const Exprs& in, Expr, Expr g) {
+    return Exprs{masked(in[1] * -unsqueeze(g, 1), unsqueeze(in[2], 2)), Expr(), Expr()};
+  });
+  // PyTorch's gradient assumes a log_softmax before it, and has exp(x) added, which that removes.
   const Expr mass = sum(masked(sum(exp(x), {2}), spoken), Ints(1, 0));
   const Expr possible = exact < -kImpossible / 2;
   const bool zeroed = c.flag("zero_infinity");

@@ -1,5 +1,6 @@
 #include "ops/matrices.h"
 
+#include <cmath>
 #include <numbers>
 
 #include "ops/blocked.h"
@@ -13,6 +14,21 @@ using namespace formulas;
 
 Expr rowNumbers(Expr a) { return unsqueeze(iota(a.size(-2)), 1); }
 Expr columnNumbers(Expr a) { return iota(a.size(-1)); }
+
+/// For a norm of at most 1. Horner's rule in a^4 takes few matrix products.
+Expr exponentialSeries(Expr a) {
+  const Expr squared = matmul(a, a), fourth = matmul(squared, squared);
+  const Exprs powers{identity(a.size(-1), a.size(-1), a.dtype()), a, squared, matmul(squared, a)};
+  Expr series;
+  for (int first = partOf(a.dtype()) == DType::Double ? 16 : 8; first >= 0; first -= 4) {
+    if (series) series = matmul(fourth, series);
+    for (int k = 3; k >= 0; --k) {
+      const Expr term = powers[k] * (1 / std::tgamma(first + k + 1));
+      series = series ? series + term : term;
+    }
+  }
+  return series;
+}
 
 }  // namespace
 
@@ -72,9 +88,9 @@ Expr cholesky(Expr a) {
   return withGradient(withRealDiagonal(lowerPart(packed)), {a}, [](const Exprs&, Expr l, Expr g) {
     const Expr product = matmul(adjoint(l), g);
     const Expr middle = 0.5 * (lowerPart(product) + adjoint(lowerPart(product, -1)));
-    const Expr half = solveTriangular(adjoint(l), middle, Triangle::Upper);
-    const Expr flipped = solveTriangular(adjoint(l), adjoint(half), Triangle::Upper);
-    return Exprs{isComplex(l.dtype()) ? adjoint(flipped) : flipped};
+    const Expr one = identity(l.size(-1), l.size(-1), l.dtype());
+    const Expr inverse = solveTriangular(l, one, Triangle::Lower);
+    return Exprs{matmul(adjoint(inverse), matmul(middle, inverse))};
   });
 }
 
@@ -82,10 +98,7 @@ Expr exponential(Expr a) {
   // Halves each matrix until its norm is at most 1, sums Taylor's series, and squares back.
   const Expr plain = stopGradient(a), norm = amax(sum(abs(plain), {-2}, true), {-1}, true);
   const Expr halvings = masked(ceil(log(norm) / std::numbers::ln2), (norm > 1) & ~isInf(norm));
-  const Expr small = plain * pow(2, -halvings), one = identity(a.size(-1), a.size(-1), a.dtype());
-  const int terms = partOf(a.dtype()) == DType::Double ? 18 : 11;
-  Expr series = one + small / terms;
-  for (int k = terms - 1; k > 0; --k) series = one + matmul(small, series) / k;
+  const Expr series = exponentialSeries(plain * pow(2, -halvings));
   const Expr most = cast(amax(pad(flatten(halvings), 0, 0, 1), {-1}), DType::Int64);
   const Expr value = iterate(most, {series}, [&](Expr step, const Exprs& x) {
     return Exprs{where(step < halvings, matmul(x[0], x[0]), x[0])};

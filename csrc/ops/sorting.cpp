@@ -30,10 +30,14 @@ Expr countOfNumbers(Expr x, int64_t axis) { return sum(~isNan(x), {axis}, true);
 
 /// The lower of the middle two; or else the first NaN, unless those are skipped.
 Expr medianPosition(Expr x, int64_t axis, bool skipNan) {
-  const Expr order = sortingOrder(x, axis), size = x.size(axis);
-  if (!isFloating(x.dtype())) return slice(order, axis, divideSizes(size - 1, 2), 1);
-  const Expr count = countOfNumbers(x, axis), middle = truncDivide(count - 1, 2);
-  return gatherElements(order, axis, skipNan ? middle : where(count < size, count, middle));
+  const Expr size = x.size(axis), middle = divideSizes(size - 1, 2);
+  const Expr order = topIndices(x, axis, middle + 1, false);
+  if (!isFloating(x.dtype())) return slice(order, axis, middle, 1);
+  if (skipNan) {
+    return gatherElements(order, axis, maximum(truncDivide(countOfNumbers(x, axis) - 1, 2), 0));
+  }
+  const Expr firstNan = argmax(cast(isNan(x), DType::Float), axis, true);
+  return where(any(isNan(x), {axis}, true), firstNan, slice(order, axis, middle, 1));
 }
 
 /// Unlike the form with an axis, it shares the gradient among all that equal the median.
@@ -63,13 +67,21 @@ Expr quantile(const Call& c, bool skipNan) {
                          "a quantile is not between 0 and 1");
   const bool alongAxis = c.has("dim") && self.rank() > 0;
   const Expr x = alongAxis ? moveAxis(self, c.integer("dim"), -1) : flatten(self);
-  const Expr sorted = gatherElements(x, -1, sortingOrder(x, -1));
 
   // Ranks have the quantiles along the last axis. A NaN sorts last, and is then every quantile.
-  const Expr count = countOfNumbers(x, -1), last = cast(x.size(-1) - 1, x.dtype());
-  const Expr ranks = skipNan ? flatten(q) * cast(maximum(count - 1, 0), x.dtype())
-                             : where(count < x.size(-1), last, flatten(q) * last);
-  const auto at = [&](Expr rank) { return gatherElements(sorted, -1, cast(rank, DType::Int64)); };
+  const Expr size = x.size(-1), last = cast(size - 1, x.dtype());
+  const Expr ranks = skipNan ? flatten(q) * cast(maximum(countOfNumbers(x, -1) - 1, 0), x.dtype())
+                             : where(any(isNan(x), {-1}, true), last, flatten(q) * last);
+  // A high quantile needs only the largest elements in order. Flipped, equal ones keep their ranks.
+  const bool fromTop = !skipNan && given.number() >= 0.5;
+  const Expr lowest = fromTop ? clamp(cast(floor(q * last), DType::Int64), 0, size) : Expr(0);
+  const Expr order = fromTop
+                         ? size - 1 - topIndices(flip(x, -1), -1, size - reshape(lowest, {}), true)
+                         : sortingOrder(x, -1);
+  const auto at = [&](Expr rank) {
+    const Expr place = cast(rank, DType::Int64);
+    return gatherElements(x, -1, gatherElements(order, -1, fromTop ? size - 1 - place : place));
+  };
   const std::string how = c.text("interpolation");
   Expr result = at(how == "higher" ? ceil(ranks) : how == "nearest" ? round(ranks) : floor(ranks));
   if (how == "linear" || how == "midpoint") {

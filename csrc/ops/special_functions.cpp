@@ -89,8 +89,8 @@ Expr inverseErf(Expr x, Expr complement) {
   return where(abs(x) < 1e-9, x / (2 * inv_sqrtpi), sign(x) * sqrt(w) * series(t));
 }
 
-/// The gamma functions step up by this much, to where Stirling's series is exact in float64.
-constexpr int kShift = 10;
+/// The gamma functions step up to where Stirling's series is exact for the dtype of their result.
+int shiftFor(DType dtype) { return dtype == DType::Double ? 10 : 6; }
 /// The Bernoulli numbers B2, B4, ...
 constexpr std::array kBernoulli{1.0 / 6,  -1.0 / 30,     1.0 / 42, -1.0 / 30,
                                 5.0 / 66, -691.0 / 2730, 7.0 / 6};
@@ -98,33 +98,44 @@ constexpr std::array kBernoulli{1.0 / 6,  -1.0 / 30,     1.0 / 42, -1.0 / 30,
 double factorial(double n) { return std::tgamma(n + 1); }
 
 /// The sum of B(2k) weight(2k) / z^(2k).
-Expr bernoulliSeries(Expr z, const std::function<double(double)>& weight) {
+Expr bernoulliSeries(Expr z, DType dtype, const std::function<double(double)>& weight) {
   const Expr step = 1 / square(z);
   Expr total = 0;
-  for (size_t k = kBernoulli.size(); k > 0; --k) {
+  for (size_t k = dtype == DType::Double ? kBernoulli.size() : 5; k > 0; --k) {
     total = (total + kBernoulli[k - 1] * weight(2 * static_cast<double>(k))) * step;
   }
   return total;
 }
 
-/// For x >= 0.
-Expr positiveLgamma(Expr x) {
-  const Expr small = x < kShift, z = where(small, x + kShift, x);
-  Expr product = x;
-  for (int k = 1; k < kShift; ++k) product = product * (x + k);
-  const Expr tail = z * bernoulliSeries(z, [](double m) { return 1 / (m * (m - 1)); });
-  return (z - 0.5) * (log(z) - 1) + (std::log(2 * pi) - 1) / 2 + tail - masked(log(product), small);
+/// x in float64, or 1 - x if it is negative.
+Expr mirroredArgument(Expr x) {
+  const Expr wide = cast(x, DType::Double);
+  return where(x < 0, 1 - wide, wide);
+}
+
+/// lgamma(x) + log(factor), for x >= 0.
+Expr positiveLgamma(Expr x, Expr factor, DType dtype) {
+  const int shift = shiftFor(dtype);
+  Expr product = x, z = x + shift;
+  for (int k = 1; k < shift; ++k) product = product * (x + k);
+  // Only the product of float64 numbers can overflow.
+  if (dtype == DType::Double) {
+    product = where(x < shift, product, 1);
+    z = where(x < shift, z, x);
+  }
+  const Expr tail = z * bernoulliSeries(z, dtype, [](double m) { return 1 / (m * (m - 1)); });
+  return (z - 0.5) * (log(z) - 1) + (std::log(2 * pi) - 1) / 2 + tail - log(product / factor);
 }
 
 /// For x >= 0.
-Expr positivePolygamma(int64_t order, Expr x) {
+Expr positivePolygamma(int64_t order, Expr x, DType dtype) {
   const auto n = static_cast<double>(order);
-  const int64_t shift = kShift + order;
+  const int64_t shift = shiftFor(dtype) + order;
   const Expr z = x + shift;
   Expr steps = pow(x, -n - 1) + 0.5 * pow(z, -n - 1);
   for (int64_t k = 1; k < shift; ++k) steps = steps + pow(x + k, -n - 1);
   const Expr tail =
-      bernoulliSeries(z, [n](double m) { return factorial(m + n - 1) / factorial(m); });
+      bernoulliSeries(z, dtype, [n](double m) { return factorial(m + n - 1) / factorial(m); });
   if (order == 0) return log(z) - tail - steps;
   return (order % 2 == 0 ? -1 : 1) *
          (factorial(n) * steps + (factorial(n - 1) + tail) * pow(z, -n));
@@ -202,19 +213,21 @@ Expr logNdtr(Expr x) {
 }
 
 // The gamma functions subtract large terms, so they are computed in float64 whatever the dtype.
+// Only the sine of a negative number's reflection is not.
 Expr lgamma(Expr x) {
-  const Expr wide = cast(x, DType::Double), negative = wide < 0;
-  const Expr mirrored = positiveLgamma(where(negative, 1 - wide, abs(wide)));
-  const Expr reflected = log(pi / abs(sin(pi * (wide - round(wide))))) - mirrored;
-  const Expr value = where(isInf(x), kInfinity, where(negative, reflected, mirrored));
-  return withSlope(cast(value, x.dtype()), x, [](Expr x, Expr) { return polygamma(0, x); });
+  const Expr negative = x < 0, reflects = cast(negative, DType::Double);
+  const Expr sine = where(negative, abs(sin(pi * (x - round(x)))), 1);
+  const Expr mirrored = positiveLgamma(mirroredArgument(x), cast(sine, DType::Double), x.dtype());
+  const Expr reflected = mirrored * (1 - 2 * reflects) + reflects * std::log(pi);
+  const Expr value = where(isInf(x), kInfinity, cast(reflected, x.dtype()));
+  return withSlope(value, x, [](Expr x, Expr) { return polygamma(0, x); });
 }
 
 Expr polygamma(int64_t n, Expr x) {
-  const Expr wide = cast(x, DType::Double), negative = wide < 0;
-  const Expr mirrored = positivePolygamma(n, where(negative, 1 - wide, wide));
-  Expr reflected = (n % 2 == 0 ? mirrored : -mirrored) - cotangentDerivative(n, wide);
-  if (n == 0) reflected = where(eq(wide, round(wide)), kNan, reflected);
+  const Expr negative = x < 0, y = widened(x);
+  const Expr mirrored = cast(positivePolygamma(n, mirroredArgument(x), x.dtype()), y.dtype());
+  Expr reflected = (n % 2 == 0 ? mirrored : -mirrored) - cotangentDerivative(n, y);
+  if (n == 0) reflected = where(eq(y, round(y)), kNan, reflected);
   return withSlope(cast(where(negative, reflected, mirrored), x.dtype()), x,
                    [n](Expr x, Expr) { return polygamma(n + 1, x); });
 }

@@ -37,7 +37,7 @@ int64_t axisAfter(const Node& n, size_t i, int64_t axis) {
   if (isOneOf(n, {&prim::check, &prim::enter_map, &prim::exit_map})) return aligned;
   if (isOneOf(n, {&prim::slice, &prim::pad, &prim::flip, &prim::cumsum, &prim::softmax,
                   &prim::log_softmax, &prim::argmax, &prim::argmin, &prim::top_indices,
-                  &prim::scatter_add, &prim::resample_adjoint})) {
+                  &prim::scatter_add, &prim::resample, &prim::resample_adjoint})) {
     return unless(axis == n.integer("axis"));
   }
   if (isOneOf(n, {&prim::sum, &prim::prod, &prim::amax, &prim::amin, &prim::standardise})) {

@@ -25,6 +25,8 @@ constexpr int64_t kLargestStack = 1 << 19;
 constexpr int64_t kLargestFactor = 128, kLargestPrime = 1024;
 /// A dynamic length is split at run time by a divisor up to this one.
 constexpr int64_t kLargestSoughtFactor = 2048;
+/// Beyond this, a dynamic length is worth three stages.
+constexpr int64_t kLongestInTwoStages = 1 << 14;
 
 /// sin(2 pi quarters / 4n). The angle is folded in integers, so its zeros and ones are exact.
 Expr sineOfQuarters(Expr quarters, Expr n, DType dtype) {
@@ -33,6 +35,13 @@ Expr sineOfQuarters(Expr quarters, Expr n, DType dtype) {
 }
 
 Expr roundedUp(Expr a, Expr b) { return divideSizes(a + b - 1, b); }
+
+/// The largest divisor of n up to its root of this degree.
+Expr largestDivisor(Expr n, int degree) {
+  const Expr root = cast(pow(cast(n, DType::Float), 1.0 / degree), DType::Int64).asWeak();
+  const Expr tried = iota(smallerSize(root, kLargestSoughtFactor)) + 1;
+  return amax(tried * cast(eq(remainder(n, tried), 0), DType::Int64), {0}).asWeak();
+}
 
 class Transform {
  public:
@@ -171,18 +180,23 @@ class Transform {
   /// No basis has more than a few times n entries, or kLargestFactor squared.
   Expr ofAnyLength(Expr x, Expr n, Expr count) const {
     n = checked(n, n >= 1, "a Fourier transform has no points");
-    const Expr root = cast(sqrt(cast(n, DType::Float)), DType::Int64).asWeak();
-    const Expr tried = iota(smallerSize(root, kLargestSoughtFactor)) + 1;
-    const Expr n1 = amax(tried * cast(eq(remainder(n, tried), 0), DType::Int64), {0}).asWeak();
+    const Expr n1 = largestDivisor(n, 2);
     const Expr n2 = divideSizes(n, n1);
     const auto parts = [&](Expr z) {
       const Shape shape = withSize(x.shape(), -1, count);
       return Exprs{reshape(real(z), shape), reshape(imag(z), shape)};
     };
-    const Exprs y = branch(
-        onlyForSpeed((n2 <= kLargestFactor) | (n2 <= 8 * n1)),
-        [&] { return parts(inTwoStages(x, n1, n2, count, byProduct())); },
-        [&] { return parts(asConvolution(x, n, count)); });
+    const auto inTwo = [&] { return parts(inTwoStages(x, n1, n2, count, byProduct())); };
+    // The first stage takes a small factor, and the other two what is left.
+    const auto inThree = [&] {
+      const Expr a = largestDivisor(n, 3), rest = divideSizes(n, a), b = largestDivisor(rest, 2);
+      return parts(inTwoStages(x, a, rest, count, [&](Expr rows, Expr, Expr kept) {
+        return inTwoStages(rows, b, divideSizes(rest, b), kept, byProduct());
+      }));
+    };
+    const auto inStages = [&] { return branch(n > kLongestInTwoStages, inThree, inTwo); };
+    const Exprs y = branch(onlyForSpeed((n2 <= kLargestFactor) | (n2 <= 8 * n1)), inStages,
+                           [&] { return parts(asConvolution(x, n, count)); });
     return complex(y[0], y[1]);
   }
 

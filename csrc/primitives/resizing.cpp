@@ -7,11 +7,7 @@
 namespace oge {
 namespace {
 
-/// Up to this many taps are gathered one by one, which saves a reduction over a short axis.
-constexpr int64_t kMostSeparateTaps = 4;
-
 Expr weightedSum(Expr x, int64_t axis, const Taps& taps) {
-  if (!taps.weights) return gather(x, axis, flatten(taps.positions));
   const int64_t count = taps.positions.size(1).integer().value_or(kMostSeparateTaps + 1);
   if (count > kMostSeparateTaps) {
     Shape shape = taps.weights.shape();
@@ -93,6 +89,22 @@ const Primitive prim::bilinear = {
     },
 };
 
+const Primitive prim::resample = {
+    .name = "resample",
+    .infer = [](const Node& n) -> Types {
+      return {{n[0].dtype(), withSize(n[0].shape(), n.integer("axis"), n[1].size(0))}};
+    },
+    .gradient =
+        [](const Node& n, size_t i, Expr g) {
+          const int64_t axis = n.integer("axis");
+          return i == 0 ? resampleAdjoint(g, axis, {n[1], n[2]}, n[0].size(axis)) : Expr();
+        },
+    .batch = [](const Batch& b) { return b.onlyFirst() ? batchAlongAxes(b) : Exprs{}; },
+    .expand = [](const Node& n) -> Exprs {
+      return {weightedSum(n[0], n.integer("axis"), {n[1], n[2]})};
+    },
+};
+
 const Primitive prim::resample_adjoint = {
     .name = "resample_adjoint",
     .infer = [](const Node& n) -> Types {
@@ -101,7 +113,7 @@ const Primitive prim::resample_adjoint = {
     .gradient =
         [](const Node& n, size_t i, Expr g) {
           if (i != 0) return Expr();
-          return oge::reshape(resample(g, n.integer("axis"), {n[1], n[2]}), n[0].shape());
+          return oge::reshape(oge::resample(g, n.integer("axis"), {n[1], n[2]}), n[0].shape());
         },
     .batch = [](const Batch& b) { return b.onlyFirst() ? batchAlongAxes(b) : Exprs{}; },
     .expand = adjointByScatter,
@@ -117,11 +129,7 @@ Expr bilinear(Expr x, const Shape& sizes, bool alignCorners) {
 }
 
 Expr resample(Expr x, int64_t axis, const Taps& taps) {
-  const Expr weights = taps.weights ? cast(taps.weights, x.dtype()) : Expr{};
-  return withGradient(weightedSum(x, axis, {taps.positions, weights}), {x, taps.positions, weights},
-                      [axis](const Exprs& in, Expr /*result*/, Expr g) -> Exprs {
-                        return {resampleAdjoint(g, axis, {in[1], in[2]}, in[0].size(axis)), {}, {}};
-                      });
+  return emit(prim::resample, {x, taps.positions, cast(taps.weights, x.dtype())}, {{"axis", axis}});
 }
 
 Expr resampleAdjoint(Expr g, int64_t axis, const Taps& taps, Expr size) {

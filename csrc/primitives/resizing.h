@@ -10,6 +10,8 @@ namespace prim {
 extern const Primitive enlarge;
 /// (x, height, width), "align_corners"
 extern const Primitive bilinear;
+/// (x, positions, weights), "axis": see resample.
+extern const Primitive resample;
 /// (g, positions, weights, size), "axis": see resampleAdjoint.
 extern const Primitive resample_adjoint;
 }  // namespace prim
@@ -22,9 +24,12 @@ Expr bilinear(Expr x, const Shape& sizes, bool alignCorners);
 /// Each output is a weighted sum of a few positions. Both tables are (outputs, taps).
 struct Taps {
   Expr positions;
-  /// Undefined for a single tap that is copied.
+  /// For resampleAdjoint it may be undefined, which stands for ones.
   Expr weights;
 };
+/// Up to this many taps are gathered one by one, which saves a reduction over a short axis.
+inline constexpr int64_t kMostSeparateTaps = 4;
+
 /// Replaces one axis of x with the outputs.
 Expr resample(Expr x, int64_t axis, const Taps& taps);
 /// Its adjoint, for an axis that had this size. The weights have the dtype of g.

@@ -96,13 +96,15 @@ def test_rows_are_added_in_slots(edges, weighted):
         return rows.new_zeros(len(nodes), 64).index_add(0, targets % len(nodes), rows)
 
     inputs = [graph_of(edges, 9), graph_of(70, 30, busy=True), graph_of(3, 9), graph_of(0, 2)]
-    for value in (-torch.inf, torch.nan):
-        inputs.append(graph_of(50, 20, busy=True))
+    inputs += [graph_of(900, 100), graph_of(900, 100, busy=True), graph_of(600, 2000)]
+    for value, count, nodes in (-torch.inf, 50, 20), (torch.nan, 50, 20), (torch.inf, 900, 100):
+        inputs.append(graph_of(count, nodes, busy=True))
         inputs[-1][1][0, 3] = value
     axes = {0: {0: "nodes"}} | {i: {0: "edges"} for i in (1, 2, 3)}
     types = operator_types(check_values(total, inputs, axes))
-    assert "TopK" in types
-    assert ("MatMul" in types) == (edges > 40)
+    assert "NonZero" in types
+    # A small example leaves the choice of the form to run time.
+    assert types.count("If") == (1 if edges > 40 else 4)
 
 
 def large_products(proto):
@@ -377,16 +379,16 @@ def test_the_gradient_of_cross_entropy_scatters_into_no_zeros():
 @pytest.mark.parametrize("reduce", ["amax", "amin"])
 def test_extremes_of_rows_by_slots(reduce):
     def pooled(x, index):
-        start = x.new_zeros(5, 16)
+        start = x.new_zeros(5, 32)
         return start.scatter_reduce(0, index[:, None].expand_as(x), x, reduce, include_self=False)
 
     torch.manual_seed(0)
     # One target gets more rows than it has slots, and one gets none.
     crowded = torch.tensor([0] * 30 + [1, 2, 4])
     indices = torch.randint(5, (12,)), crowded, crowded[:0]
-    inputs = [(torch.randn(len(index), 16), index) for index in indices]
+    inputs = [(torch.randn(len(index), 32), index) for index in indices]
     axes = {0: {0: "n"}, 1: {0: "n"}}
-    assert "TopK" in operator_types(check_gradients(pooled, inputs, axes))
+    assert "NonZero" in operator_types(check_gradients(pooled, inputs, axes))
     inputs[1][0][[0, 29, 31], [1, 2, 3]] = torch.nan
     check_values(pooled, inputs, axes)
 
@@ -399,7 +401,11 @@ def test_the_gradient_of_masked_rows_adds_nothing():
 
 def test_a_float64_product_transposes_its_small_operand():
     inputs = [(torch.randn(500, 40).double(), torch.randn(2, 40).double())]
-    proto = check_values(lambda a, b: (b @ a.T, a.T @ a[:, :2]), inputs)
+    inputs.append(tuple(x[:0] for x in inputs[0]))
+    axes = {0: {0: "n"}, 1: {0: "m"}}
+    proto = check_values(
+        lambda a, b: (b @ a.T, a.T @ a[:, :2], a[None].mT @ a[:, :2]), inputs, axes
+    )
     assert all(node.input[0] != "in0" for node in proto.graph.node if node.op_type == "Transpose")
 
 
@@ -407,3 +413,40 @@ def test_distances_between_many_points_go_by_a_product():
     inputs = [(torch.randn(n, 3).double(), torch.randn(4, 3).double()) for n in (5, 25, 26, 0)]
     proto = check_gradients(torch.cdist, inputs, BATCH, order=1, tolerance=1e-9)
     assert "MatMul" in operator_types(proto)
+
+
+@pytest.mark.parametrize("size", [33, "dynamic"])
+def test_running_reductions_go_by_blocks(size):
+    def running(x):
+        return (1 + x / 4).cumprod(1), x.logcumsumexp(-1), x.T.cummax(0)[0], x.cumsum(1)
+
+    lengths = (33,) if size == 33 else (70, 8, 1, 0)
+    inputs = [(torch.randn(5, n),) for n in lengths]
+    inputs[0][0][1, 20] = -4  # A factor of zero.
+    check_gradients(running, inputs, {} if size == 33 else {0: {1: "n"}}, order=1)
+
+
+def test_order_statistics_sort_only_what_they_need():
+    def statistics(x):
+        return x.quantile(0.9, 1), x.quantile(0.5, 1, interpolation="higher"), x.topk(2)[0]
+
+    inputs = [(torch.randn(n, 600),) for n in (3, 1, 4)]
+    check_gradients(statistics, inputs, BATCH, order=1)
+    inputs[2][0][[0, 1, 2], [5, 7, 9]] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    check_values(lambda x: (*statistics(x), x.median(1)[0], x.nanmedian(1)[0]), inputs, BATCH)
+
+
+def test_resizing_by_a_product_keeps_an_infinity_in_its_place():
+    def resized(x):
+        return F.interpolate(x, (9, 7), mode="bicubic"), F.adaptive_avg_pool2d(x, 3)
+
+    inputs = [(torch.randn(2, 3, *sizes),) for sizes in ((12, 10), (3, 1100), (5, 8))]
+    axes = {0: {2: "h", 3: "w"}}
+    check_gradients(resized, inputs, axes, order=1)
+    inputs[2][0][0, 0, 1, 2] = torch.nan
+    assert "MatMul" in operator_types(check_values(resized, inputs, axes))
+
+
+def test_a_long_dynamic_transform_takes_three_stages():
+    inputs = [(torch.randn(2, n),) for n in (60, 24000, 131 * 137)]
+    check_gradients(torch.fft.rfft, inputs, {0: {1: "n"}}, order=1)

@@ -49,3 +49,18 @@ def test_running_statistics_are_updated(norm):
 
     inputs, dynamic = inputs_for([IMAGES])
     check(step, inputs, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("norm", [F.batch_norm, F.instance_norm])
+def test_inputs_whose_squares_overflow(norm):
+    """PyTorch's variance overflows too, which leaves zeros."""
+
+    def step(x, scale):
+        x = x.detach().requires_grad_()
+        mean, variance = MEAN.clone(), VARIANCE.clone()
+        y = norm(x * scale, mean, variance, None, None, True, 0.3)
+        return y, torch.autograd.grad(y.sin().sum(), x)[0], mean, variance
+
+    x = torch.randn(3, 4, 50)
+    inputs = [(x, torch.tensor(scale)) for scale in (1.0, 1e17, 1e22, 1e30)]
+    check(step, inputs, {0: {0: "n"}})

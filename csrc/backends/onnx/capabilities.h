@@ -47,6 +47,7 @@ inline constexpr Capability dilatedPool{10};
 inline constexpr Capability integerMod{10, kPortableFiles};
 inline constexpr Capability cumSum{11};
 inline constexpr Capability dynamicPad{11};
+inline constexpr Capability float64Gemm{11, kAllButDefault};
 inline constexpr Capability floatEqual{11};
 inline constexpr Capability gatherElements{11};
 inline constexpr Capability integerTopK{11};

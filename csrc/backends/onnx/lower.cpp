@@ -12,6 +12,8 @@
 #include "backends/onnx/products.h"
 #include "backends/onnx/recompute.h"
 #include "backends/onnx/shared_axes.h"
+#include "backends/onnx/short_axes.h"
+#include "backends/onnx/small_tensors.h"
 #include "backends/onnx/tiles.h"
 #include "backends/onnx/workarounds.h"
 #include "passes/algorithms/body.h"
@@ -49,6 +51,10 @@ Program inLegalForms(Program program, const Target& target, const EvaluateStored
        }},
       {"hoist", hoist},
   };
+  if (supports(target, can::tuneForCpu)) {
+    passes.insert(passes.begin(), {"small tensors", inEveryBlock<joinSmallTensors>, true});
+    passes.insert(passes.begin(), {"short axes", inEveryBlock<putShortAxesFirst>, true});
+  }
   // On a GPU, Where is fast, and If and Loop are slow.
   if (supports(target, can::branchForSpeed)) {
     passes.insert(passes.begin(), {"tiles", inEveryBlock<computeInTiles>, true});

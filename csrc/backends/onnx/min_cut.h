@@ -11,6 +11,10 @@ class Network {
   static constexpr size_t kSource = 0, kSink = 1;
 
   explicit Network(size_t vertices) : outgoing_(vertices) {}
+  size_t addVertex() {
+    outgoing_.emplace_back();
+    return outgoing_.size() - 1;
+  }
   void connect(size_t from, size_t to, double capacity);
 
   /// For each vertex, whether it is on the sink's side of the cheapest cut that has the fewest

@@ -60,7 +60,8 @@ Places placesOf(OnnxGraph& graph, const GraphFacts& facts) {
       place.products = std::max(place.products, before.products);
       place.progress = std::max(place.progress, before.progress);
     }
-    if (isOneOf(node, {"MatMul", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Loop", "Scan"})) {
+    if (isOneOf(node, {"MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN", "Loop",
+                       "Scan"})) {
       ++place.products;
       if (!facts.isGradient(node)) place.progress = place.products;
     }

@@ -180,11 +180,26 @@ bool isLinear(const Node& n, const std::function<bool(Expr)>& varying) {
   if (!varying(n[0])) return false;
   if (n.op == &prim::pad) return isAll(n[3], 0);
   if (isOneOf(n, {&prim::cast, &prim::divide})) return isPrecise(n.result());
-  return isOneOf(
-      n, {&prim::reshape, &prim::permute, &prim::expand, &prim::slice, &prim::flip, &prim::negate,
-          &prim::sum, &prim::cumsum, &prim::gather, &prim::scatter_add, &prim::gather_elements,
-          &prim::check, &prim::avg_pool, &prim::max_pool_spread, &prim::enlarge, &prim::bilinear,
-          &prim::resample_adjoint, &prim::enter_map, &prim::exit_map});
+  return isOneOf(n, {&prim::reshape,
+                     &prim::permute,
+                     &prim::expand,
+                     &prim::slice,
+                     &prim::flip,
+                     &prim::negate,
+                     &prim::sum,
+                     &prim::cumsum,
+                     &prim::gather,
+                     &prim::scatter_add,
+                     &prim::gather_elements,
+                     &prim::check,
+                     &prim::avg_pool,
+                     &prim::max_pool_spread,
+                     &prim::enlarge,
+                     &prim::bilinear,
+                     &prim::resample,
+                     &prim::resample_adjoint,
+                     &prim::enter_map,
+                     &prim::exit_map});
 }
 
 LinearPart::LinearPart(const Nodes& nodes, Expr level) {

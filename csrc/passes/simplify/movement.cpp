@@ -62,15 +62,6 @@ Expr acrossReshape(const Node& outer, const Usage& usage) {
   return tidied(reshape(permute(split, order), outer.result().shape()), usage);
 }
 
-/// Runtimes copy whole blocks where a permutation only takes one axis to another place.
-bool movesOneAxis(const Ints& order) {
-  return std::ranges::any_of(order, [&](int64_t moved) {
-    Ints others = order;
-    std::erase(others, moved);
-    return std::ranges::is_sorted(others);
-  });
-}
-
 /// permute(x, order), by way of a tensor that lacks the axes of size 1.
 Expr permuteWithoutUnits(Expr x, const Ints& order, const Usage& usage) {
   const Ints kept = axesAboveOne(x.shape());
@@ -165,6 +156,14 @@ std::optional<std::vector<AxisGroup>> groupAxes(const Shape& from, const Shape& 
   }
   if (!open.from.empty() || matched != std::ssize(right)) return std::nullopt;
   return groups;
+}
+
+bool movesOneAxis(const Ints& order) {
+  return std::ranges::any_of(order, [&](int64_t moved) {
+    Ints others = order;
+    std::erase(others, moved);
+    return std::ranges::is_sorted(others);
+  });
 }
 
 Expr mergeMovement(const Node& node, const Usage& usage) {

@@ -56,6 +56,9 @@ Expr spareScatteredZeros(const Node& node, const Usage& usage);
 /// Reads or writes whole rows where an index is the same along them.
 Expr indexByRows(const Node& node);
 
+/// Runtimes copy whole blocks where a permutation only takes one axis to another place.
+bool movesOneAxis(const Ints& order);
+
 /// Axes of a reshape's operand, and those of its result that hold the same elements.
 struct AxisGroup {
   Ints from, to;

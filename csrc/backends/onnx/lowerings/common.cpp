@@ -44,22 +44,36 @@ OnnxAttributes windowAttributes(const Window& window) {
   return result;
 }
 
-Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
-                  const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
-  Expr finite = true;
-  for (Expr x : tested) {
-    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::enlarge}))
-      x = x.node()[0];
-    if (isStoredAndFinite(x)) continue;
-    finite = finite & allFinite(x);
-  }
+std::string barrierNode(OnnxEmitter& out, const OnnxOperand& x, int64_t rank) {
+  // In a Reshape, 0 stands for the size that the axis has.
+  return out.node("Reshape", {x, integerVector(Ints(rank, 0))});
+}
+
+Exprs eitherOf(Expr condition, const Exprs& like, const std::function<Exprs()>& first,
+               const std::function<Exprs()>& second) {
   const auto shaped = [&](Exprs values) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = reshape(values[i], like[i].shape());
     return values;
   };
-  if (!supports(target, can::branchForSpeed) && !finite.integer()) return shaped(exact());
   return shaped(branch(
-      finite, [&] { return shaped(fast()); }, [&] { return shaped(exact()); }));
+      condition, [&] { return shaped(first()); }, [&] { return shaped(second()); }));
+}
+
+Expr areFinite(const Exprs& tested) {
+  Expr finite = true;
+  for (Expr x : tested) {
+    while (isOneOf(x.node(), {&prim::reshape, &prim::permute, &prim::expand, &prim::enlarge}))
+      x = x.node()[0];
+    if (!isStoredAndFinite(x)) finite = finite & allFinite(x);
+  }
+  return finite;
+}
+
+Exprs whileFinite(const Target& target, const Exprs& tested, const Exprs& like,
+                  const std::function<Exprs()>& fast, const std::function<Exprs()>& exact) {
+  const Expr finite = areFinite(tested);
+  const bool mayAsk = supports(target, can::branchForSpeed) || finite.integer();
+  return eitherOf(mayAsk ? finite : Expr(false), like, fast, exact);
 }
 
 }  // namespace oge

@@ -25,6 +25,13 @@ std::string nodeWithAxes(OnnxEmitter& out, const std::string& type, const OnnxOp
 
 std::string castNode(OnnxEmitter& out, const OnnxOperand& x, DType dtype);
 
+/// A Reshape that changes and copies nothing. Optimisers move no Transpose past it, and fuse
+/// nothing across it.
+std::string barrierNode(OnnxEmitter& out, const OnnxOperand& x, int64_t rank);
+
+/// An attribute of a permutation: the runtime must not move it behind the nodes that follow.
+inline constexpr const char* kStaysInPlace = "stays_in_place";
+
 /// A Sum of one floating tensor is a copy that no optimiser removes.
 inline std::string copyNode(OnnxEmitter& out, const OnnxOperand& x) { return out.node("Sum", {x}); }
 
@@ -43,6 +50,13 @@ Names onnxAs(const Node& node, OnnxEmitter& out) {
 
 /// "strides" and "pads", and "dilations" unless they are all 1.
 OnnxAttributes windowAttributes(const Window& window);
+
+/// If(condition) { first() } else { second() }, in the shapes of `like`.
+Exprs eitherOf(Expr condition, const Exprs& like, const std::function<Exprs()>& first,
+               const std::function<Exprs()>& second);
+
+/// A bool scalar: whether all elements of these are finite.
+Expr areFinite(const Exprs& tested);
 
 /// If(all of `tested` are finite) { fast() } else { exact() }, in the shapes of `like`. A file that
 /// avoids branches has just the exact form.

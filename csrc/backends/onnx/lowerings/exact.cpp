@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kLongestStridedSum = 2048, kLongestLastSum = 16384;
 /// PyTorch keeps a running total in float64, so only a short one is close to it without.
 constexpr int64_t kLongestRunningSum = 64;
+/// With fewer running sums side by side, they are not worth transposing.
+constexpr double kFewestRunningSums = 4;
 /// Below this many elements a choice at run time takes longer than the work that it may save.
 constexpr int64_t kLargeTensor = 1 << 14;
 
@@ -125,8 +127,15 @@ Exprs legaliseCumsum(const Node& n, const Target& target) {
   const DType dtype = n[0].dtype();
   if (!isFloating(dtype)) return widenIntegers(n, target);
   if (dtype == DType::Half) return computedIn(n, dtype, DType::Float);
-  const bool isShort = provablyAtLeast(kLongestRunningSum, n[0].size(n.integer("axis")));
-  return dtype == DType::Double || isShort ? Exprs{} : computedIn(n, dtype, DType::Double);
+  const Expr x = n[0];
+  const int64_t axis = n.integer("axis");
+  const bool isExact = dtype == DType::Double || provablyAtLeast(kLongestRunningSum, x.size(axis));
+  // CumSum adds whole rows ten times as fast as single numbers.
+  if (supports(target, can::tuneForCpu) && dtype == DType::Float && axis == x.rank() - 1 &&
+      Estimate().size(numel({x.shape().begin(), x.shape().end() - 1})) >= kFewestRunningSums) {
+    return {moveAxis(cumsum(moveAxis(x, -1, 0), 0, n.integer("reverse") != 0), 0, -1)};
+  }
+  return isExact ? Exprs{} : computedIn(n, dtype, DType::Double);
 }
 
 Exprs legaliseProd(const Node& n, const Target& target) {

@@ -11,15 +11,22 @@ namespace {
 Expr cosineFromSine(Expr x) { return 1 - 2 * square(sin(x * 0.5)); }
 
 Expr refinedArctangent(Expr x) {
-  // The float32 result is off by an angle so small that it equals its own tangent.
+  // From the nearest angle of a table, the rest is so small that a short series gives it.
+  constexpr int kSteps = 128;
+  constexpr double kStep = std::numbers::pi / 2 / kSteps;
+  std::vector<double> tangents;
+  for (int k = -kSteps; k <= kSteps; ++k) tangents.push_back(std::tan(k * kStep));
   x = clamp(x, -1e30, 1e30);
-  const Expr guess = cast(atan(cast(x, DType::Float)), DType::Double);
-  const Expr sine = sin(guess), cosine = cos(guess);
-  return guess + (x * cosine - sine) / (cosine + x * sine);
+  const Expr rough = atan(cast(x, DType::Float));
+  const Expr steps = floor(where(isNan(rough), 0, rough) * (1 / kStep) + 0.5);
+  const Expr tangent =
+      gather(floatVector(tangents, DType::Double), 0, cast(steps, DType::Int64) + kSteps);
+  const Expr rest = (x - tangent) / (1 + x * tangent), s = square(rest);
+  return cast(steps, DType::Double) * kStep + (rest + rest * s * (s * (0.2 - s / 7) - 1.0 / 3));
 }
 
 Expr integratedErf(Expr x) {
-  // From the nearest point of a table, integrate the density by three-point Gauss-Legendre.
+  // From the nearest point of a table, integrate the density by its series about the middle.
   constexpr int kPointsPerUnit = 32, kEnd = 6;
   std::vector<double> table;
   for (int k = -kEnd * kPointsPerUnit; k <= kEnd * kPointsPerUnit; ++k) {
@@ -29,12 +36,10 @@ Expr integratedErf(Expr x) {
   const Expr point = floor(where(isNan(x), 0, x) * kPointsPerUnit + 0.5);
   const Expr index = cast(point, DType::Int64) + kEnd * kPointsPerUnit;
   const Expr radius = (x - point / kPointsPerUnit) * 0.5;
-  const Expr middle = x - radius, offset = radius * std::sqrt(0.6);
-  const auto density = [](Expr t) { return exp(-square(t)); };
-  const Expr weighted =
-      8 * density(middle) + 5 * (density(middle - offset) + density(middle + offset));
+  const Expr m = square(x - radius), r = square(radius);
+  const Expr series = 1 + r * ((m * (2.0 / 3) - 1.0 / 3) + r * ((m - 3) * m * (2.0 / 15) + 0.1));
   return gather(floatVector(table, DType::Double), 0, index) +
-         radius * weighted * (2 * std::numbers::inv_sqrtpi / 9);
+         radius * exp(-m) * series * (4 * std::numbers::inv_sqrtpi);
 }
 
 template <Expr (*Function)(Expr)>

@@ -2,6 +2,7 @@
 
 #include "backends/onnx/lowerings/common.h"
 #include "backends/onnx/lowerings/scatters.h"
+#include "ir/estimate.h"
 #include "primitives/repeats.h"
 
 namespace oge {
@@ -17,10 +18,7 @@ Exprs legaliseScatterAdd(const Node& n, const Target& target) {
     const Expr rows = moveAxis(updates, axis, 0);
     return {moveAxis(combineRowsBySorting(rows, index, n[2], Combine::Add), 0, axis)};
   }
-  if (supports(target, can::branchForSpeed) && slotsPay(updates, axis, n[2])) {
-    return {addRowsInSlots(updates, axis, index, n[2], target)};
-  }
-  return {addRowsByElements(zerosLike(n.result()), updates, axis, index)};
+  return {addRows(updates, axis, index, n[2], target)};
 }
 
 Exprs legaliseScatterElements(const Node& n, const Target& target) {
@@ -32,10 +30,10 @@ Exprs legaliseScatterElements(const Node& n, const Target& target) {
   if (supports(target, combine <= Combine::Multiply ? can::scatterSum : can::scatterExtreme)) {
     const int64_t axis = n.integer("axis");
     const bool bySlots = combine > Combine::Multiply && !n.has("few") &&
-                         supports(target, can::branchForSpeed) && n[2].shape() == n[1].shape() &&
-                         slotsPay(n[2], axis, x.size(axis));
+                         supports(target, can::branchForSpeed) && n[2].shape() == n[1].shape();
     const Expr rows = bySlots && n[1].rank() > 1 ? rowIndex(x, axis, n[1]) : Expr();
-    return rows ? Exprs{extremeOfRowsInSlots(x, n[2], axis, rows, combine)} : Exprs{};
+    const Expr form = rows ? extremeOfRowsInSlots(x, n[2], axis, rows, combine) : Expr();
+    return form ? Exprs{form} : Exprs{};
   }
   const Expr positions = flatten(flatPositions(x, n.integer("axis"), n[1]));
   const Expr totals = combineRowsBySorting(flatten(n[2]), positions, numel(x.shape()), combine);
@@ -69,13 +67,24 @@ Exprs legaliseTopIndices(const Node& n, const Target& target) {
     return emitLike(n, {cast(n[0], DType::Double), n[1]});
   }
   if (n[0].dtype() == DType::Half) return computedIn(n, DType::Half, DType::Float);
-  return widenIntegers(n, target);
+  if (!isFloating(n[0].dtype())) return widenIntegers(n, target);
+  // Giving NaN its place takes as long as finding a few of many.
+  constexpr double kLeastElements = 1 << 14, kLeastShareLeft = 8;
+  Estimate estimate;
+  if (n.has("finite") || n.has("exact") || !supports(target, can::branchForSpeed) ||
+      estimate.elements(n[0]) <
+          std::max(kLeastElements, kLeastShareLeft * estimate.elements(n.result()))) {
+    return {};
+  }
+  return whileFinite(
+      target, {n[0]}, n.outputs, [&] { return marked(n, "finite"); },
+      [&] { return marked(n, "exact"); });
 }
 
 Names topIndicesInOnnx(const Node& n, OnnxEmitter& out) {
   const DType dtype = n[0].dtype();
   std::string keys = out.name(n[0]);
-  if (isFloating(dtype)) {
+  if (isFloating(dtype) && !n.has("finite")) {
     // TopK does not order NaN. It becomes infinity, and infinity the largest finite number.
     const std::string finite = out.node("Min", {keys, scalar(largestOf(dtype), dtype)});
     keys = out.node("Where", {isNanNode(out, keys), scalar(kPlusInfinity, dtype), finite});

@@ -25,16 +25,15 @@ std::string operandName(OnnxEmitter& out, Expr x) {
   return transposedSquare && isStored(x) ? secondCopy(out, x) : matmulOperand(out, x);
 }
 
-/// [rows, columns, matrices]
-Expr withBatchLast(Expr x) {
-  const bool turned = x.is(prim::permute) && transpose(x.node()[0]) == x;
-  const Expr source = turned ? x.node()[0] : x, rows = x.size(-2), columns = x.size(-1);
-  const Expr elements = transpose(reshape(source, {numel(batchOf(x)), rows * columns}));
-  if (!turned) return unflatten(elements, 0, {rows, columns});
-  return gather(elements, 0, unsqueeze(iota(rows), 1) + iota(columns) * rows);
+bool isTransposedData(Expr x) { return x.is(prim::permute) && !isStored(x); }
+
+/// Transposing float64 is slow, and Gemm reads its operands either way.
+bool isGemm(const Node& n, const Target& target) {
+  return supports(target, can::float64Gemm) && n[0].dtype() == DType::Double &&
+         n.result().rank() == 2 && std::ranges::any_of(n.inputs, isTransposedData);
 }
 
-/// A float64 product cannot read an operand transposed. Where that operand is far the largest, the
+/// A float64 MatMul cannot read an operand transposed. Where that operand is far the largest, the
 /// other one and the result are transposed instead.
 Expr withoutLargeTranspose(const Node& n) {
   Estimate estimate;
@@ -50,30 +49,26 @@ Expr withoutLargeTranspose(const Node& n) {
   return {};
 }
 
-/// A call of the matrix kernel takes as long as hundreds of products along a long axis.
 Exprs legaliseMatmul(const Node& n, const Target& target) {
-  constexpr int64_t kMostProducts = 64, kLeastMatrices = 128;
-  const Expr a = n[0], b = n[1];
-  const auto products = (a.size(-2) * a.size(-1) * b.size(-1)).integer();
-  if (!products || *products > kMostProducts || batchOf(a) != batchOf(b) ||
-      a.dtype() < DType::Float || !supports(target, can::tuneForCpu) ||
-      Estimate().size(numel(batchOf(a))) < kLeastMatrices) {
-    const Expr form = withoutLargeTranspose(n);
-    return form ? Exprs{form} : widenIntegers(n, target);
+  const Expr form = isGemm(n, target) ? Expr() : withoutLargeTranspose(n);
+  return form ? Exprs{form} : widenIntegers(n, target);
+}
+
+Names matmulInOnnx(const Node& n, OnnxEmitter& out) {
+  if (!isGemm(n, out.target())) {
+    return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};
   }
-  const Expr product = sum(unsqueeze(withBatchLast(a), 2) * withBatchLast(b), {1});
-  return {reshape(transpose(flatten(product, 0, 1)), n.result().shape())};
+  const auto flag = [](Expr x) { return static_cast<int64_t>(isTransposedData(x)); };
+  const auto source = [](Expr x) { return isTransposedData(x) ? x.node()[0] : x; };
+  const std::string product = out.node("Gemm", {source(n[0]), source(n[1])},
+                                       {{"transA", flag(n[0])}, {"transB", flag(n[1])}});
+  return {barrierNode(out, product, 2)};
 }
 
 }  // namespace
 
 void lowerMatmul(Lowerings& table) {
-  table[&prim::matmul] = {
-      .legalise = legaliseMatmul,
-      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-        return {out.node("MatMul", {operandName(out, n[0]), operandName(out, n[1])})};
-      },
-  };
+  table[&prim::matmul] = {.legalise = legaliseMatmul, .onnx = matmulInOnnx};
 }
 
 }  // namespace oge

@@ -5,6 +5,16 @@
 namespace oge {
 namespace {
 
+/// An axis of size 1 that is left out between two others would rule out the fast kernels.
+Names sumInOnnx(const Node& n, OnnxEmitter& out) {
+  const Ints& given = n.integers("axes");
+  Ints axes;
+  for (int64_t axis = given.front(); axis <= given.back(); ++axis) {
+    if (std::ranges::count(given, axis) != 0 || isAll(n[0].size(axis), 1)) axes.push_back(axis);
+  }
+  return {nodeWithAxes(out, "ReduceSum", n[0], axes)};
+}
+
 /// Runtimes skip NaN when they compare. This sum is NaN just where the reduction meets one.
 std::string nanWitness(const Node& n, OnnxEmitter& out) {
   return nodeWithAxes(out, "ReduceSum", out.node("Abs", {n[0]}), axesOf(n));
@@ -13,7 +23,7 @@ std::string nanWitness(const Node& n, OnnxEmitter& out) {
 template <Spelling Type>
 Names extremeInOnnx(const Node& n, OnnxEmitter& out) {
   const std::string extreme = nodeWithAxes(out, Type.text, n[0], n.integers("axes"), 18);
-  if (!isFloating(n[0].dtype())) return {extreme};
+  if (!isFloating(n[0].dtype()) || n.has("rough")) return {extreme};
   const std::string witness = nanWitness(n, out);
   return {out.node("Where", {isNanNode(out, witness), witness, extreme})};
 }
@@ -63,15 +73,14 @@ bool isLayerNormalization(const Node& n, const Target& target) {
          axes == Ints{n[0].rank() - 1} && n[0].size(-1).integer().value_or(0) > 1;
 }
 
+Exprs legaliseStandardise(const Node& n, const Target& target) {
+  return isLayerNormalization(n, target) ? Exprs{} : n.op->expand(n);
+}
+
 }  // namespace
 
 void lowerReductions(Lowerings& table) {
-  table[&prim::sum] = {
-      .legalise = legaliseSum,
-      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-        return {nodeWithAxes(out, "ReduceSum", n[0], n.integers("axes"))};
-      },
-  };
+  table[&prim::sum] = {.legalise = legaliseSum, .onnx = sumInOnnx};
   table[&prim::prod] = {
       .legalise = legaliseProd,
       .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
@@ -94,10 +103,7 @@ void lowerReductions(Lowerings& table) {
   table[&prim::log_softmax] = {.legalise = legaliseLogSoftmax,
                                .onnx = alongAxisInOnnx<"LogSoftmax">};
   table[&prim::standardise] = {
-      .legalise =
-          [](const Node& n, const Target& target) {
-            return isLayerNormalization(n, target) ? Exprs{} : n.op->expand(n);
-          },
+      .legalise = legaliseStandardise,
       .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
         const Expr ones = full({n[0].size(-1)}, 1, n[0].dtype());
         const bool wouldFuse =

@@ -1,5 +1,6 @@
 #include "primitives/resizing.h"
 #include "backends/onnx/lowerings/common.h"
+#include "ir/estimate.h"
 
 namespace oge {
 namespace {
@@ -25,28 +26,60 @@ Names enlargeToOnnx(const Node& n, OnnxEmitter& onnx) {
   return {onnx.node("Resize", {n[0], region, scales}, attributes)};
 }
 
-Exprs adjointByProduct(const Node& n) {
+/// (outputs, size): the weight that each output gives to each position.
+Expr denseWeights(const Node& n, Expr size, const Target& target) {
+  const Expr positions = n[1], weights = n[2];
+  if (supports(target, can::scatterSum) && supports(target, can::tuneForCpu)) {
+    const Expr blank = zeros({positions.size(0), size}, weights.dtype());
+    return scatterElements(blank, 1, positions, expand(weights, positions.shape()), Combine::Add);
+  }
+  const Expr hits = cast(eq(unsqueeze(positions, 2), iota(size)), weights.dtype());
+  return squeeze(matmul(unsqueeze(weights, 1), hits), 1);
+}
+
+/// Multiplies the node's axis of x by a matrix of (old size, new size).
+Exprs timesMatrix(const Node& n, Expr x, Expr matrix) {
   const int64_t axis = n.integer("axis");
-  const Expr g = n[0];
-  const Expr hits = cast(eq(unsqueeze(n[1], 2), iota(n[3])), g.dtype());
-  const Expr matrix = squeeze(matmul(unsqueeze(n[2], 1), hits), 1);  // (outputs, size)
-  if (axis == g.rank() - 1) return {matmul(g, matrix)};
-  return {matmul(transpose(matrix), flatten(g, axis + 1))};
+  if (axis == x.rank() - 1) return {matmul(x, matrix)};
+  return {matmul(transpose(matrix), flatten(x, axis + 1))};
 }
 
 /// The zeros of the matrix would spread a NaN or an infinity over the whole axis.
+Expr suitsProduct(const Node& n, Expr size) {
+  return (size <= kLargestDenseAxis) & (n[1].size(0) <= kLargestDenseAxis) & areFinite({n[0]});
+}
+
+/// Gathering is faster only for a few taps that each take long rows, or for few lines.
+Exprs legaliseResample(const Node& n, const Target& target) {
+  constexpr double kFewestLines = 32;
+  const Expr x = n[0], size = x.size(n.integer("axis"));
+  const bool takesRows =
+      n.integer("axis") < x.rank() - 1 && provablyAtLeast(kMostSeparateTaps, n[1].size(1));
+  Estimate estimate;
+  if (!supports(target, can::branchForSpeed) || x.dtype() != DType::Float || takesRows ||
+      !isShort(size) || !isShort(n[1].size(0)) ||
+      estimate.elements(x) < kFewestLines * estimate.size(size)) {
+    return {};
+  }
+  return eitherOf(
+      suitsProduct(n, size), n.outputs,
+      [&] { return timesMatrix(n, x, transpose(denseWeights(n, size, target))); },
+      [&] { return n.op->expand(n); });
+}
+
 Exprs legaliseAdjoint(const Node& n, const Target& target) {
-  if (!isShort(n[3]) || !isShort(n[1].size(0))) return n.op->expand(n);
-  const auto exact = [&]() -> Exprs {
-    if (supports(target, can::scatterSum) || supports(target, can::branchForSpeed))
-      return n.op->expand(n);
-    // That scatter would need a Loop.
-    const Expr g = checked(n[0], all(abs(n[0]) <= largestOf(n[0].dtype()), allAxes(n[0])),
-                           "the gradient of a resizing is not finite");
-    return adjointByProduct(emitLike(n, {g, n[1], n[2], n[3]}).front().node());
-  };
-  return whileFinite(
-      target, {n[0]}, n.outputs, [&] { return adjointByProduct(n); }, exact);
+  if (!isShort(n[3]) || !isShort(n[1].size(0))) return {};
+  const auto byProduct = [&](Expr g) { return timesMatrix(n, g, denseWeights(n, n[3], target)); };
+  if (supports(target, can::branchForSpeed)) {
+    return eitherOf(
+        suitsProduct(n, n[3]), n.outputs, [&] { return byProduct(n[0]); },
+        [&] { return n.op->expand(n); });
+  }
+  if (supports(target, can::scatterSum)) return {};
+  // The scatter would need a Loop.
+  const Expr g = checked(n[0], all(abs(n[0]) <= largestOf(n[0].dtype()), allAxes(n[0])),
+                         "the gradient of a resizing is not finite");
+  return {reshape(byProduct(g).front(), n.result().shape())};
 }
 
 }  // namespace
@@ -73,6 +106,7 @@ void lowerResizing(Lowerings& table) {
                       {{"mode", std::string("linear")}, {"coordinate_transformation_mode", mode}})};
       },
   };
+  table[&prim::resample] = {.legalise = legaliseResample};
   table[&prim::resample_adjoint] = {.legalise = legaliseAdjoint};
 }
 

@@ -35,31 +35,55 @@ Expr scanWithinKeys(Expr rows, Expr keys, Combine combine) {
   return reshape(loop(64, {rows, integerScalar(1)}, body)[0], rows.shape());
 }
 
-/// Gives each target as many slots as the busiest needs, unless that would take more than twice the
-/// rows' memory.
-struct Slots {
-  Slots(Expr given, Expr size, int64_t fewest) : index(nonNegative(given, size)) {
-    const Expr count = index.size(0);
-    const Expr sizes = addRowsByElements(zeros({size}, DType::Int64), fullLike(index, 1), 0, index);
-    const Expr starts = cumsum(sizes, 0) - sizes;
-    const Expr most = divideSizes(2 * count, size + 1) + 1;
-    const Expr slots = amax(minimum(pad(sizes, 0, 0, 1, fewest), most), {0});
-    order = topIndices(index, 0, count, false);
-    isFilled = iota(slots) < unsqueeze(sizes, 1);
-    places = where(isFilled, unsqueeze(starts, 1) + iota(slots), count);
-    rest = gather(order, 0,
-                  nonzero(iota(count) - gather(starts, 0, gather(index, 0, order)) >= slots));
+Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {
+  const Expr spread = expand(alongAxis(index, axis, updates.rank()), updates.shape());
+  return scatterElements(x, axis, spread, updates, Combine::Add);
+}
+
+/// Gives each target a few slots, so that a Gather can collect its rows. In each round all rows
+/// that are left write their number to a slot of their target, and those that then read it back
+/// have that slot. With as many slots as rows, about two in three get one.
+class Slots {
+ public:
+  /// Each target gets at least `fewest`.
+  Slots(Expr given, Expr size, int64_t fewest)
+      : index(nonNegative(given, size)), rest(iota(index.size(0))), size_(size) {
+    const Expr targets = largerSize(size, 1);
+    for (int round = 0; round < kRounds; ++round) {
+      const Expr count = rest.size(0), each = divideSizes(count + targets - 1, targets);
+      // Rounding down spares a slot for all targets that only a few rows would use.
+      const Expr nearest = divideSizes(2 * count + targets, 2 * targets);
+      addRound(round == 0 ? largerSize(each, fewest) : nearest, round % 2 == 0);
+    }
   }
 
-  /// (targets, slots): the row in each slot, or `spare`.
-  Expr rows(Expr spare) const { return gather(pad(order, 0, 0, 1, spare), 0, places); }
+  /// (targets, slots): the row in each slot, or the number of rows for an empty one.
+  Expr rows() const { return concat(tables_, 1); }
 
   Expr index;
-  /// The rows, sorted by their targets.
-  Expr order;
-  Expr isFilled, places;
   /// The rows that got no slot.
   Expr rest;
+
+ private:
+  static constexpr int kRounds = 4;
+
+  /// Neighbouring rows that take slots `inTurn` never meet if the index is sorted. Otherwise they
+  /// take the same slot, which suits an index that counts through the targets again and again.
+  void addRound(Expr slots, bool inTurn) {
+    const Expr count = rest.size(0), width = largerSize(slots, 1), numbers = iota(count);
+    const Expr stretch = inTurn ? width : divideSizes(count, width) + 1;
+    const Expr quotient = truncDivide(numbers, stretch);
+    const Expr targets = tables_.empty() ? index : gatherElements(index, 0, rest);
+    const Expr places = targets * width + (inTurn ? numbers - quotient * width : quotient);
+    const Expr table = scatterElements(full({size_ * width}, index.size(0), DType::Int64), 0,
+                                       places, rest, Combine::Replace);
+    tables_.push_back(slice(reshape(table, {size_, width}), 1, 0, slots));
+    const Expr isLeft = ne(gatherElements(table, 0, places), rest) | eq(slots, 0);
+    rest = gatherElements(rest, 0, nonzero(isLeft));
+  }
+
+  Expr size_;
+  Exprs tables_;
 };
 
 /// A matrix as its rows and a factor for each, or as itself and nothing.
@@ -82,8 +106,9 @@ Expr rowsOf(Expr x, Expr which) {
 /// An empty slot reads the first row with a weight of 0, which is right while all is finite.
 Expr addByProduct(Expr updates, const Slots& slots, const Target& target) {
   const auto [plain, weights] = asWeightedRows(updates);
-  const Expr rows = slots.rows(0);
-  Expr factors = cast(slots.isFilled, DType::Float);
+  const Expr isFilled = slots.rows() < slots.index.size(0);
+  const Expr rows = slots.rows() * cast(isFilled, DType::Int64);
+  Expr factors = cast(isFilled, DType::Float);
   if (weights) factors = factors * gather(flatten(weights), 0, rows);
   const Expr totals = squeeze(matmul(unsqueeze(factors, 1), rowsOf(plain, rows)), 1);
   const auto added = [&, plain = plain, weights = weights](Expr start, Expr some) {
@@ -93,10 +118,85 @@ Expr addByProduct(Expr updates, const Slots& slots, const Target& target) {
   };
   return whileFinite(
       target, {totals}, {totals}, [&] { return added(totals, slots.rest); },
-      [&] { return added(zerosLike(totals), slots.order); })[0];
+      [&] { return added(zerosLike(totals), iota(slots.index.size(0))); })[0];
+}
+
+Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
+  if (axis == 0 && updates.dtype() == DType::Float) {
+    // Without rows there is none to read, and so no slot.
+    const Expr totals = addByProduct(flatten(updates, 1), Slots(index, size, 0), target);
+    return reshape(totals, withSize(updates.shape(), 0, size));
+  }
+  const Slots slots(index, size, 1);
+  // Both parts read the padded rows, so that only one copy of them lives.
+  const Expr padded = pad(updates, axis, 0, 1);
+  // PyTorch adds them one by one too.
+  const Expr totals = roughSum(gather(padded, axis, slots.rows()), {axis + 1});
+  return addRowsByElements(totals, gather(padded, axis, slots.rest), axis,
+                           gather(slots.index, 0, slots.rest));
+}
+
+Expr widthOfRows(Expr updates, int64_t axis) {
+  return numel({updates.shape().begin() + axis + 1, updates.shape().end()});
+}
+
+/// Slots pay where the rows are wide and many, and would not leave most slots empty. They do if
+/// none of these sizes is negative.
+Shape marginsForSlots(Expr updates, int64_t axis, Expr size) {
+  constexpr int64_t kNarrowestRow = 24, kFewestElements = 1 << 15;
+  return {widthOfRows(updates, axis) - kNarrowestRow, 2 * updates.size(axis) - size,
+          numel(updates.shape()) - kFewestElements};
+}
+
+bool holdInExample(const Shape& margins) {
+  return std::ranges::all_of(margins, [](Expr x) { return exampleOf(x).value_or(-1) >= 0; });
+}
+
+/// By ScatterElements. That is twice as fast along the last axis, and its index ten times as fast
+/// to expand.
+Expr addSingleNumbers(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
+  Estimate estimate;
+  const Shape shape = withSize(updates.shape(), axis, size);
+  if (!supports(target, can::tuneForCpu) || updates.dtype() != DType::Float ||
+      4 * estimate.size(index.size(0)) < estimate.size(size)) {
+    return addRowsByElements(zeros(shape, updates.dtype()), updates, axis, index);
+  }
+  const Expr turned = moveAxis(updates, axis, -1);
+  const Expr blank = zeros(withSize(turned.shape(), -1, size), updates.dtype());
+  return moveAxis(addRowsByElements(blank, turned, turned.rank() - 1, index), -1, axis);
+}
+
+/// For few targets: a product with a matrix of zeros and ones, which is right while all is finite.
+Expr addByDenseProduct(Expr updates, Expr index, Expr size) {
+  const Expr hits = eq(unsqueeze(iota(size), 1), nonNegative(index, size));
+  return matmul(cast(hits, updates.dtype()), flatten(updates, 1));
 }
 
 }  // namespace
+
+Expr addRows(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
+  constexpr int64_t kMostDenseTargets = 64;
+  const auto singly = [&] { return Exprs{addSingleNumbers(updates, axis, index, size, target)}; };
+  const auto inSlots = [&] { return Exprs{addRowsInSlots(updates, axis, index, size, target)}; };
+  const Shape margins = marginsForSlots(updates, axis, size);
+  if (!supports(target, can::branchForSpeed) || exampleOf(margins[0]).value_or(-1) < 0) {
+    return singly().front();
+  }
+  if (holdInExample(margins)) return inSlots().front();
+
+  // An example is often far smaller than the inputs in use, so the file chooses.
+  const Exprs like{zeros(withSize(updates.shape(), axis, size), updates.dtype())};
+  const auto sparsely = [&] {
+    return eitherOf((margins[1] >= 0) & (margins[2] >= 0), like, inSlots, singly);
+  };
+  if (axis != 0 || updates.dtype() != DType::Float ||
+      exampleOf(size).value_or(0) > kMostDenseTargets) {
+    return sparsely().front();
+  }
+  const auto densely = [&] { return Exprs{addByDenseProduct(updates, index, size)}; };
+  const auto few = [&] { return whileFinite(target, {updates}, like, densely, singly); };
+  return eitherOf(size <= kMostDenseTargets, like, few, sparsely).front();
+}
 
 Expr flatPositions(Expr x, int64_t axis, Expr index) {
   Expr positions = 0, stride = 1;
@@ -123,37 +223,6 @@ Expr combineRowsBySorting(Expr updates, Expr index, Expr size, Combine combine) 
                 slice(rowOf, 0, 0, size));
 }
 
-bool slotsPay(Expr updates, int64_t axis, Expr size) {
-  const Shape& shape = updates.shape();
-  const auto rows = exampleOf(shape[axis]), targets = exampleOf(size);
-  const auto width = exampleOf(numel({shape.begin() + axis + 1, shape.end()}));
-  // With fewer rows than targets, most slots would be empty.
-  return rows && targets && width && *width >= 16 && *rows >= *targets;
-}
-
-Expr addRowsInSlots(Expr updates, int64_t axis, Expr index, Expr size, const Target& target) {
-  // Below this, a choice at run time takes longer than the copy that it saves.
-  constexpr double kLargeUpdates = 1 << 17;
-  if (axis == 0 && updates.dtype() == DType::Float &&
-      Estimate().elements(updates) >= kLargeUpdates) {
-    // Without rows there is none to read, and so no slot.
-    const Expr totals = addByProduct(flatten(updates, 1), Slots(index, size, 0), target);
-    return reshape(totals, withSize(updates.shape(), 0, size));
-  }
-  const Slots slots(index, size, 1);
-  // Both parts read the padded rows, so that only one copy of them lives.
-  const Expr padded = pad(updates, axis, 0, 1);
-  // PyTorch adds them one by one too.
-  const Expr totals = roughSum(gather(padded, axis, slots.rows(index.size(0))), {axis + 1});
-  return addRowsByElements(totals, gather(padded, axis, slots.rest), axis,
-                           gather(slots.index, 0, slots.rest));
-}
-
-Expr addRowsByElements(Expr x, Expr updates, int64_t axis, Expr index) {
-  const Expr spread = expand(alongAxis(index, axis, updates.rank()), updates.shape());
-  return scatterElements(x, axis, spread, updates, Combine::Add);
-}
-
 Expr placeDistinctRows(Expr updates, int64_t axis, Expr index, Expr size) {
   const Expr source = beforeReshapes(index);
   if (!source.is(prim::nonzero) && !(source.is(prim::top_indices) && source.rank() == 1)) return {};
@@ -164,10 +233,11 @@ Expr placeDistinctRows(Expr updates, int64_t axis, Expr index, Expr size) {
 }
 
 Expr extremeOfRowsInSlots(Expr x, Expr updates, int64_t axis, Expr index, Combine combine) {
+  const Shape margins = marginsForSlots(updates, axis, x.size(axis));
+  if (!holdInExample({margins[0], margins[1]})) return {};
   const Slots slots(index, x.size(axis), 1);
   const Expr padded = pad(updates, axis, 0, 1, neutralOf(combine, x.dtype()));
-  const Expr filled = gather(padded, axis, slots.rows(index.size(0))),
-             rest = gather(padded, axis, slots.rest);
+  const Expr filled = gather(padded, axis, slots.rows()), rest = gather(padded, axis, slots.rest);
   const Expr best = (combine == Combine::Max ? amax : amin)(filled, {axis + 1}, false);
   const Expr targets =
       expand(alongAxis(gather(slots.index, 0, slots.rest), axis, x.rank()), rest.shape());

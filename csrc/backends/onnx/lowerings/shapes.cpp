@@ -1,6 +1,8 @@
 #include <numeric>
 
 #include "backends/onnx/lowerings/common.h"
+#include "ir/estimate.h"
+#include "passes/simplify/rules.h"
 
 namespace oge {
 namespace {
@@ -87,16 +89,37 @@ Names expandInOnnx(const Node& n, OnnxEmitter& out) {
   return {out.node("Expand", {x, out.vector(shape)})};
 }
 
+/// ONNX Runtime is fast where one axis moves, or where the last stays. Any other permutation is
+/// several times faster as one of each.
+Names permuteInOnnx(const Node& n, OnnxEmitter& out) {
+  constexpr double kShortestRun = 16, kLeastElements = 1 << 14;
+  const Ints& order = n.integers("order");
+  const int64_t rank = n[0].rank(), last = order.back();
+  Estimate estimate;
+  Ints rest = order;
+  std::string x = out.name(n[0]);
+  if (supports(out.target(), can::tuneForCpu) && n[0].dtype() == DType::Float && !isStored(n[0]) &&
+      last != rank - 1 && !movesOneAxis(order) && estimate.size(n[0].size(last)) >= kShortestRun &&
+      estimate.elements(n[0]) >= kLeastElements) {
+    Ints first = allAxes(n[0]);
+    std::rotate(first.begin() + last, first.begin() + last + 1, first.end());
+    for (int64_t& axis : rest) axis = std::ranges::find(first, axis) - first.begin();
+    x = barrierNode(out, out.node("Transpose", {x}, {{"perm", first}}), rank);
+  }
+  x = out.node("Transpose", {x}, {{"perm", rest}});
+  // The runtime would move it behind slices and arithmetic, which then work on short runs.
+  const bool lengthensRuns = supports(out.target(), can::tuneForCpu) && rank > 2 &&
+                             order[0] == rank - 1 && !isStored(n[0]) &&
+                             estimate.size(n[0].size(-1)) < kShortestRun;
+  return {n.has(kStaysInPlace) || lengthensRuns ? barrierNode(out, x, rank) : x};
+}
+
 }  // namespace
 
 void lowerShapes(Lowerings& table) {
   table[&prim::reshape] = {.onnx = reshapeInOnnx};
   table[&prim::expand] = {.onnx = expandInOnnx};
-  table[&prim::permute] = {
-      .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
-        return {out.node("Transpose", {n[0]}, {{"perm", n.integers("order")}})};
-      },
-  };
+  table[&prim::permute] = {.onnx = permuteInOnnx};
 }
 
 }  // namespace oge

@@ -67,8 +67,7 @@ std::string matmulOperand(OnnxEmitter& out, Expr x) {
                       (isFixedFactor(source.node()[0]) || isFixedFactor(source.node()[1]));
   const std::string name = scaled ? copyNode(out, x) : out.name(x);
   if (isStored(x) || !avoids(out.target(), fault::fusedFloat64Transpose)) return name;
-  // The runtime moves a Transpose past element-wise operators, but not past a Reshape.
-  return out.node("Reshape", {name, integerVector(Ints(x.rank(), 0))});
+  return barrierNode(out, name, x.rank());
 }
 
 }  // namespace oge
