@@ -220,8 +220,8 @@ void checkOnOtherValues(const api::Function& function, const api::Inputs& inputs
     throw Refusal(
         {},
         "the function reads a tensor's elements as plain numbers: on other values, " + difference,
-        "Use tensor operators, such as index(), where() and max(), in the place of "
-        "accessor() and data_ptr().");
+        "Use tensor operators, such as index(), where() and max(), instead of accessor() and "
+        "data_ptr().");
   }
 }
 

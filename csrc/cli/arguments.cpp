@@ -20,7 +20,7 @@ Exports a TorchScript module, which may take gradients or pack sequences, to sta
   --state io|drop           With io, what a call changes is an input NAME, which starts as zeros,
                             and an output NAME.next. That is the default if later calls need it.
   --portable                Keep to operators that TensorRT, OpenVINO and ONNX Runtime Web have.
-  --target cpu|gpu          With gpu, choose forms that ONNX Runtime has CUDA kernels for.
+  --target cpu|gpu          With gpu, use operators that ONNX Runtime has CUDA kernels for.
   --external-data           Put the weights in OUT.onnx.data, as is always done past 2 GB.
   --no-check                Do not run the module on made-up inputs to compare the results.
   --help, --version

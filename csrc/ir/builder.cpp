@@ -199,7 +199,7 @@ Exprs Builder::add(Node node) {
 
   if (state_->nodes.size() >= kMostNodes) {
     refuse("its graph has more than " + std::to_string(kMostNodes) + " nodes",
-           "Lower the option `unroll`, or export one step and repeat it outside the file.");
+           "Lower the option `unroll`, or export one iteration and repeat it outside the file.");
   }
   Types types = node.op->infer(node);
   const Node& stored = state_->store(std::move(node), std::move(types));

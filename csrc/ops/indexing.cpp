@@ -183,8 +183,8 @@ void addIndexing(OpTable& ops) {
   ops.add("masked_scatter", [](const Call& c) {
     const auto [x, positions] = maskedPositions(c);
     const Expr source = flatten(c["source"]), count = positions.size(0);
-    const Expr enough =
-        checked(source, count <= source.size(0), "a mask has more places than there are values");
+    const Expr enough = checked(source, count <= source.size(0),
+                                "a mask selects more elements than there are values");
     const Expr values = slice(enough, 0, 0, count);
     return reshape(scatter(flatten(x), 0, positions, values), x.shape());
   });

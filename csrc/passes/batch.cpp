@@ -150,7 +150,7 @@ class Sweep {
     if (Exprs outputs = rule(b); !outputs.empty()) return outputs;
     if (old.op->elementwise) return batchElementwise(b);
     if (old.op->expand == nullptr) {
-      refuseUnderVmap(std::string("its step `") + old.op->name + "` has no form for a whole batch");
+      refuseUnderVmap(std::string("its inner operation `") + old.op->name + "` cannot be batched");
     }
     Exprs samples;
     for (const Expr x : old.inputs) samples.push_back(sampleOf(x));
@@ -207,7 +207,7 @@ class Sweep {
     const std::unordered_set<Expr> mapped = mappedInBody(view);
     if (levelOf(view.count()) || levelOf(view.proceed()) ||
         mapped.contains(view.body().results.front())) {
-      refuseUnderVmap("the samples may take different numbers of steps of a loop");
+      refuseUnderVmap("the samples may take different numbers of iterations of a loop");
     }
     const auto carriesAxis = [&](size_t i) { return mapped.contains(view.parameter(i)); };
     const Batch b = batchOf(old, level);

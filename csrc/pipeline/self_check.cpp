@@ -179,13 +179,13 @@ void checkAgainstEager(const Program& optimised, const std::vector<at::Tensor>& 
                        const std::vector<at::Tensor>& expected) {
   const auto mismatch = findMismatch(optimised, inputs, expected);
   if (!mismatch) return;
-  throw Refusal({},
-                "on the example, the graph's output '" +
-                    optimised.outputNames.at(mismatch->output) + "' differs from eager PyTorch's " +
-                    mismatch->extent,
-                "Something that the model does was not followed, such as a write through data() to "
-                "a tensor that backward needs, or code that reads a tensor's memory directly. If "
-                "the difference is harmless, turn the option `check` off.");
+  throw Refusal(
+      {},
+      "on the example, the graph's output '" + optimised.outputNames.at(mismatch->output) +
+          "' differs from eager PyTorch's " + mismatch->extent,
+      "The export has missed something that the model does, such as a write through data() to "
+      "a tensor that backward needs, or code that reads a tensor's memory directly. If "
+      "the difference is harmless, turn the option `check` off.");
 }
 
 }  // namespace oge

@@ -68,7 +68,7 @@ Types inferLoop(const Node& node) {
 /// Forgets the sizes that a step changes. Returns whether there were any.
 bool widen(Type& type, Expr next) {
   if (next.dtype() != type.dtype || next.shape().size() != type.shape.size()) {
-    refuse("a value changes its dtype or its rank from one step of a loop to the next",
+    refuse("a value changes its dtype or its rank from one iteration of a loop to the next",
            "Give it its final dtype and rank before the loop.");
   }
   bool changed = false;

@@ -9,7 +9,8 @@ PYBIND11_MODULE(_C, module) {
       py::register_exception<onnx_grad_ext::ExportError>(module, "ExportError", PyExc_RuntimeError);
   error.attr("__module__") = "onnx_grad_ext";
   error.attr("__doc__") =
-      "The model cannot be exported. The message names the operator, the line and a way out.";
+      "The model cannot be exported. The message names the operator and your line, and gives "
+      "advice.";
 
   oge::python::bindRecorder(module);
   oge::python::bindWitness(module);

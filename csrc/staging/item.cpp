@@ -78,7 +78,7 @@ bool canStack(const std::vector<Piece>& pieces) {
 Expr stackPieces(const std::vector<Piece>& pieces) {
   if (!canStack(pieces)) {
     refuse("a list whose length or index is only known at run time holds unlike tensors",
-           "Give them one shape and dtype, or fix the number of steps.");
+           "Give them one shape and dtype, or fix the number of iterations.");
   }
   // A run may be empty, and then its other sizes mean nothing.
   const auto single = std::ranges::find(pieces, false, &Piece::isRun);

@@ -171,7 +171,8 @@ void Memory::checkComplete(const Exprs& outputs, const Exprs& targets, bool into
     if (missed) {
       refuse(
           "it is taken with respect to a tensor from a branch, a loop or a list of run-time "
-          "length, and the output may depend on that tensor in a way that is hidden in there",
+          "length, and the output may also depend on that tensor through another result of that "
+          "block",
           "Take the gradient in the block that makes the tensor, or make the tensor before it, "
           "or clone() it afterwards and compute the output from the clone.");
     }

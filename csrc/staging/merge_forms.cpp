@@ -122,9 +122,10 @@ bool Merger::outlives(const Item& item) const {
 
 void Merger::giveUp(Form& form, const std::string& problem) {
   ++failures_;
-  form = {.item = Item::unknown(Refusal(
-              Builder::current().origin(), problem + ", depending on what happens at run time",
-              "Give it one type, dtype and rank on every path, also before a loop's first step."))};
+  form = {.item = Item::unknown(Refusal(Builder::current().origin(),
+                                        problem + ", depending on what happens at run time",
+                                        "Give it one type, dtype and rank on every path, also "
+                                        "before a loop's first iteration."))};
 }
 
 Form Merger::unify(const Samples& all, const Place* place) {

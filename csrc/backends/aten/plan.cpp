@@ -231,7 +231,9 @@ class Planner final : public AtenEmitter {
 
   void planExpansion(const Node& node) {
     const Exprs values = node.op->expand != nullptr ? node.op->expand(node) : Exprs{};
-    if (values.empty()) refuse(std::string("the primitive ") + node.op->name + " has no ATen form");
+    if (values.empty())
+      refuse(std::string("the primitive ") + node.op->name +
+             " cannot be written in ATen operators");
     alias(node, values);
   }
 

@@ -287,7 +287,7 @@ class Emitter final : public OnnxEmitter {
     if (op == &prim::size_relu) return {sizeRelu(name(node[0]))};
     if (op == &prim::size_broadcast) return {sizeBroadcast(node.inputs)};
     if (op == &prim::poison) raisePoison(node);
-    if (op->expand == nullptr) refuse(std::string("ONNX has no form of ") + op->name);
+    if (op->expand == nullptr) refuse(std::string("ONNX has no operators for ") + op->name);
     Names outputs;
     for (const Expr x : op->expand(node)) outputs.push_back(name(x));
     return outputs;

@@ -66,7 +66,7 @@ Program legalise(const Program& program, const Target& target) {
         keepChecks)(current);
     if (!changed) return current;
   }
-  refuse("no form was found that opset " + std::to_string(target.opset) + " has",
+  refuse("no translation was found that opset " + std::to_string(target.opset) + " has",
          "Try a later opset_version.");
 }
 

@@ -97,7 +97,7 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
   const std::vector<torch::autograd::Node*> nodes = reachableNodes(roots);
   if (nodes.size() > kMostAutogradNodes) {
     refuse("it passes through more than " + std::to_string(kMostAutogradNodes) + " operators",
-           "Take a derivative of lower order, or through fewer steps.");
+           "Take a derivative of lower order, or through fewer operators.");
   }
   const std::vector<Receiver> receivers = findReceivers(recorder, request, nodes);
   Exprs targets;

@@ -74,7 +74,7 @@ class Dealer {
     const GivenInput& given = inputs_.at(input);
     if (number == numbers.end() || given.rank != 0 ||
         (isFloating(given.dtype) && !isFloating(number->second))) {
-      misfit(c10::str("input number ", input + 1, " cannot stand for an argument of type ",
+      misfit(c10::str("input number ", input + 1, " cannot be passed for an argument of type ",
                       type->repr_str()));
     }
     return number->second;

@@ -16,7 +16,7 @@ using Kind = Item::Kind;
 
 Refusal cannotCarry(const std::string& name) {
   return {Builder::current().origin(),
-          "it reads '" + name + "', which changes from call to call in a way that no tensor holds",
+          "it reads '" + name + "', which changes from call to call, and which no tensor can hold",
           "Keep it in a tensor, or export one call with the state dropped."};
 }
 

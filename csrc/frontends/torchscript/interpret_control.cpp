@@ -99,14 +99,15 @@ Items Interpreter::repeatAtRunTime(const JitNode& node, Expr count, const Progre
   const auto afterFirst = [&] { return repeat(node, count, advance(node, progress)); };
   const auto peeled = [&] { return choose(starts, afterFirst, [&] { return progress.carried; }); };
   const auto atLeastOnce = [&] {
-    assume(starts, "a loop whose first step changes a type makes no step");
+    assume(starts, "a loop whose first iteration changes a type runs zero times");
     return afterFirst();
   };
   std::optional<Refusal> firstRefusal;
   bool plainRefused = false;
   const std::function<Items(const Progress&)> stepByStep = [&](const Progress& at) {
     const auto step = [&] {
-      if (!plainRefused || at.step > progress.step + kShortLoop) refuse("it has too many steps");
+      if (!plainRefused || at.step > progress.step + kShortLoop)
+        refuse("it has too many iterations");
       return stepByStep(advance(node, at));
     };
     const Expr goesOn = count.integer() == kEndless ? at.proceed : at.proceed & (count > at.step);
