@@ -56,11 +56,11 @@ def jobs():
 
 class BuildWithCMake(build_ext):
     def run(self):
-        self.package = Path(self.get_ext_fullpath("onnx_grad_ext._C")).resolve().parent
+        self.prefix = Path(self.get_ext_fullpath("onnx_grad_ext._C")).resolve().parent
         # What an earlier build has left would not suit this one's common library.
-        for stale in [*self.package.glob("torch-*"), *self.package.glob("lib")]:
+        for stale in [*self.prefix.glob("torch-*"), *self.prefix.glob("lib")]:
             shutil.rmtree(stale)
-        for stale in [*self.package.glob("_C.*so"), *self.package.glob("torch_version.txt")]:
+        for stale in [*self.prefix.glob("_C.*so"), *self.prefix.glob("torch_version.txt")]:
             stale.unlink()
         if TORCH_FOLDERS:
             self.build_for_several()
@@ -71,7 +71,7 @@ class BuildWithCMake(build_ext):
         built_for = torch_version()
         # The command is installed among the environment's programs, away from its libraries.
         site = os.path.relpath(sysconfig.get_path("platlib"), sysconfig.get_path("scripts"))
-        libraries = self.package / "lib" if self.inplace else f"$ORIGIN/{site}/onnx_grad_ext/lib"
+        libraries = self.prefix / "lib" if self.inplace else f"$ORIGIN/{site}/onnx_grad_ext/lib"
         self.choose_folder(f"torch-{built_for}")
         self.compile(built_for, ".", f"{libraries};$ORIGIN/{site}/torch/lib")
 
@@ -83,7 +83,7 @@ class BuildWithCMake(build_ext):
             subfolder = f"torch-{built_for.partition('+')[0]}"
             rpath = "$ORIGIN/../lib;$ORIGIN/../../lib;$ORIGIN/../../../torch/lib"
             self.compile(built_for, subfolder, rpath, PYTHONPATH=folder)
-            cmake("--install", self.folder, "--prefix", self.package, "--component", "command")
+            cmake("--install", self.folder, "--prefix", self.prefix, "--component", "command")
 
     def choose_folder(self, name):
         default = Path(self.build_temp, name)
@@ -101,8 +101,8 @@ class BuildWithCMake(build_ext):
         options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         cmake("-S", ROOT, "-B", self.folder, *options, **variables)
         cmake("--build", self.folder, "--parallel", jobs(), **variables)
-        cmake("--install", self.folder, "--prefix", self.package, "--component", "Unspecified")
-        (self.package / subfolder / "torch_version.txt").write_text(built_for)
+        cmake("--install", self.folder, "--prefix", self.prefix, "--component", "Unspecified")
+        (self.prefix / subfolder / "torch_version.txt").write_text(built_for)
 
 
 class InstallCommand(install_scripts):
