@@ -128,5 +128,5 @@ def test_a_sparse_input_is_refused():
         x = x.detach().requires_grad_()
         return torch.autograd.grad((matrix @ x).sin().sum(), x)[0]
 
-    with pytest.raises(ExportError, match="'in0' is sparse"):
+    with pytest.raises(ExportError, match="an argument is a sparse tensor"):
         export(run, (torch.eye(3).to_sparse(), torch.ones(3, 2)))

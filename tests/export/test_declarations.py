@@ -124,7 +124,7 @@ def test_the_report(tmp_path):
     text = page.read_text()
     assert "| `` <b>\\|`x `` | float | ` [rows] ` |" in text
     assert "| Cos | 1 |" in text
-    assert "rows == 3" in text and "torch.stack([x] * len(x))" in text
+    assert "rows == 3" in text and "test_declarations.py:" in text
     assert "| ` on the example ` | ` output_0 ` |" in text
 
 
@@ -133,7 +133,7 @@ def test_the_report_of_a_refusal(tmp_path):
     with pytest.raises(ExportError) as raised:
         exported(model, (torch.randn(3, 3),), report=True, artifacts_dir=tmp_path)
     (page,) = tmp_path.iterdir()
-    assert str(raised.value) in page.read_text()
+    assert str(raised.value).splitlines()[0] in page.read_text()
 
 
 def test_a_translation_of_a_built_in_operator():

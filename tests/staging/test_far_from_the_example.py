@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import copy
+import functools
 import importlib
 import itertools
 import re
@@ -28,6 +29,7 @@ from helpers import (
     leaf,
     run,
     session,
+    state_of,
 )
 
 ROWS = {0: {0: "n"}}
@@ -209,9 +211,20 @@ def first_of_each_length(self, x):
     return x - self.first[len(x)]
 
 
+@functools.cache
+def singleton():
+    return {"calls": 0}
+
+
+def counted_in_a_singleton(x):
+    singleton()["calls"] += 1
+    return 2 * x if singleton()["calls"] > 10 else x
+
+
 @pytest.mark.parametrize(
     ("model", "name"),
     [
+        (counted_in_a_singleton, "singleton"),
         (Fn(copied_now_and_then, calls=0, net=nn.Tanh(), target=nn.ReLU()), "target"),
         (Fn(first_of_each_length, first={}), "first"),
     ],
@@ -219,6 +232,32 @@ def first_of_each_length(self, x):
 def test_a_change_that_no_tensor_holds_is_refused_by_name(model, name):
     with pytest.raises(ExportError, match=f"state .*{name}"):
         export_values(model, NEAR, ROWS)
+
+
+def test_a_model_that_learns_at_every_fourth_call():
+    def adapt(self, x):
+        self.calls += 1
+        y = self.net(x).sum()
+        if self.calls % 4 == 0:
+            self.optimizer.zero_grad()
+            y.square().backward()
+            self.optimizer.step()
+            self.average.lerp_(self.net.weight.detach(), 0.1)
+        return y.detach()
+
+    net = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    model = Fn(adapt, net=net, optimizer=optimizer, calls=0, average=torch.zeros(1, 3))
+    assert "average" in state_of(check_calls(model, [NEAR] * 9, tolerance=1e-5))
+
+
+def test_memory_that_no_probe_can_check_is_refused():
+    def model(x):
+        assert (x.sum() - 1).abs() < 1e-6
+        return x / x.untyped_storage().nbytes()
+
+    with pytest.raises(ExportError, match="examples="):
+        export_values(model, (torch.full((4,), 0.25),), ROWS)
 
 
 def test_objects_of_pythons_own_classes_are_put_back():

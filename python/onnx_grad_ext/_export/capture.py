@@ -125,6 +125,12 @@ def _check(recording: Recording, job: Job, examples: Any, lessons: Lessons) -> N
     has_branches = any(x[3] not in ("loop", "each", "run") for x in lessons.sites.staged)
     if examples is not None or lessons.told or recording.has_shown_memory:
         witness.check(job, examples or (), has_branches=has_branches)
+        if recording.has_shown_memory and not examples and witness.has_no_valid_probe:
+            raise _C.ExportError(
+                "cannot export this model: Python gets a computed tensor's memory, or reads back a "
+                "file, and no valid input was found on which to check what comes of that.\n"
+                "Give other inputs, of other sizes too, in onnx_grad_ext.options(examples=...)."
+            )
     elif job.plan is not None and job.plan.guesses:
         witness.compare_later(*witness.calls(job, has_branches=has_branches))
     recording.checked, recording.errors = witness.passed, witness.errors
@@ -254,13 +260,6 @@ def capture(
             raise _C.ExportError(
                 f"cannot export this model: its {type(module).__name__} has no weights yet.\n"
                 "Call the model once before the export."
-            )
-    leaves = pytree.tree_leaves((args, dict(kwargs)))
-    for each in inputs:
-        if getattr(leaves[each.position], "layout", torch.strided) != torch.strided:
-            raise _C.ExportError(
-                f"cannot export this model: its input '{each.name}' is sparse, and the inputs of a "
-                "file are dense.\nPass its indices and values, and build it inside the model."
             )
     plan = Plan(always=state == "io") if state in ("auto", "io") else None
     plan = state if isinstance(state, Plan) else plan

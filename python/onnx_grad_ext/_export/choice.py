@@ -60,12 +60,13 @@ def _names_a_gradient(snapshot: Snapshot) -> bool:
 
 
 def _record_other_sides(request: Request, attempt: Attempt) -> None:
-    """Only a recording reaches the sides of a branch that the example does not take."""
+    """Only a recording reaches the sides that other inputs, or later calls, take."""
     own = dataclasses.replace(request)
     with contextlib.suppress(Exception), Patches() as patches, own.mode(), armed(attempt):
         autograd.trip(patches)
         inputs = own.describe_inputs()
-        with capture(own.model, own.args, own.kwargs, inputs, check=False) as recording:
+        call = own.model, own.args, own.kwargs, inputs
+        with capture(*call, state=settings().state, check=False) as recording:
             # A side that a guard shuts out has not been seen, and may hold the gradient.
             attempt.tripped |= any(not guard.fixes_a_size for guard in recording.guards)
 

@@ -95,6 +95,14 @@ class Containers:
                     del container[i]
 
 
+def mutable_results(function: Any) -> list[Any]:
+    """The containers that an lru_cache holds. A getter that returns one makes it a singleton."""
+    own = vars(function)
+    parts = [x for x in gc.get_referents(function) if x is not own]
+    table = [x for x in parts if type(x) is dict][-1]
+    return [x for x in (*parts, *table.values()) if x is not table and type(x) in (dict, list, set)]
+
+
 def save_cache(function: Any) -> Undo:
     """For functools.lru_cache, whose dict only the garbage collector knows."""
     own = vars(function)

@@ -21,7 +21,7 @@ import torch
 from .. import _C, _compat
 from .._control import source
 from . import generators, iterators
-from .containers import CACHED, Containers, same, save_cache
+from .containers import CACHED, Containers, mutable_results, same, save_cache
 from .origin import is_framework, is_library, is_ours
 from .script import Attribute
 
@@ -330,7 +330,8 @@ class Heap:
             return [getattr(value, "__func__", None), getattr(value, "fget", None)]
         elif type(value) is CACHED:
             self._undo.append(save_cache(value))
-            return [value.__wrapped__]
+            self._watch(value, lambda: len(mutable_results(value)))
+            return [value.__wrapped__, *mutable_results(value)]
         elif isinstance(value, types.FunctionType):
             return self._save_function(value)
         elif isinstance(value, type):

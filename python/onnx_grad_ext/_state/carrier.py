@@ -237,7 +237,9 @@ class Carrier:
                 plan.add(self._postponed)
                 raise session.RecordAgain
         is_wanted = plan.always or any(_C.live_state(whole, [False] * len(variables)))
-        live = _C.live_state(whole, [x.is_weight for x in variables]) if is_wanted else []
+        # What accumulates in place, as averaged weights do, is a result even if no call reads it.
+        kept = [x.is_weight or key in plan.written for key, x in plan.variables.items()]
+        live = _C.live_state(whole, kept) if is_wanted else []
         plan.live = [i for i, is_live in enumerate(live) if is_live]
         if not session.current().branches_vary and plan.leave_idle_places():
             raise session.RecordAgain

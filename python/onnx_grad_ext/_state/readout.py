@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._record import numbers
+from .._record.containers import CACHED, mutable_results
 from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
 from . import layouts
@@ -60,6 +62,12 @@ def left_alone(plan: Plan) -> dict[Any, Any]:
     for name, stray in plan.strays.items():
         if isinstance(stray, set | np.ndarray):
             found[name] = len(stray) if isinstance(stray, set) else stray.tobytes()
+        elif isinstance(stray, bytearray | array.array):
+            found[name] = bytes(stray)
+        elif type(stray) is CACHED:
+            found[name] = list(
+                map(_content, layouts.leaves_of(mutable_results(stray), plan.is_new))
+            )
     return found
 
 

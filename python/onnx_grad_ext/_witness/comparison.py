@@ -81,6 +81,7 @@ class Witness:
         self.errors: list[tuple[str, dict[int, float]]] = []
         #: Whether an output has been seen to change with the sign of a vector.
         self.needs_signs = False
+        self.has_no_valid_probe = False
 
     def _expected(self, job: Job, run: Run) -> list[torch.Tensor] | None:
         try:
@@ -237,7 +238,9 @@ class Witness:
             del runs[1:]
         if len(runs) == 1:
             run.result = run.state = []
+        count = len(self.passed)
         self._first_valid(probes_for(job), job, run, is_finite)
+        self.has_no_valid_probe = bool(probes_for(job)) and len(self.passed) == count
         for probe in FOR_BRANCHES if has_branches else ():
             self._first_valid([probe], job, run, is_finite)
         self.compare_later(jobs, runs)
