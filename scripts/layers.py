@@ -1,7 +1,7 @@
 """Checks the layout of the source.
 
-The includes of csrc point one way: each folder may use only those before it. In Python, only
-_compat spells PyTorch's private names.
+The includes of csrc point one way, and so do the imports of the Python package: each folder may use
+only those before it. Only _compat spells PyTorch's private names.
 """
 
 from __future__ import annotations
@@ -34,6 +34,11 @@ LAYERS = (
 )
 #: These compile without libtorch, and so in seconds.
 WITHOUT_TORCH = (*LAYERS[1 : LAYERS.index("backends/aten")], "sandbox")
+PACKAGES = (
+    *("_native", "_C", "_options", "_compat", "_base", "_sandbox", "_control", "_values", "_heap"),
+    *("_numpy", "_sparse", "_staging", "_record", "_conversion", "_transforms", "_state"),
+    *("_witness", "_capture", "_export"),
+)
 NOT_PYTORCHS = {
     "_dim",
     "_diverted",
@@ -66,6 +71,20 @@ def include_faults(root: Path) -> Iterator[str]:
                 yield f"{name}: {own} must compile without libtorch"
 
 
+def import_faults(package: Path) -> Iterator[str]:
+    for file in sorted(package.glob("*/*.py")):
+        own, name = file.parent.name, file.relative_to(package)
+        if own not in PACKAGES:
+            yield f"{name}: its folder is not among the packages of scripts/layers.py"
+            continue
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                paths = [node.module] if node.module else [alias.name for alias in node.names]
+                for used in (path.partition(".")[0] for path in paths):
+                    if used not in PACKAGES[: PACKAGES.index(own)]:
+                        yield f"{name}:{node.lineno}: {used} is no earlier layer than {own}"
+
+
 def foreign_names(node: ast.AST) -> list[str]:
     """The names that a node takes from other code: by an import, as an attribute, or as text."""
     if isinstance(node, ast.Import):
@@ -90,4 +109,5 @@ def private_name_faults(root: Path) -> Iterator[str]:
 if __name__ == "__main__":
     top = Path(__file__).resolve().parents[1]
     found = [*include_faults(top / "csrc"), *private_name_faults(top / "python")]
+    found += import_faults(top / "python/onnx_grad_ext")
     sys.exit("\n".join(found) or None)

@@ -22,7 +22,7 @@ from torch import numel
 
 import onnx_grad_ext
 from helpers import ExportError, check, check_guarded, check_values, export_values, run, session
-from onnx_grad_ext._record import origin
+from onnx_grad_ext._base import origin
 
 AXES = {0: {0: "n", 1: "m"}}
 

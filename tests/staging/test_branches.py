@@ -365,5 +365,5 @@ def test_past_the_limit_on_recordings_a_branch_is_guarded(monkeypatch):
     def scaled(x):
         return x * 2 if x.sum() > 0 else x
 
-    monkeypatch.setattr("onnx_grad_ext._export.capture.MOST_RECORDINGS", 1)
+    monkeypatch.setattr("onnx_grad_ext._capture.search.MOST_RECORDINGS", 1)
     check_guarded(scaled, [(torch.ones(2),), (-torch.ones(2),)])

@@ -1,1 +1,1 @@
-"""Python's own control flow, where it depends on what only run time knows."""
+"""What happens where Python wants the plain value of something that only run time knows."""

@@ -11,19 +11,25 @@ from __future__ import annotations
 import torch
 
 from .. import _C
-from .._record import origin, session
-from .._record.patches import refuse
-from .._staging import decisions, sites
-from . import bytecode, questions, source
+from .._base import bytecode, origin, session
+from .._base.ledger import Reason
+from .._base.patches import refuse
+from . import decisions, questions, sites
+from .doubts import Doubts
 from .handlers import would_catch
 from .logs import is_only_logged
+
+_NEEDS_PLAIN_INT = (
+    "this line needs a plain int",
+    "Compute it with PyTorch's operators, or do not declare the size dynamic.",
+)
 
 
 def is_fixed(tensor: torch.Tensor) -> bool:
     """Whether a tensor's elements are the same at every run of the graph."""
     varies = _C.varies(tensor)
     if varies == _C.WITH_WEIGHTS and session.is_open():
-        session.current().has_read_weights = True
+        Doubts.now().has_read_weights = True
     return not varies & ~_C.WITH_WEIGHTS
 
 
@@ -34,24 +40,21 @@ def ask_for_conversion(*names: str, past_pytorch: bool = False) -> bool:
         for x in origin.frames()
         if not (past_pytorch and origin.is_framework(x.f_code.co_filename))
     )
-    present, frame = session.current(), next(frames, None)
-    if frame is None or frame.f_code in present.converted or frame.f_code in source.originals:
+    frame = next(frames, None)
+    if frame is None or (names and not set(names) & set(frame.f_code.co_names)):
         return False
-    if names and not set(names) & set(frame.f_code.co_names):
-        return False
-    present.wanted.add(frame.f_code)
-    return True
+    return session.current().convert([frame.f_code], "Python wants a dynamic value as a plain one")
 
 
-def assume(tensor: torch.Tensor, example: bool | int, reason: str) -> None:
-    """A run-time check that a scalar has this truth or this value."""
+def assume(tensor: torch.Tensor, example: bool | int, text: str, why: Reason | None = None) -> None:
+    """A run-time check that a scalar has this truth or this value. `text` says what that means."""
     if _C.varies(tensor) & _C.AT_RANDOM and not session.current().is_void:
         refuse(
             "a Python branch" if isinstance(example, bool) else "a plain Python number",
             "it depends on random numbers, and the file would keep the example's",
             "Use torch.where, or indexing by a tensor.",
         )
-    _C.assume(tensor, example, reason, True)
+    _C.assume(tensor, example, why.explain(text) if why else text, True)
 
 
 def matters(tensor: torch.Tensor) -> bool:
@@ -86,7 +89,7 @@ def _answer_of_check(tensor: torch.Tensor, truth: bool) -> bool | None:
 def note_truth() -> None:
     """A dynamic truth is not `True`, so code that may ask that must be converted."""
     frame = next(origin.frames(), None)
-    session.current().has_impostors |= frame is None or not bytecode.only_branches_on_result(frame)
+    Doubts.now().has_impostors |= frame is None or not bytecode.only_branches_on_result(frame)
 
 
 def decide(tensor: torch.Tensor, truth: bool) -> bool:
@@ -99,9 +102,10 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
     sites.count_decision()
     if (answer := _answer_of_check(tensor, truth)) is not None:
         return answer
-    settled = present.settled
+    doubts = Doubts.now()
+    settled = doubts.settled
     if is_only_logged():
-        present.branches_vary |= _C.varies(tensor) if present.settled > settled else 0
+        doubts.branches_vary |= _C.varies(tensor) if doubts.settled > settled else 0
         return truth
     if (declared := present.ranges.settle(tensor)) is not None:
         return declared
@@ -109,7 +113,9 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
         return truth
     answer = decisions.decide(tensor, truth)
     if answer is None:
-        assume(tensor, truth, f"the condition is {truth}, as in the example")
+        assume(
+            tensor, truth, f"the condition is {truth}, as in the example", sites.why_not_staged()
+        )
     return truth if answer is None else bool(answer)
 
 
@@ -119,7 +125,8 @@ def keep(tensor: torch.Tensor, example: object) -> None:
         assume(tensor, example, f"the condition is {example}, as in the example")
     elif isinstance(example, int):
         if not sites.ask_for_loop() and not questions.may_help():
-            assume(tensor, example, f"Python's number is {example}, as in the example")
+            why = sites.why_no_loop() or Reason(*_NEEDS_PLAIN_INT)
+            assume(tensor, example, f"Python's number is {example}, as in the example", why)
     elif not session.current().is_void:
         refuse(
             "a plain Python number",

@@ -10,11 +10,13 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from .._record import origin, session
-from .._staging import syntax
-from . import source
+from .._base import origin, session, source, syntax
 
 Kinds = tuple[type, ...]
+
+
+class _Known(dict[Any, Any], session.Part):
+    """What leaves each place in the code, for the errors that have been asked about."""
 
 
 def final_raises(block: Sequence[ast.stmt]) -> list[ast.Raise]:
@@ -115,7 +117,7 @@ def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | No
     makes the file fail at run time where the model would go on.
     """
     leaving: Kinds | None = raised
-    known = session.current().handlers
+    known = _Known.now()
     for frame in origin.frames():
         position, at = at or (frame.f_lasti, frame.f_lineno or 0), None
         if leaving and getattr(frame.f_code, "co_exceptiontable", True):

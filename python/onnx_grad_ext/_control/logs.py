@@ -28,9 +28,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._record import origin, session
-from .._staging.syntax import declared, reads
-from . import source
+from .._base import origin, source
+from .._base.syntax import declared, reads
+from .doubts import Doubts
 from .handlers import final_raises, kinds_of, would_catch
 
 _PURE_BUILTINS = frozenset(
@@ -254,7 +254,7 @@ class _Judge:
         statements = dict(_with_rest(self._function))
         first = next((node for node in reversed(path) if node in statements), None)
         if self._is_settled_anyway(path):
-            session.current().settled += 1
+            Doubts.now().settled += 1
             return True
         judged, waiting = set(), [first]
         while first and waiting:

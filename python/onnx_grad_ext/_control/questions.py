@@ -20,13 +20,14 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._record import origin, session
-from .._record.patches import Function, Patches, when_listening
-from . import source
+from .._base import origin, session, source
+from .._base.ledger import Ledger, Question, Reason
+from .._base.patches import Function, Patches, when_listening
 
 _QUESTION = re.compile(r"(^|_)(tracing|compiling|exporting)$")
 #: A library may wrap PyTorch's question in some of its own.
 _MOST_WRAPPERS = 3
+ANSWER = Question("what a library is told", ("eager", "exporting", "eager for good"))
 
 
 def asks(code: CodeType) -> bool:
@@ -41,17 +42,17 @@ def asking_code() -> CodeType | None:
 
 def may_help() -> bool:
     """Whether the next recording will give another answer to the code that has to decide here."""
-    present, code = session.current(), asking_code()
-    if code is None or code in present.untold or not origin.is_library(code.co_filename):
+    ledger, code = session.ledger(), asking_code()
+    if code is None or not origin.is_library(code.co_filename):
         return False
     # If it has to decide with either answer, it gets the true one.
-    if code in present.told and not present.is_void:
-        present.told.remove(code)
-        present.untold.add(code)
-    else:
-        present.told.add(code)
-    present.must_repeat = True
-    return True
+    if ledger.is_void and ledger.choice(ANSWER, code) == "exporting":
+        return True
+    return ledger.advance(ANSWER, code, Reason("a library's branch depends on the inputs"))
+
+
+def told(ledger: Ledger) -> list[CodeType]:
+    return ledger.subjects(ANSWER, "exporting")
 
 
 def answer_yes(patches: Patches, codes: Collection[CodeType]) -> None:

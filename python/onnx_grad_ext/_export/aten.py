@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._capture.capture import capture, modules_of
+from .._capture.recording import Recording
+from .._capture.signature import describe_inputs
 from .._compat import pytree
 from .._options import disabled
 from . import aten_plan, faults, notices
-from .capture import capture, modules_of
-from .signature import describe_inputs
 from .trace import argument_names, device_of
 
 _Modules = Mapping[str, torch.nn.Module]
@@ -52,13 +53,10 @@ def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export
     try:
         for parameter in parameters.values():
             parameter.grad = None
-        with (
-            disabled(),
-            capture(step, example, {}, inputs, modules=modules, loops=False) as recording,
-        ):
-            routine, stored, device = _C.plan(recording.program)
-            # Constants must outlive the recording.
-            stored = [(where, name, x if name else x.clone()) for where, name, x in stored]
+        with disabled():
+            recording, routine, stored, device = capture(
+                step, example, {}, inputs, _planned, modules=modules, loops=False, may_fix=False
+            )
     finally:
         for name, parameter in parameters.items():
             parameter.grad = earlier[name]
@@ -210,3 +208,10 @@ def _like(example: Any, outputs: Any) -> Any:
         return example
     output = next(outputs)
     return example if type(example) in (bool, int, float) else output
+
+
+def _planned(recording: Recording) -> tuple[Recording, Any, list[Any], Any]:
+    routine, stored, device = _C.plan(recording.program)
+    # Constants must outlive the recording.
+    stored = [(where, name, x if name else x.clone()) for where, name, x in stored]
+    return recording, routine, stored, device

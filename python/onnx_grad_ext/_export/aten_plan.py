@@ -11,8 +11,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _C, _compat
+from .._base.patches import Function
 from .._compat.schemas import arguments_of
-from .._record.patches import Function
 
 #: (parameters, instructions, results)
 Routine = tuple[list[int], list[Any], list[int]]

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from .. import _compat
+from .._base.patches import Function, Patches
+from .._capture.capture import lock
+from .._control.tripwires import Reroute
 from .._options import disabled, settings
-from .._record.patches import Function, Patches
-from .._record.tripwires import Reroute
 from . import faults, jit_graph, report
 from . import model as onnx_model
-from .capture import lock
 from .choice import export_if_ordinary
 from .lowering import lower, no_collections
 from .request import Request, parse

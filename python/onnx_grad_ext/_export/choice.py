@@ -15,21 +15,21 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
-from .._control import source
+from .._base import environment, origin, source
+from .._base.patches import Patches
+from .._capture import hooks
+from .._capture.capture import capture, modules_of
+from .._capture.signature import check_nesting
+from .._control.tripwires import Attempt, Reroute, armed
+from .._heap.heap import is_uninitialised
+from .._heap.snapshot import Snapshot
 from .._options import settings
-from .._record import autograd, environment, origin, script
-from .._record.heap import is_uninitialised
-from .._record.patches import Patches
-from .._record.snapshot import Snapshot
+from .._record import autograd, script
 from .._record.tensors import fresh_copy
-from .._record.tripwires import Attempt, Reroute, armed
 from .._sandbox.run import sandboxed
 from .._staging import operators
-from . import hooks
-from .capture import capture, modules_of
 from .lowering import no_collections
 from .request import Request
-from .signature import check_nesting
 
 _GRADIENTS = ("grad", "backward", "jacobian", "hessian", "jacrev", "jacfwd", "vjp", "jvp")
 
@@ -66,9 +66,11 @@ def _record_other_sides(request: Request, attempt: Attempt) -> None:
         autograd.trip(patches)
         inputs = own.describe_inputs()
         call = own.model, own.args, own.kwargs, inputs
-        with capture(*call, state=settings().state, check=False) as recording:
-            # A side that a guard shuts out has not been seen, and may hold the gradient.
-            attempt.tripped |= any(not guard.fixes_a_size for guard in recording.guards)
+        guards = capture(
+            *call, lambda made: made.guards, state=settings().state, check=False, may_fix=False
+        )
+        # A side that a guard shuts out has not been seen, and may hold the gradient.
+        attempt.tripped |= any(not guard.fixes_a_size for guard in guards)
 
 
 @no_collections()

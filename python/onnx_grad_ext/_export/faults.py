@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 
 from .. import _C
-from .._record import origin
+from .._base import origin
 
 _FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError)
 

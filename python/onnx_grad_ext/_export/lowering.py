@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .. import _C, _compat
+from .._capture import ranges
+from .._capture.capture import capture, modules_of
+from .._capture.recording import Recording
+from .._capture.signature import axis_names
 from .._options import settings
-from . import notices, ranges, symbolics
-from .capture import capture, modules_of
+from . import notices, symbolics
 from .model import Lowered, to_onnx_program
-from .recording import Recording
 from .request import Request
-from .signature import Input, axis_names
 from .verify import run_beside_graph
 
 _OLDEST_OPSET = 9
@@ -37,19 +38,6 @@ def _opset(request: Request) -> int:
     return opset
 
 
-def _fixed(inputs: list[Input], axes: Collection[str] | None = None) -> list[Input]:
-    """Fixes these of the axes that may be fixed. By default all of them, and the numbers too."""
-
-    def stays(each: Input, axis: int, name: str) -> bool:
-        return axis not in each.optional or (axes is not None and name not in axes)
-
-    return [
-        dataclasses.replace(x, dynamic={a: n for a, n in x.dynamic.items() if stays(x, a, n)})
-        for x in inputs
-        if axes is not None or not x.is_number
-    ]
-
-
 def _name_output_axes(lowered: Any, dynamic_axes: Mapping[str, Any]) -> None:
     for name, _, shape in lowered["graph"]["outputs"]:
         for axis, axis_name in axis_names(name, dynamic_axes.get(name)).items():
@@ -69,8 +57,8 @@ def no_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _finish(request: Request, inputs: list[Input], recording: Recording) -> Lowered:
-    given = request.given
+def _finish(request: Request, recording: Recording) -> tuple[Lowered, Recording]:
+    given, inputs = request.given, list(recording.inputs)
     target = _opset(request), settings().portable, settings().target == "gpu"
     if given.get("verify"):
         whole = _C.lower(recording.program, *target)
@@ -95,56 +83,7 @@ def _finish(request: Request, inputs: list[Input], recording: Recording) -> Lowe
     lowered["warnings"] = said + lowered["warnings"] + request.ignored_arguments()
     if given["verbose"]:
         print(recording.program)
-    return lowered
-
-
-def _recorded(
-    request: Request, inputs: list[Input]
-) -> contextlib.AbstractContextManager[Recording]:
-    return capture(
-        request.model,
-        request.args,
-        request.kwargs,
-        inputs,
-        output_names=request.given["output_names"],
-        modules=None if request.owner is None else modules_of(request.owner),
-        state=request.plan or settings().state,
-        check=request.given.get("verify") or None,
-    )
-
-
-def _serves(request: Request, inputs: list[Input]) -> bool:
-    with contextlib.suppress(_C.ExportError), _recorded(request, inputs):
-        return True
-    return False
-
-
-def _free_one_by_one(request: Request, inputs: list[Input]) -> list[Input]:
-    """For a refusal, which does not say which axis is to blame."""
-    fixed = {name for x in inputs for axis, name in x.dynamic.items() if axis in x.optional}
-    if len(fixed) > 1 and _serves(request, _fixed(inputs)):
-        for name in sorted(fixed):
-            fixed -= {name} if _serves(request, _fixed(inputs, fixed - {name})) else set()
-    return _fixed(inputs, fixed)
-
-
-def _lower_freely(request: Request, inputs: list[Input]) -> tuple[Lowered, Recording]:
-    """What may be fixed stays free only if that costs the file no generality."""
-    while True:
-        plainer = [x for x in inputs if not x.is_number]
-        try:
-            with _recorded(request, inputs) as recording:
-                if plainer == inputs or not recording.guards:
-                    guards = [guard for guard in recording.guards if guard.fixes_a_size]
-                    plainer = _fixed(inputs, {name for guard in guards for name in guard.axes})
-                if plainer == inputs:
-                    return _finish(request, inputs, recording), recording
-        except _C.ExportError:
-            if _fixed(inputs) == inputs:
-                raise
-            plainer = plainer if plainer != inputs else _free_one_by_one(request, inputs)
-            plainer = plainer if plainer != inputs else _fixed(inputs)
-        inputs = plainer
+    return lowered, recording
 
 
 def lower(request: Request, translated: Collection[str] = ()) -> tuple[Lowered, Recording]:
@@ -161,4 +100,14 @@ def lower_quietly(request: Request, translated: Collection[str] = ()) -> tuple[L
     ranges.check_example(inputs, [leaves[each.position] for each in inputs])
     table = request.given.get("custom_translation_table")
     with request.mode(), symbolics.translations(table, translated):
-        return _lower_freely(request, inputs)
+        return capture(
+            request.model,
+            request.args,
+            request.kwargs,
+            inputs,
+            functools.partial(_finish, request),
+            output_names=request.given["output_names"],
+            modules=None if request.owner is None else modules_of(request.owner),
+            state=request.plan or settings().state,
+            check=request.given.get("verify") or None,
+        )

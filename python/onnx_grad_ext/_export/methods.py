@@ -11,20 +11,20 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._capture.capture import lock, modules_of
+from .._capture.recording import Recording
 from .._compat import pytree
 from .._options import disabled, settings
 from .._state.places import refusal
 from .._state.shared import SharedPlan
 from .._witness.comparison import Contradiction, Witness
-from .._witness.plain import Job, run_in_turn
+from .._witness.job import Input, Job
+from .._witness.plain import run_in_turn
 from . import notices, report
-from .capture import lock, modules_of
 from .files import PathLike, staged_together
 from .lowering import lower_quietly, no_collections
 from .model import Lowered, save_together
-from .recording import Recording
 from .request import Request, parse
-from .signature import Input
 
 #: So many times may a method be exported again because another has shown more state.
 _MOST_ROUNDS = 32

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import _C
+from .._capture.recording import Recording
 from .._options import settings
-from .recording import Recording
 
 _MOST_LISTED = 5
 

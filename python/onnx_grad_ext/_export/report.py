@@ -12,9 +12,9 @@ from pathlib import Path
 import onnx
 
 from .. import _C
+from .._capture.recording import Recording
 from .files import staged
 from .model import Lowered, ValueInfo, graphs_in
-from .recording import Recording
 from .request import Request
 
 

@@ -13,9 +13,10 @@ import torch
 
 from .. import _compat
 from .._C import ExportError, Sharing
+from .._capture.recording import Recording
+from .._capture.signature import describe_inputs, in_parameter_order
 from .._state.plan import Plan
-from .recording import Recording
-from .signature import Input, describe_inputs, in_parameter_order
+from .._witness.job import Input
 
 
 @dataclasses.dataclass

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from .. import _C
+from .._capture.capture import lock
 from .._options import settings
-from .capture import lock
 
 
 def rewrite(

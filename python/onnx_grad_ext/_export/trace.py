@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
+from .._capture.capture import capture, modules_of
+from .._capture.recording import Recording
+from .._capture.signature import describe_inputs, parameter_names
 from .._compat import children, is_script, pytree
 from .._options import disabled
-from .._record.text import Text
+from .._values.text import Text
+from .._witness.job import Input
 from . import faults, files, notices
-from .capture import capture, modules_of
-from .signature import Input, describe_inputs, parameter_names
 
 #: (kind, constant, items, keys), as csrc/backends/aten/script_module.h describes.
 _Nesting = tuple[Any, Any, list[Any], list[Any]]
-#: An input's name, and one of its axes.
-_Axis = tuple[str, int]
 
 
 @faults.reported()
@@ -41,44 +41,30 @@ def trace(model: Any, args: Any) -> torch.jit.ScriptModule:
     """
     args = args if type(args) is tuple else (args,)
     leaves = pytree.tree_leaves(args)
-    inputs = describe_inputs(model, args, {})
-    axes = [(x.name, axis) for x in inputs for axis in range(leaves[x.position].dim())]
-    try:
-        module, messages = _attempt(model, args, inputs, axes)
-    except _C.ExportError:
-        # What fails with every size fixed is an error. Otherwise, free one size at a time.
-        dynamic: list[_Axis] = []
-        module, messages = _attempt(model, args, inputs, dynamic)
-        for axis in axes:
-            try:
-                module, messages = _attempt(model, args, inputs, [*dynamic, axis])
-            except _C.ExportError:
-                continue
-            dynamic.append(axis)
+    inputs = []
+    for x in describe_inputs(model, args, {}):
+        axes = {axis: f"{x.name}_dim{axis}" for axis in range(leaves[x.position].dim())}
+        inputs.append(Input(x.position, x.name, axes, optional=set(axes)))
+    with disabled():
+        module, messages = capture(
+            model, args, {}, inputs, functools.partial(_as_module, model, args)
+        )
     notices.warn(messages)
     return module
 
 
-def _attempt(
-    model: Any, args: tuple[Any, ...], inputs: list[Input], dynamic: list[_Axis]
+def _as_module(
+    model: Any, args: tuple[Any, ...], recording: Recording
 ) -> tuple[torch.jit.ScriptModule, list[str]]:
-    """The module with these axes dynamic, and what there is to say about it."""
-    declared = [
-        Input(x.position, x.name, {a: f"{name}_dim{a}" for name, a in dynamic if name == x.name})
-        for x in inputs
-    ]
+    """With what there is to say about it."""
     arguments = [_nesting(each, numbers=_C.Nesting.CONSTANT) for each in args]
-    with disabled(), capture(model, args, {}, declared) as recording:
-        if dynamic and any(guard.fixes_a_size for guard in recording.guards):
-            raise _C.ExportError("a size is fixed")
-        compiled = _C.to_script_module(
-            recording.program,
-            (_C.Nesting.TUPLE, None, arguments, argument_names(model, len(args))),
-            _nesting(recording.result, numbers=_C.Nesting.NUMBER),
-            device_of(args, *modules_of(model).values()),
-        )
-        messages = _C.earlier_gradients(recording.program)
-    messages += notices.about_guards(recording)
+    compiled = _C.to_script_module(
+        recording.program,
+        (_C.Nesting.TUPLE, None, arguments, argument_names(model, len(args))),
+        _nesting(recording.result, numbers=_C.Nesting.NUMBER),
+        device_of(args, *modules_of(model).values()),
+    )
+    messages = _C.earlier_gradients(recording.program) + notices.about_guards(recording)
     if changed := ", ".join(recording.dropped):
         messages.append(f"forward changes {changed}, and the traced module drops that update.")
     module = _compat.wrap_cpp_module(compiled)

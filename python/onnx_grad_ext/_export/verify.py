@@ -16,14 +16,14 @@ import numpy.typing as npt
 import torch
 
 from .. import _C
+from .._base import origin
+from .._capture.capture import lock, modules_of
+from .._capture.recording import Recording
 from .._compat import pytree
-from .._record import origin
-from .._record.snapshot import undone
+from .._heap.snapshot import undone
 from .._record.tensors import fresh_copy
 from .._state.weights import Weights
-from .capture import lock, modules_of
 from .program import STATE_KEY
-from .recording import Recording
 
 Array = npt.NDArray[Any]
 

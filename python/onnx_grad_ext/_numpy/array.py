@@ -18,14 +18,15 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._base import source
+from .._base.patches import Function, paused, refuse
 from .._compat import pytree
-from .._control import source
+from .._control import fresh
 from .._control.escapes import ask_for_conversion, is_fixed, matters
-from .._record.bounds import is_within
-from .._record.numbers import DTYPES as PLAIN
-from .._record.numbers import as_tensor, is_number, item, typed_example
-from .._record.patches import Function, paused, refuse
-from . import fresh, rules
+from .._values.bounds import is_within
+from .._values.numbers import DTYPES as PLAIN
+from .._values.numbers import as_tensor, is_number, item, typed_example
+from . import rules
 from .exact import HAS_WEAK_NUMBERS
 
 _ADVICE = "Write this step with PyTorch's operators, or move it out of the exported model."

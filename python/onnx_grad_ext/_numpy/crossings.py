@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._record import session
-from .._record.numbers import Number, example_of, is_number
-from .._record.patches import Function, Patches, paused
-from .._record.tripwires import attempt, reroute
-from . import fresh
+from .._base.patches import Function, Patches, paused
+from .._control import fresh
+from .._control.doubts import Doubts
+from .._control.tripwires import attempt, reroute
+from .._values.numbers import Number, example_of, is_number
 from .array import (
     DTYPES,
     TracedArray,
@@ -63,7 +63,7 @@ def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> An
     if isinstance(array, TracedArray):
         return array.read().detach()
     tensor = original(array, *args, **kwargs)
-    session.current().shared_memory.append(tensor)
+    Doubts.now().shared_memory.append(tensor)
     return tensor
 
 

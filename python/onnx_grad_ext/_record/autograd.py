@@ -11,47 +11,19 @@ import torch
 import torch.utils.checkpoint
 
 from .. import _C, _compat
-from .._staging import grads, sites
-from . import session
-from .heap import Heap
-from .patches import Function, Patches, paused, refuse, unrecorded
-from .tripwires import tripwire
-
-
-def nodes_behind(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
-    waiting: list[Any] = list({y.grad_fn for y in outputs} - {None})
-    seen = set(waiting)
-    while waiting:
-        yield (node := waiting.pop())
-        fresh = {following for following, _ in node.next_functions} - {None} - seen
-        seen |= fresh
-        waiting += fresh
-
-
-def refuse_overwritten(outputs: Sequence[torch.Tensor]) -> bool:
-    """Autograd does not notice a write through `.data`, and computes with the new values.
-
-    Returns whether there has been any such write.
-    """
-    latest = max(map(_C.last_write, session.current().data_aliases), default=0)
-    for node in nodes_behind(outputs) if latest else ():
-        number = _compat.sequence_number(node)
-        with paused():
-            saved = _compat.saved_by(node) if number < latest else []
-        if any(_C.last_write(tensor) > number for tensor in saved):
-            refuse(
-                "this gradient",
-                f"a tensor that {node.name()} has saved is then changed through .data",
-                "Change a clone(), or take the gradient before the write.",
-            )
-    return latest > 0
+from .._base import session
+from .._base.patches import Function, Patches, paused, refuse, unrecorded
+from .._control import sites
+from .._control.tripwires import tripwire
+from .._heap.heap import Heap
+from .._staging import grads
+from .._staging.grads import GradNotes
+from .._staging.history import History, nodes_behind, refuse_overwritten
 
 
 def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
-    lost = session.current().lost_grads
-    for node in nodes_behind(outputs) if lost else ():
-        if (entry := lost.get(id(getattr(node, "variable", None)))) is not None:
-            sites.fail(entry[1], for_good=False)
+    for node in nodes_behind(outputs) if GradNotes.now().lost_grads else ():
+        grads.check_not_lost(getattr(node, "variable", None))
 
 
 def _restage_partly_unused(inputs: Sequence[torch.Tensor]) -> None:
@@ -59,10 +31,10 @@ def _restage_partly_unused(inputs: Sequence[torch.Tensor]) -> None:
 
     The call is then staged together with the branch, so that each path gets its own answer.
     """
-    for tensor, site in session.current().partly_used.values():
+    for tensor, site in History.now().partly_used.values():
         leaves = [getattr(node, "variable", None) for node in nodes_behind([tensor])]
         if any(x is each for x in inputs for each in (tensor, *leaves)):
-            sites.fail(site)
+            sites.fail(site, "a gradient is None on only some of its paths")
 
 
 def _run_engine(
@@ -86,9 +58,9 @@ def _run_engine(
     accumulates = kwargs["accumulate_grad"]
     if accumulates:
         _refuse_lost_grads(outputs)
-    if not accumulates and present.partly_used and any(args):
+    if not accumulates and History.now().partly_used and any(args):
         _restage_partly_unused(inputs)
-    if accumulates and present.optional_grads:
+    if accumulates and GradNotes.now().optional_grads:
         behind = (getattr(node, "variable", None) for node in nodes_behind(outputs))
         leaves = [x for x in (*behind, *outputs) if x is not None and x.is_leaf]
         grads.will_accumulate(x for x in leaves if not inputs or any(x is y for y in inputs))
@@ -123,7 +95,7 @@ def _attach_backward(args: Sequence[Any], results: Any, number: int) -> None:
         return
     places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
     if any(args[i] is y for i in places for y in outputs):
-        sites.fail(session.current().active[-1].site)
+        sites.fail(session.current().active[-1].site, "a custom Function in it returns its input")
     _C.note_unseen(number, number + 1)
 
     def backward(seeds: Sequence[torch.Tensor]) -> list[Any]:
@@ -143,7 +115,10 @@ def _attach_backward(args: Sequence[Any], results: Any, number: int) -> None:
 def _register_hook(original: Function, tensor: torch.Tensor, hook: Function) -> Any:
     """Where a gradient passes a branch or a loop from outside, a hook is a backward of its own."""
     present = session.current()
-    if not any(each.site in present.sites.hooked for each in present.active) or tensor.is_leaf:
+    if (
+        not any(present.ledger.choice(sites.HOOKED, each.site) for each in present.active)
+        or tensor.is_leaf
+    ):
         return original(tensor, hook)
 
     def backward(seeds: Sequence[torch.Tensor]) -> list[Any]:
@@ -153,7 +128,7 @@ def _register_hook(original: Function, tensor: torch.Tensor, hook: Function) -> 
             changed = hook(seeds[0])
         with paused(), _compat.no_torch_function():
             if heap.changes() != []:
-                sites.fail(present.active[-1].site)  # It keeps what it sees.
+                sites.fail(present.active[-1].site, "a gradient hook in it keeps what it sees")
         return [seeds[0] if changed is None else changed]
 
     _C.attach_backward([tensor], [tensor], backward)
@@ -162,7 +137,7 @@ def _register_hook(original: Function, tensor: torch.Tensor, hook: Function) -> 
 
 class _Irremovable:
     def remove(self) -> None:
-        sites.fail(session.current().active[-1].site)
+        sites.fail(session.current().active[-1].site, "a gradient hook in it is removed")
 
 
 def _hook_functions(patches: Patches) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._base import session
+from .._base.patches import paused
 from .._compat import pytree, schemas
-from . import bindings, session
-from .numbers import plain
-from .patches import paused
+from .._values import bindings
+from .._values.numbers import plain
 
 #: The names of the overloads for which the user has registered a rule, which goes first.
 DECOMPOSITIONS: dict[str, Any] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import dataclasses
 import threading
 from typing import Any
 
@@ -10,13 +11,22 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _C, _compat
+from .._base import origin, session
+from .._base.patches import Function, Patches
 from .._control.escapes import is_fixed
-from . import bindings, origin, session
-from .numbers import is_number
-from .patches import Function, Patches
-from .tripwires import inheriting
+from .._control.tripwires import inheriting
+from .._values import bindings
+from .._values.numbers import is_number
 
 _Pool = concurrent.futures.ThreadPoolExecutor
+
+
+@dataclasses.dataclass
+class _Threads(session.Part):
+    started: list[threading.Thread] = dataclasses.field(default_factory=list)
+    #: The tensors that they have used, each with the line that started the thread.
+    used: list[tuple[torch.Tensor, str]] = dataclasses.field(default_factory=list)
+    is_recording: bool = True
 
 
 def _submit_here(_: Function, _pool: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -30,12 +40,14 @@ class _Lookout(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._session, self._line = session.current(), origin.location()
+        self._threads, self._line = _Threads.now(), origin.location()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in _compat.pytree.tree_leaves((args, kwargs)) if self._session.is_running else ():
+        for leaf in (
+            _compat.pytree.tree_leaves((args, kwargs)) if self._threads.is_recording else ()
+        ):
             if is_number(leaf) or isinstance(leaf, torch.Tensor):
-                self._session.used_elsewhere.append((getattr(leaf, "inexact", leaf), self._line))
+                self._threads.used.append((getattr(leaf, "inexact", leaf), self._line))
         return bindings.call_with_examples(func, args, kwargs or {})
 
 
@@ -48,14 +60,14 @@ def _start_thread(original: Function, thread: Any) -> None:
             run()
 
     thread.run = watched
-    session.current().threads.append(thread)
+    _Threads.now().started.append(thread)
     original(thread)
 
 
 def refuse_other_threads() -> None:
-    for thread in (each for each in session.current().threads if not each.daemon):
+    for thread in (each for each in _Threads.now().started if not each.daemon):
         thread.join(0.5)  # It may not have begun yet.
-    for tensor, line in list(session.current().used_elsewhere):
+    for tensor, line in list(_Threads.now().used):
         if not is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
             raise _C.ExportError(
                 "cannot export threading.Thread: what another thread computes cannot be "
@@ -65,6 +77,7 @@ def refuse_other_threads() -> None:
 
 
 def install(patches: Patches) -> None:
+    patches.callback(setattr, _Threads.now(), "is_recording", False)
     patches.while_listening(_Pool, "submit", _submit_here)
     patches.while_listening(threading.Thread, "start", _start_thread)
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from .. import _compat
-from . import session
-from .patches import Function, Patches
+from .._base import session
+from .._base.patches import Function, Patches
 
 
 class _NestsError(Exception):

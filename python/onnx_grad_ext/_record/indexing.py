@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from . import bindings
-from .numbers import Truth, as_tensor, is_number, item
-from .patches import Function
+from .._base.patches import Function
+from .._values import bindings
+from .._values.numbers import Truth, as_tensor, is_number, item
 from .tensors import from_data, is_assembled
 
 aten = torch.ops.aten

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _compat
-from .._staging import sites
-from . import encoders, optimizers, origin, session
-from .numbers import plain
-from .patches import Function, Patches, when_listening
-from .tripwires import attempt, reroute
+from .._base import origin, session
+from .._base.patches import Function, Patches, when_listening
+from .._control import sites
+from .._control.tripwires import attempt, reroute
+from .._values.numbers import plain
+from . import encoders, optimizers
+
+
+@dataclasses.dataclass
+class Modules(session.Part):
+    #: The path of each module, by its id, and that of the running one.
+    paths: dict[int, str] = dataclasses.field(default_factory=dict)
+    running: str = ""
 
 
 def _call_module(original: Function, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    present = session.current()
-    outer = present.scope
-    present.scope = present.module_names.get(id(module), outer)
+    modules = Modules.now()
+    outer = modules.running
+    modules.running = modules.paths.get(id(module), outer)
     try:
         return original(module, *args, **kwargs)
     finally:
-        present.scope = outer
+        modules.running = outer
 
 
 def _with_plain_truths(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +43,8 @@ def _set_generator(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Inside a branch or a loop, the graph cannot draw the same numbers a second time."""
     present = session.current()
     if present.depth > present.depth_of_call and present.active:
-        sites.fail(present.active[-1].site)
+        problem = "it sets the state of the random generator"
+        sites.fail(present.active[-1].site, problem, "Draw the numbers once, and use them twice.")
     return original(*args, **kwargs)
 
 

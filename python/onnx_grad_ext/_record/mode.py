@@ -17,11 +17,14 @@ import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from .. import _C, _compat
+from .._base import session
+from .._base.patches import Function, refuse
+from .._control import sites
+from .._control.long_loops import look_for_long_loops
 from .._numpy import crossings
 from .._sparse import calls as sparse
-from .._staging import sites
-from . import bindings, composites, indexing, numbers, session, sizes, tensors
-from .patches import Function, refuse
+from .._values import bindings, numbers
+from . import composites, indexing, sizes, tensors
 
 #: Some ten minutes of recording.
 _MOST_CALLS = 2_000_000
@@ -134,8 +137,8 @@ class Mode(TorchFunctionMode):
 def _count_call() -> None:
     present = session.current()
     present.calls += 1
-    if present.sites.is_on and present.sites.unroll is not None and not present.maps:
-        sites.look_for_long_loops(present.sites.unroll)
+    if present.unroll is not None and not present.maps and sites.is_on():
+        look_for_long_loops(present.unroll)
     if present.calls % 1024 == 0 and not present.is_void:
         _C.raise_failure()
         if present.calls > _MOST_CALLS:

@@ -11,9 +11,9 @@ from torch.optim.optimizer import (
 )
 
 from .. import _C, _compat
-from .._staging import sites
-from . import session
-from .patches import Function, Patches
+from .._base.patches import Function, Patches
+from .._control import sites
+from .._staging.history import History
 
 
 def _one_tensor_at_a_time(patches: Patches) -> None:
@@ -22,8 +22,8 @@ def _one_tensor_at_a_time(patches: Patches) -> None:
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if _C.listening():
             # An optimizer passes over a weight that has no gradient, and not over one with zeros.
-            for site in session.current().uneven:
-                sites.fail(site)
+            for site in History.now().uneven:
+                sites.fail(site, "an optimizer has weights that only some of its paths use")
             own: list[dict[str, Any]] = [
                 {k: x[k] for k in ("foreach", "fused") if k in x} for x in optimizer.param_groups
             ]

@@ -7,45 +7,18 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
+from .._base.patches import Function, Patches, paused
+from .._control.tripwires import attempt, reroute
+from .._heap.scripts import as_argument
 from .._staging import grads
-from . import bindings, session
-from .numbers import is_number, number
-from .patches import Function, Patches, paused
-from .tripwires import attempt, reroute
-
-
-def _as_argument(value: Any) -> torch.Tensor:
-    tensor = value.tensor
-    with paused(), _compat.no_torch_function():
-        scalar: torch.Tensor = tensor.clone()
-    _C.bind_like(scalar, tensor)
-    _C.mark_as_number(scalar)
-    return scalar
-
-
-class Attribute:
-    """A tensor or a number of a scripted module. While it stays, `get` gives the same object."""
-
-    def __init__(self, module: Any, name: str) -> None:
-        self._compiled, self._name = _compat.compiled_module(module), name
-        self._known: dict[Any, Any] = {}
-
-    def get(self) -> Any:
-        value = _C.script_attributes(self._compiled).get(self._name)
-        if type(value) is not tuple:
-            return value if torch.is_tensor(value) else self._known.setdefault(repr(value), value)
-        with paused(), _compat.no_torch_function():
-            return self._known.setdefault(id(value[0]), number(value[0], value[0].item()))
-
-    def set(self, value: Any) -> None:
-        if value is not self.get():
-            given = _as_argument(value) if is_number(value) else value
-            _C.set_script_attribute(self._compiled, self._name, given)
+from .._staging.grads import GradNotes
+from .._values import bindings
+from .._values.numbers import number
 
 
 def _call(_: Function, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = bindings.replacing(_as_argument, (args, kwargs))
-    if (leaves := session.current().optional_leaves) and needs_us(callee):
+    args, kwargs = bindings.replacing(as_argument, (args, kwargs))
+    if (leaves := GradNotes.now().optional_leaves) and needs_us(callee):
         grads.will_accumulate(leaves.values())
     with paused():
         result, scalars = _C.call_script(callee, args, kwargs)

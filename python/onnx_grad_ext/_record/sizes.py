@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._control import escapes
+from .._base import session
+from .._base.patches import Function, Patches, paused, unrecorded
+from .._control import escapes, sites
 from .._control.handlers import would_catch
-from .._staging import sites
-from . import arithmetic, bindings, functions, session, text
-from .elements import to_list
-from .numbers import Whole, is_number, item, plain
-from .patches import Function, Patches, paused, unrecorded
+from .._values import arithmetic, bindings, functions, text
+from .._values.elements import to_list
+from .._values.numbers import Whole, is_number, item, plain
 
 
 def _as_size(sizes: list[Any]) -> torch.Size:

@@ -13,46 +13,50 @@ import torch.backends.opt_einsum
 from torch import Tensor
 
 from .. import _C, _compat
-from .._control import escapes
-from .._staging import grads, sites
-from . import bindings, origin, session
-from .numbers import as_tensor, is_number, typed_example
-from .patches import Function, Patches, paused, refuse, when_listening
+from .._base import origin
+from .._base.patches import Function, Patches, paused, refuse, when_listening
+from .._control import escapes, sites
+from .._control.doubts import Doubts
+from .._staging import grads
+from .._staging.grads import GradNotes
+from .._staging.history import History
+from .._values import bindings
+from .._values.numbers import as_tensor, is_number, typed_example
 
 
 def _get_data(func: Function, tensor: Tensor) -> Any:
     alias = func(tensor)
     _C.bind_detached(alias, tensor)
-    session.current().data_aliases.append(alias)
+    History.now().data_aliases.append(alias)
     return alias
 
 
 def _set_data(_: Function, tensor: Tensor, data: Tensor) -> None:
     _C.watch(tensor)
     _C.set_data(tensor, data)
-    session.current().data_aliases.append(tensor)
+    History.now().data_aliases.append(tensor)
 
 
 def _get_grad(func: Function, tensor: Tensor) -> Any:
-    if lost := session.current().lost_grads.get(id(tensor)):
-        sites.fail(lost[1], for_good=False)
+    grads.check_not_lost(tensor)
     grad = func(tensor)
     if grad is None and not tensor.requires_grad:
-        session.current().needless_grad_reads.append(tensor)
+        GradNotes.now().needless_grad_reads.append(tensor)
     return grads.read(tensor, grad)
 
 
 def _requires_grad(func: Function, tensor: Tensor) -> Any:
     """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
-    entry = session.current().partly_tracked.get(id(tensor))
+    entry = History.now().partly_tracked.get(id(tensor))
     if entry and not origin.is_framework(next(origin.frames()).f_code.co_filename):
-        sites.fail(entry[1], for_good=False)
+        problem = "`requires_grad` is read of a tensor that has it on only some paths"
+        sites.fail(entry[1], problem, for_good=False)
     return func(tensor)
 
 
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
     _C.watch(tensor)
-    session.current().lost_grads.pop(id(tensor), None)
+    GradNotes.now().lost_grads.pop(id(tensor), None)
     grads.note_replaced(tensor)
     func(tensor, *grad)
 
@@ -149,7 +153,7 @@ def _refuse_raw_access(func: Function, tensor: Tensor, *args: Any, **kwargs: Any
 
 def _show_memory(func: Function, tensor: Tensor) -> Any:
     if not escapes.is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
-        session.current().has_shown_memory = True
+        Doubts.now().has_shown_memory = True
     return func(tensor)
 
 

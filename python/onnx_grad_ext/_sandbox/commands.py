@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from .. import _compat
-from .._record.patches import Function, Patches
+from .._base.patches import Function, Patches
 from .state import Unanswered, blocking, current, when_inside
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _C
-from .._record.patches import Function, Patches
+from .._base.patches import Function, Patches
 from .state import Unanswered, block, current, outside, when_inside
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -49,7 +49,7 @@ def _move(file: Any, *_: Any) -> Any:
     )
 
 
-_METHODS: dict[str, Function] = {
+_METHODS: dict[str, Any] = {
     "write": _write,
     "flush": _flush,
     "close": _flush,

@@ -20,8 +20,8 @@ from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 from .. import _C, _compat
-from .._record import origin
-from .._record.patches import Patches
+from .._base import origin
+from .._base.patches import Patches
 from .state import block, watch
 
 _KNOWN = (sys.stdlib_module_names - set(_compat.DBM_MODULES)) | {

@@ -10,8 +10,8 @@ import traceback
 from collections.abc import Iterator
 
 from .. import _C, _compat
-from .._record import origin
-from .._record.patches import Patches
+from .._base import origin
+from .._base.patches import Patches
 from . import commands, files, libraries
 from .state import current, inside, outside, take_blocked, when_inside
 from .threads import Threads

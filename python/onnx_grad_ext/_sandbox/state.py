@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from .. import _C
-from .._record import origin
-from .._record.patches import Function, Make
+from .._base import origin
+from .._base.patches import Function, Make
 
 _thread = threading.local()
 

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from .. import _C
-from .._record.patches import Function, Patches
+from .._base.patches import Function, Patches
 from .state import Blocked, block, blocking, current, inside, outside, when_inside
 
 #: How long the end of a run waits for the work that it has started.

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._base.patches import Function, paused, refuse
 from .._compat import pytree
-from .._record import bindings
-from .._record.numbers import is_number
-from .._record.patches import Function, paused, refuse
+from .._values import bindings
+from .._values.numbers import is_number
 from . import gradients
 from .entries import ATTRIBUTE, Entries, attached
 

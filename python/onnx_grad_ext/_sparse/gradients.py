@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._record.patches import Function, paused, refuse
+from .._base.patches import Function, paused, refuse
 from .entries import Entries, attached
 
 

@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._record import session
-from . import sites
-from .sites import Site
+from .._base import session
+from .._control import sites
+from .._control.sites import Site
+
+UNEVEN = "the items of a list of dynamic length differ in shape or dtype"
 
 
 @dataclasses.dataclass
@@ -24,17 +26,21 @@ class Maybe:
 class Lost:
     """The graph has no value for it. Any use makes the next recording stage its site otherwise."""
 
-    __slots__ = ("earlier", "site")
+    __slots__ = ("earlier", "site", "what")
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, site: Site, what: str = "") -> None:
+        self.site, self.what = site, what
         #: In a list, it may stand for the items of earlier steps: see lists.py.
         self.earlier: Earlier | bool = False
 
     def trip(self, *_: Any, **__: Any) -> NoReturn:
         if not session.is_open():
             raise TypeError("this value is left over from an export")
-        sites.fail(self.site, for_good=type(self) is Piece)
+        if type(self) is Piece:
+            problem = "a list of dynamic length cannot be used so"
+            sites.fail(self.site, problem, "Stack its items, and compute with that tensor.")
+        what = f", as it is {self.what}," if self.what else ""
+        sites.fail(self.site, f"a value that no one tensor can hold{what} is used", for_good=False)
 
     __class__ = property(trip)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._record.patches import paused
+from .._base.patches import paused
 
 
 @contextlib.contextmanager

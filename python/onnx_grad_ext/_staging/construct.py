@@ -15,18 +15,22 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import session
+from .._base.patches import paused, problem_and_advice
 from .._C import Item
-from .._record import session
-from .._record.autograd import refuse_overwritten
-from .._record.heap import MISSING, Heap, Slot, cell_slot
-from .._record.patches import paused
-from . import bridges, grads, lists, sites
+from .._control import sites
+from .._control.doubts import Doubts
+from .._control.sites import Site
+from .._heap.heap import MISSING, Heap, Slot, cell_slot
+from . import bridges, grads, lists
 from .absent import Earlier, Lost, Maybe, is_absent
+from .grads import GradNotes
+from .history import History, refuse_overwritten
 from .items import UNSET, Translator
-from .sites import Site
 
 #: A recursion would go on without end along the side that recurs.
 _DEEPEST, _MOST_RECURRENCES = 8, 3
+_ONLY_SOME = "only some of its iterations change a variable"
 
 
 class StartAgain(BaseException):
@@ -40,7 +44,7 @@ class Construct:
         if sum(each.site == site for each in session.current().active) > _MOST_RECURRENCES:
             sites.end_recursion(site)
         if session.current().depth > _DEEPEST:
-            sites.fail(site)
+            sites.fail(site, f"branches and loops nest more than {_DEEPEST} deep")
         with paused(), _compat.no_torch_function():
             self._heap = Heap(*roots)
         piece = roots[0]
@@ -87,7 +91,7 @@ class Construct:
                 _C.watch(tensor)
             yield savepoint
             sites.check_frozen(frozen)
-            sites.note_shared_writes()
+            Doubts.now().note_shared_writes()
         finally:
             present.depth -= 1
             present.draws.free = generators
@@ -115,16 +119,17 @@ class Construct:
                 return attempt()
             except StartAgain:
                 continue
-            except _C.ExportError:
-                sites.fail(self.site)
-        sites.fail(self.site)
+            except _C.ExportError as error:
+                sites.fail(self.site, *problem_and_advice(error))
+        sites.fail(self.site, "each run of it changes other variables")
 
     def _note_changes(self) -> bool:
         """Whether there are any that were not known."""
         with paused(), _compat.no_torch_function():
             changes = self._heap.changes()
         if changes is None:
-            sites.fail(self.site)
+            kind = type(self._heap.strays()[0]).__name__.replace("NoneType", "grad mode")
+            sites.fail(self.site, f"it changes a Python {kind} in a way that no tensor can hold")
         known = len(self._slots) + len(self._lists)
         for slot in changes:
             if slot.key in self._slots or slot.key in self._variables:
@@ -134,7 +139,10 @@ class Construct:
                 known -= self._lists.pop(slot.key, None) is not None
             else:
                 self._lists[slot.key] = slot.appends
-                if self.site in session.current().sites.recalling and slot.key not in self._earlier:
+                if (
+                    session.ledger().choice(sites.RECALLING, self.site)
+                    and slot.key not in self._earlier
+                ):
                     self._earlier[slot.key], more = lists.recalled(slot.appends[0], self.site)
                     self._slots.update({each.key: each for each in more})
         return len(self._slots) + len(self._lists) != known
@@ -164,7 +172,7 @@ class Construct:
             x for x in _compat.pytree.tree_leaves(values, is_absent) if issubclass(type(x), Tensor)
         ]
         if session.current().depth and _C.has_hooks(tensors, self._first_node):
-            sites.try_among(self.site, session.current().sites.hooked)
+            sites.try_with(sites.HOOKED, self.site, "a result of it has a gradient hook")
         with _compat.no_torch_function():
             self._writes_data |= refuse_overwritten(tensors)
             self._has_history |= any(not x.is_leaf for x in tensors)
@@ -200,9 +208,9 @@ class Construct:
         if slot.tensor is not None and item.kind != _C.Kind.NONE:
             # A `.grad` can hold nothing but a tensor.
             is_variable = item.kind == _C.Kind.TENSOR and item.condition() is not None
-            is_loop = self.site[3] in ("loop", "each")
+            is_loop = self.site.is_loop
             if item.kind != _C.Kind.TENSOR or (is_variable and (is_loop or item.autograd()[0])):
-                session.current().lost_grads[id(slot.tensor)] = slot.tensor, self.site
+                GradNotes.now().lost_grads[id(slot.tensor)] = slot.tensor, self.site
                 return
         is_grad = slot.tensor is not None
         value = self.translator.value_of(item, samples, is_variable=is_variable, is_shared=is_grad)
@@ -246,10 +254,10 @@ class Construct:
                 # The first step's own leaves get a `.grad` that no other step's do.
                 for slot in (slot for key, slot in self._slots.items() if key not in known):
                     if slot.tensor is None:
-                        sites.fail(self.site, for_good=False)
-                    present.lost_grads[id(slot.tensor)] = slot.tensor, self.site
+                        sites.fail(self.site, _ONLY_SOME, for_good=False)
+                    GradNotes.now().lost_grads[id(slot.tensor)] = slot.tensor, self.site
                 if len(self._lists) != len(self._mirrors):
-                    sites.fail(self.site)
+                    sites.fail(self.site, _ONLY_SOME)
                 self._slots = known
             self._samples.insert(0, self._values(result))
             self.translator.is_real = True
@@ -264,14 +272,14 @@ class Construct:
                 each[start:] = self.translator.elements_of(self._mirrors[i], samples)
         for tensor in self._written.values() if self._writes_data else ():
             _C.note_write(tensor)
-            present.data_aliases.append(tensor)
+            History.now().data_aliases.append(tensor)
         partly_used = {
             key: x
             for used in self._used
             for key, x in used.items()
             if self._has_history and not all(key in other for other in self._used)
         }
-        present.partly_used.update({key: (x, self.site) for key, x in partly_used.items()})
+        History.now().partly_used.update({key: (x, self.site) for key, x in partly_used.items()})
         if any(isinstance(x, torch.nn.Parameter) for x in partly_used.values()):
-            present.uneven.append(self.site)
+            History.now().uneven.append(self.site)
         return result

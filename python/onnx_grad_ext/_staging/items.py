@@ -15,14 +15,19 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._base import session
+from .._base.patches import paused
 from .._C import Item, Kind
-from .._record import numbers, session
-from .._record.containers import same
-from .._record.heap import Heap, is_frameworks
-from .._record.patches import paused
-from . import bridges, sites
-from .absent import Lost, Maybe, Piece, Run, grouped, is_absent
-from .sites import Site
+from .._control import sites
+from .._control.doubts import Doubts
+from .._control.sites import Site
+from .._heap.containers import same
+from .._heap.heap import MISSING, Heap, is_frameworks
+from .._values import numbers
+from . import bridges
+from .absent import UNEVEN, Lost, Maybe, Piece, Run, grouped, is_absent
+from .grads import GradNotes
+from .history import History
 
 #: A value that is never read.
 UNSET: Any = object()
@@ -62,6 +67,21 @@ def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), Tensor)
 
 
+def _difference(samples: Sequence[Any]) -> str:
+    """What the values of the paths are, in words."""
+
+    def described(value: Any) -> str:
+        if _is_tensor(value):
+            with _compat.no_torch_function():
+                return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.dim()}"
+        if value is None or value is UNSET or value is MISSING:
+            return "None" if value is None else "unset"
+        return f"a Python {type(numbers.example_of(value)).__name__}"
+
+    kinds = list(dict.fromkeys(described(x) for x in samples if not is_absent(x)))
+    return " or ".join(kinds) if len(kinds) != 1 else f"{kinds[0]} that differs from path to path"
+
+
 class Translator:
     """For one branch or loop."""
 
@@ -78,8 +98,8 @@ class Translator:
         self.is_real = False
         #: For a run that no real run has made: how many steps the example takes.
         self.steps = 1
-        self._is_even, self._is_joined = True, site in session.current().sites.joined
-        self._axis = session.current().sites.join_axes.get(site, 0)
+        self._is_even, self._is_joined = True, session.ledger().choice(sites.JOINED, site)
+        self._axis = session.ledger().choice(sites.JOIN_AXIS, site) or 0
 
     def _handle(self, value: Any) -> int:
         is_plain = type(value) in _BY_VALUE or type(value) is int
@@ -128,7 +148,7 @@ class Translator:
                 for x in parts
             ]
         if any(type(x) is Run and x.is_joined != self._is_joined for x in parts):
-            sites.try_among(self._site, session.current().sites.joined)
+            sites.try_with(sites.JOINED, self._site, UNEVEN)
         items = [self.item_of(each, depth) for each in parts]
         shapes = {tuple(x.size_identities()) for x in items if x.kind in (Kind.TENSOR, Kind.RUN)}
         self._is_even &= len(shapes) <= 1 and not any(0 in shape for shape in shapes)
@@ -153,14 +173,14 @@ class Translator:
             value = tensors[0] if self.is_real and tensors[0] is samples[0] else tensors[0].detach()
         made = bridges.bound_copy(item, value, list(self.sources.values()))
         if any(x.is_leaf and x.grad is not None for x in tensors):
-            session.current().lost_grads[id(made)] = made, self._site
-        present = session.current()
+            GradNotes.now().lost_grads[id(made)] = made, self._site
+        present = History.now()
         if len({each.requires_grad for each in tensors}) > 1:
             present.partly_tracked[id(made)] = made, self._site
         twins = [each for each in tensors if self._heap.has(each)]
         twins += [x for each in twins for x in present.twins.get(id(each), (0, (), 0))[1]]
         if twins:
-            present.twins[id(made)], present.has_impostors = (made, twins, self._site), True
+            present.twins[id(made)], Doubts.now().has_impostors = (made, twins, self._site), True
         self._tensors[item.identity()] = made
         return made
 
@@ -176,7 +196,7 @@ class Translator:
         with bridges.unseen(), torch.enable_grad():
             parts = list(map(rows, grouped(first)))
             if len({each.shape[1:] for each in parts}) > 1:
-                sites.try_among(self._site, session.current().sites.joined)
+                sites.try_with(sites.JOINED, self._site, UNEVEN)
             value = torch.cat(parts)
             if first is not samples[0] or not self.is_real:
                 count = 0 if self.is_real or not samples[0] else self.steps
@@ -234,7 +254,7 @@ class Translator:
         if item.kind == Kind.UNKNOWN or (condition is not None and not is_variable):
             if not is_variable:
                 session.current().note_absent()
-            return Lost(self._site)
+            return Lost(self._site, _difference(samples))
         if item.kind in (Kind.NONE, Kind.UNSET, Kind.OBJECT):
             plain = {Kind.NONE: None, Kind.UNSET: UNSET}
             return plain[item.kind] if item.kind in plain else self._objects[item.identity()]

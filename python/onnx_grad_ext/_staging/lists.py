@@ -11,16 +11,17 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from .._record import session
-from .._record.heap import Slot
-from . import sites
+from .._control import sites
+from .._heap.heap import Slot
 from .absent import Earlier, Lost, Piece, Run, grouped
 
 
 def known_of(placeholder: Lost) -> Earlier:
     """If the loop does not carry that yet, the next recording has it do so."""
     if placeholder.earlier is True:
-        sites.try_among(placeholder.site, session.current().sites.recalling)
+        sites.try_with(
+            sites.RECALLING, placeholder.site, "the loop reads a list that it appends to"
+        )
     return placeholder.earlier or placeholder.trip()
 
 

@@ -15,19 +15,23 @@ import numpy as np
 import torch
 
 from .. import _C
-from .._control import escapes
-from .._record import session
-from .._record.numbers import example_of, is_number
+from .._base import session
+from .._control import decisions, escapes, sites
+from .._control.sites import Site
 from .._sandbox.state import Blocked, take_blocked
-from . import decisions, regions, runs, sites
+from .._values.numbers import example_of, is_number
+from . import regions, runs
 from .absent import load
 from .construct import Construct
 from .items import UNSET
 from .rewrite import GO_ON
-from .sites import Site
 from .steps import Steps, steps_of
 
 Signal = tuple[Any, Any]
+
+
+def _way_of(site: Site) -> sites.Way:
+    return session.ledger().choice(sites.WAY, site)
 
 
 def _truth(value: Any) -> Any:
@@ -80,11 +84,10 @@ class _Loop:
         return passes if count is None else _both(passes, count > index)
 
     def _is_long(self) -> bool:
-        known = session.current().sites
-        if self.steps.count is None:
-            return self.site in known.long
-        count = self.steps.count
-        return is_number(count) or (known.unroll is not None and count > known.unroll)
+        count, unroll = self.steps.count, session.current().unroll
+        if count is None:
+            return session.ledger().choice(sites.LONG, self.site)
+        return is_number(count) or (unroll is not None and count > unroll)
 
     def _advance(self, index: Any) -> tuple[Signal, Any]:
         signal = self.step(self.steps.item(index))
@@ -97,14 +100,15 @@ class _Loop:
                 if not example_of(starts):
                     break
             elif starts is not True or self._is_long():
-                if session.current().sites.unroll is None:
-                    sites.fail(self.site)
+                if session.current().unroll is None:
+                    sites.fail(self.site, "this kind of graph holds no loop", "Use a fixed count.")
                 if needed == 0 and not peels:
                     return self._stage(index, signal, passes)
                 if needed == 0 and starts is not True:
                     return self._peel(index, signal, starts)
                 if starts is not True:
-                    escapes.assume(starts.tensor, True, "the loop makes its first steps")
+                    why = session.ledger().reason(sites.WAY, self.site)
+                    escapes.assume(starts.tensor, True, "the loop makes its first steps", why)
                 needed, peels = max(needed - 1, 0), peels and needed > 0
             (signal, passes), index = self._advance(index), index + 1
         return signal
@@ -124,11 +128,13 @@ class _Loop:
             construct.enter_step(given[1:])
             try:
                 signal, passes = self._advance(index + construct.translator.value_of(given[0], [0]))
-            except (Exception, SystemExit, Blocked):
-                take_blocked()
-                sites.fail(self.site, for_good=False)
+            except (Exception, SystemExit, Blocked) as error:
+                blocked = take_blocked()
+                why = (f"its body {blocked[0]}",) if blocked else regions.described(error)
+                sites.fail(self.site, *why, for_good=False)
             if _C.local_guards() != guards:
-                sites.fail(self.site)  # It would hold for one step alone.
+                problem = "its body needs a plain value that changes from one iteration to the next"
+                sites.fail(self.site, problem)
             items = construct.collect(signal, is_examples=False)
             savepoint.keep_variables()
             return [construct.translator.item_of(passes), *items]
@@ -147,9 +153,9 @@ class _Loop:
 
         lists = _C.carried_lists()
         outcome = construct.attempts(attempt)
-        if _C.carried_lists() != lists and self.site not in session.current().sites.ways:
-            # That takes quadratic time. After a first step the items may have one size.
-            sites.fail(self.site, for_good=False)
+        if _C.carried_lists() != lists and _way_of(self.site) == sites.WAYS[0]:
+            # After a first step the items may have one size.
+            sites.fail(self.site, "carrying a list takes quadratic time", for_good=False)
         construct.end_of_loop(1 if count is None else max(example_of(count) - index, 0))
         result: Signal = load(
             construct.finish(outcome, lambda: self.run(index, signal, passes, sites.WAYS[0]))
@@ -163,13 +169,13 @@ def loop(site: Site, items: Any, step: Callable[[Any], Signal], assigned: Any, l
     signal: Signal = GO_ON, UNSET
     if steps is not None and (is_staging or not _C.listening()):
         made = _Loop(site, steps, step, assigned, live)
-        way = sites.WAYS[session.current().sites.ways.get(site, 0) if is_staging else 0]
+        way = _way_of(site) if is_staging else sites.WAYS[0]
         return made.run(0, signal, made.passes_test(signal), way)
     test = steps and steps.test
     for item in iter(lambda: bool(test()), False) if test else items:
         signal = step(item)
         if is_number(signal[0]):
-            sites.fail(site)
+            sites.fail(site, "it ends early by the data, and goes over items that no tensor holds")
         if signal[0] != GO_ON:
             break
     return signal
@@ -186,7 +192,7 @@ def ended_by(site: Site, signal: Signal, code: int) -> bool:
 def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: bool) -> Any:
     """A list comprehension or a generator expression. `piece` gives the elements for one item."""
     steps = steps_of(items) if regions.is_staging(site) else None
-    unroll = session.current().sites.unroll if steps else None
+    unroll = session.current().unroll if steps else None
     if steps is None or (not is_number(steps.count) and steps.count <= (unroll or 0)):
         elements = itertools.chain.from_iterable(_elements(site, piece, item) for item in items)
         return list(elements) if is_list else elements
@@ -196,7 +202,7 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
         regions.region(site, lambda: found.extend(map(_as_number, piece(item))))
         return GO_ON, UNSET
 
-    way = sites.WAYS[session.current().sites.ways.get(site, 0)]
+    way = _way_of(site)
     _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, way)
     return found
 

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
+from .._base import origin, session
+from .._base.patches import Function, Patches, paused
 from .._compat import pytree
-from .._record import origin, session
-from .._record.patches import Function, Patches, paused
+from .._control import sites
 from . import loops, runs
 from .items import UNSET
 from .rewrite import GO_ON
@@ -26,10 +27,9 @@ from .steps import Steps, as_long_as
 def _loop(steps: Steps, step: Callable[[Any], None]) -> None:
     frames = list(origin.frames())
     frame = next((x for x in frames if not origin.is_framework(x.f_code.co_filename)), frames[0])
-    site = frame.f_code.co_filename, frame.f_lineno, -1, "loop"
-    sites = session.current().sites if _C.listening() else None
-    if sites and sites.is_on and site not in sites.rejected:
-        sites.staged.add(site)
+    site = sites.Site(frame.f_code.co_filename, frame.f_lineno, -1, "loop")
+    if _C.listening():
+        sites.stage_at_once(site)
     loops.loop(site, steps, lambda item: (step(item) or GO_ON, UNSET), (), ())  # type: ignore[func-returns-value]
 
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._record import session
-from .._record.numbers import example_of, is_number
-from .._record.patches import Function
-from . import bridges, sites
+from .._base import session
+from .._base.patches import Function
+from .._control import sites
+from .._values.numbers import example_of, is_number
+from . import bridges
 from .absent import Piece, Run
 
 

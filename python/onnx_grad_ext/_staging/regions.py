@@ -18,15 +18,16 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _C
-from .._control import source
+from .._base import origin, session, source
+from .._base.ledger import Reason
+from .._base.patches import problem_and_advice
+from .._control import sites
+from .._control.decisions import Fork, Path, inside
 from .._control.handlers import would_catch
-from .._record import origin, session
+from .._control.sites import Site
 from .._sandbox.state import Blocked, take_blocked
-from . import sites
 from .absent import load
 from .construct import Construct
-from .decisions import Fork, Path, inside
-from .sites import Site
 
 _MOST_PATHS, _MOST_ANSWERS = 128, 12
 _NO_FORK: Any = object()
@@ -42,6 +43,13 @@ def is_raised_on_purpose(error: BaseException) -> bool:
     return place is not None and any(isinstance(x, ast.Raise | ast.Assert) for x in place.path)
 
 
+def described(error: BaseException) -> tuple[str, str]:
+    """The problem and the advice, for an error inside a staged piece."""
+    if isinstance(error, _C.ExportError):
+        return problem_and_advice(error)
+    return f"it raises {type(error).__name__} on a path", ""
+
+
 class _Branch:
     def __init__(self, construct: Construct, piece: Callable[[], Any]) -> None:
         self._construct, self._piece = construct, piece
@@ -51,10 +59,16 @@ class _Branch:
         self._paths = 0
         return self._explore(())
 
-    def _raised(self, error: BaseException) -> str:
-        site = self._construct.site
+    def _raised(self, error: BaseException, path: Path) -> str:
+        if isinstance(error, _C.ExportError) and path.departure is not None:
+            # A larger piece would hold the same refusal.
+            reason = Reason(*problem_and_advice(error))
+            if session.ledger().is_void or not session.ledger().choice(
+                sites.GUARDED, path.departure
+            ):
+                session.ledger().reject(sites.GUARDED, path.departure, reason)
         if isinstance(error, _C.ExportError) or would_catch(type(error)):
-            sites.fail(site)
+            sites.fail(path.site, *described(error))
         if isinstance(error, SystemExit) or is_raised_on_purpose(error):
             return f"the model raises no {type(error).__name__}"
         text = f"the example's side is taken, as the other raises {type(error).__name__} for it"
@@ -65,9 +79,9 @@ class _Branch:
         construct, present = self._construct, session.current()
         self._paths += 1
         is_whole = construct.site == sites.ROOT
-        most = _MOST_PATHS // 8 * present.sites.phases if is_whole else _MOST_PATHS
+        most = _MOST_PATHS // 8 * present.phases if is_whole else _MOST_PATHS
         if len(answers) > _MOST_ANSWERS or self._paths > most:
-            sites.fail(construct.site)
+            sites.fail(construct.site, "too many paths lead through it")
         path = Path(construct.site, answers)
         with construct.trial() as savepoint:
             draws, failure = _C.draw_count(), None
@@ -86,15 +100,15 @@ class _Branch:
                     _C.note_guard(text := f"the side is not taken that {blocked[0]}")
                     return text
                 if failure is not None:
-                    return self._raised(failure)
+                    return self._raised(failure, path)
                 items = construct.collect(result, is_examples=path.is_examples)
                 construct.note_path(savepoint, is_examples=path.is_examples)
                 savepoint.keep_variables()
                 return items
             # Each side draws anew, so it must use no number that the condition has seen.
-            is_small = construct.site[3] in ("statement", "loop") and not answers
+            is_small = construct.site.kind in ("statement", "loop") and not answers
             if _C.draw_count() != draws and path.fork.is_random() and not is_small:
-                sites.fail(construct.site)
+                sites.fail(construct.site, "its condition depends on a random number drawn in it")
         sides = (functools.partial(self._explore, (*answers, each)) for each in (True, False))
         return _C.choose(path.fork, *sides)
 
@@ -106,14 +120,14 @@ def run(site: Site, piece: Callable[[], Any], construct: Construct) -> Any:
             try:
                 return piece()
             except Fork:
-                sites.fail(site)  # It has not done the same twice.
+                sites.fail(site, "it does not do the same when it runs a second time")
     if isinstance(outcome, str):
-        sites.fail(site)
+        sites.fail(site, "all of its paths raise an error")
     return load(construct.finish(outcome, piece))
 
 
 def is_staging(site: Site) -> bool:
-    return _C.listening() and site in session.current().sites.staged and not session.current().maps
+    return _C.listening() and sites.is_staged(site) and not session.current().maps
 
 
 def region(site: Site, piece: Callable[[], Any], assigned: Any = (), live: Any = ()) -> Any:

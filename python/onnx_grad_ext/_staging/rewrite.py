@@ -23,10 +23,10 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from . import syntax
-from .sites import Site, site_of
+from .._base import syntax
+from .._control.sites import Kind, Site, site_of
 
-#: A constant that stands for _control/converted.py, so that the code needs no new global name.
+#: A constant that stands for _conversion/converted.py, so that the code needs no new global name.
 HELPERS = "\0onnx_grad_ext"
 #: The name of a parameter that only the functions made here have.
 MARK = "<piece>"
@@ -44,7 +44,9 @@ def _member(name: str) -> ast.expr:
 
 
 def helper(name: str, like: Any, *arguments: Any) -> Any:
-    given = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in arguments]
+    # A constant cannot be a named tuple. conversion.py makes it a Site again.
+    plain: list[Any] = [tuple(each) if type(each) is Site else each for each in arguments]
+    given = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in plain]
     # Python places a method's call at the end of its name, if that is on another line.
     member = _at(_member(name), like)
     member.end_lineno, member.end_col_offset = member.lineno, member.col_offset
@@ -139,7 +141,7 @@ class _Function:
         }
         self._at_the_end = syntax.live_after(node, node.body[-1])
 
-    def _site(self, node: Any, kind: str) -> Site | None:
+    def _site(self, node: Any, kind: Kind) -> Site | None:
         site = site_of(self._filename, node, kind) if isinstance(node, ast.stmt) else None
         return site if site in self._sites else None
 
@@ -299,7 +301,7 @@ def _return_afterwards(function: Any, filename: str, sites: Collection[Site]) ->
 
 
 def stage(tree: ast.Module, filename: str, sites: Collection[Site]) -> ast.Module:
-    lines = {site[1] for site in sites}
+    lines = {site.line for site in sites}
     functions = [node for node in ast.walk(tree) if isinstance(node, syntax.FUNCTIONS)]
     functions = [f for f in functions if any(f.lineno <= n <= (f.end_lineno or n) for n in lines)]
     for each in functions:

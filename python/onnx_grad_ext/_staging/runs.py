@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._record import session
-from .._record.functions import extreme_of
-from .._record.numbers import item
-from .._record.patches import Function
-from . import lists, sites
-from .absent import Lost, Piece, Run, grouped, is_absent, load
+from .._base import session
+from .._base.patches import Function
+from .._control import sites
+from .._values.functions import extreme_of
+from .._values.numbers import item
+from . import lists
+from .absent import UNEVEN, Lost, Piece, Run, grouped, is_absent, load
 
 
 def has_run(value: Any) -> bool:
@@ -32,7 +33,7 @@ def _parts(items: Any, *, must_be_even: bool = True) -> list[Any]:
     parts = [each.trip() if type(each) is Lost else each for each in grouped(items)]
     for each in parts:
         if type(each) is Run and (each.is_joined or (must_be_even and not each.is_even)):
-            sites.fail(each.site, for_good=each.is_joined)
+            sites.fail(each.site, UNEVEN, for_good=each.is_joined)
     return parts
 
 
@@ -51,7 +52,7 @@ def stacked(items: Any, *, must_be_even: bool = True) -> Tensor:
     ]
     with _compat.no_torch_function():
         if must_be_even and len({(each.dtype, each.shape[1:]) for each in rows}) > 1:
-            sites.fail(run.site)
+            sites.fail(run.site, UNEVEN)
     return rows[0].clone() if len(rows) == 1 else torch.cat(rows)
 
 
@@ -68,7 +69,7 @@ def element(rows: Tensor, items: Any) -> Any:
 def rows_of(items: Any) -> Tensor:
     """As `stacked`, but a write to a row reaches the item."""
     first, *others = _parts(items)
-    if _C.listening() and (others or (first.site[3] != "run" and not first.of_numbers)):
+    if _C.listening() and (others or (first.site.kind != "run" and not first.of_numbers)):
         _C.note_read_by_index()
     return stacked(items) if others else first.tensor
 
@@ -146,13 +147,14 @@ def _cat(tensors: Any, dim: int = 0) -> Tensor:
     def joined(run: Run) -> Tensor:
         if run.split:
             is_along = (dim - run.split[1]) % run.tensor.dim() == 0
-            return run.tensor if is_along else sites.fail(run.site)
-        axes = session.current().sites.join_axes
-        if run.is_joined and run.is_even and (dim - axes.get(run.site, 0)) % run.tensor.dim() == 0:
+            return run.tensor if is_along else sites.fail(run.site, UNEVEN)
+        along = session.ledger().choice(sites.JOIN_AXIS, run.site)
+        if run.is_joined and run.is_even and (dim - (along or 0)) % run.tensor.dim() == 0:
             return run.tensor.movedim(0, dim)
         if run.is_joined or not run.is_even:
-            axes.setdefault(run.site, dim)
-            sites.try_among(run.site, session.current().sites.joined)
+            if along is None:
+                session.ledger().take(sites.JOIN_AXIS, run.site, dim)
+            sites.try_with(sites.JOINED, run.site, UNEVEN)
         axis = dim % (run.tensor.dim() - 1)
         return run.tensor.movedim(0, axis).flatten(axis, axis + 1)
 

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from .. import _C
-from .._control.tables import Table
+from .._base import session
+from .._base.patches import Function
 from .._numpy.array import TracedArray
-from .._record import session
-from .._record.arithmetic import unchecked
-from .._record.elements import Elements
-from .._record.numbers import example_of, is_number, plain
-from .._record.patches import Function
+from .._values.arithmetic import unchecked
+from .._values.elements import Elements
+from .._values.numbers import example_of, is_number, plain
 from . import runs
+from .tables import Table
 
 
 @dataclasses.dataclass

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import session
+from .._base.patches import Patches, paused
+from .._control import decisions, sites
+from .._control.doubts import Doubts
+from .._heap.heap import MISSING, Heap, Slot
 from .._numpy.array import TracedArray, TracedScalar
-from .._record import numbers, session
-from .._record.heap import MISSING, Heap, Slot
-from .._record.patches import Patches, paused
-from .._staging import decisions, sites
 from .._staging.absent import Lost
-from .._staging.grads import as_maybe, made_optional
+from .._staging.grads import as_maybe, check_not_lost, made_optional
+from .._values import numbers
 from . import changes, layouts, readout
 from .layouts import Leaf
 from .phases import Form, Phase, as_list
@@ -50,20 +52,19 @@ class Carrier:
         """After all other hooks: what they have changed is not the model's doing."""
         self._plan.optimizers.watch(self._weights, patches)
         self._hooked = {slot.key for slot, _ in self._heap.changed_slots()}
-        phases, known = self._plan.phases.all, session.current().sites
-        if len(phases) > 1 and (not known.is_on or sites.ROOT in known.rejected):
+        phases = self._plan.phases.all
+        if len(phases) > 1 and not sites.stage_at_once(sites.ROOT):
             pairs = zip(self._carried, phases[0].layouts, phases[1].layouts, strict=True)
             places = [place for place, a, b in pairs if a != b]
             if self._plan.take_for_caches(places):
-                known.is_on, known.phases = True, 1
-                known.rejected.clear()
-                known.staged.discard(sites.ROOT)
-                session.current().record_again()
-            places[0].refuse("its form changes, and the calls for its forms cannot be joined")
-        known.staged.update([sites.ROOT] if len(phases) > 1 else [])
+                session.ledger().forget(*sites.QUESTIONS)
+                session.ledger().restart("what a first call builds may be a cache")
+            why = sites.why_not_staged()
+            cause = f": {why.problem}" if why else ""
+            places[0].refuse(f"its form changes, and one graph cannot serve all its forms{cause}")
 
     def _phase(self) -> Phase:
-        phases, present = self._plan.phases.all, session.current()
+        phases, present = self._plan.phases.all, Doubts.now()
         first, end, varying = 0, len(phases), present.branches_vary
         try:
             while end - first > 1:
@@ -128,8 +129,7 @@ class Carrier:
         for group in self._plan.grads:
             parts: dict[Any, Grads] = {}
             for x in group.tensors:
-                if lost := session.current().lost_grads.get(id(x)):
-                    sites.fail(lost[1], for_good=False)
+                check_not_lost(x)
                 exists = readout.presence_of(as_maybe(x.grad))
                 key = id(exists), self._plan.had_grad(x)
                 made = Grads([], group.is_optional or exists is not True)
@@ -162,36 +162,36 @@ class Carrier:
         return id(stray), names.of(stray)
 
     def _leave(self) -> list[Tensor]:
-        plan, present = self._plan, session.current()
+        plan, present, doubts = self._plan, session.current(), Doubts.now()
         found = changes.find(
             self._heap, self._weights, plan.known_keys() | self._hooked, plan.names
         )
         named = set(map(id, self._weights.before.values()))
-        is_unread = not (plan.always or plan.variables or present.has_read_weights)
+        is_unread = not (plan.always or plan.variables or doubts.has_read_weights)
         if is_unread and named.issuperset(map(id, found.written)):
             self._postponed.written, found.written = found.written, []
         if plan.add(found):
             plan.add(self._postponed)
-            present.record_again()
+            present.ledger.restart("a call changes more of the model")
         # The witness may never take a side that reads a cache.
-        on_data = present.branches_vary & (_C.WITH_DATA | _C.AT_RANDOM)
+        on_data = doubts.branches_vary & (_C.WITH_DATA | _C.AT_RANDOM)
         doubted = [
             each
             for each in plan.with_role(Role.CACHE)
             if (on_data and (each.can_be_carried or self._replaces_an_object(each)))
-            or (present.branches_vary and each.is_rescaled)
+            or (doubts.branches_vary and each.is_rescaled)
         ]
         if plan.distrust(doubted):
-            present.record_again()
-        if present.branches_vary:
+            present.ledger.restart("a branch may read what seemed to be a cache")
+        if doubts.branches_vary:
             is_examples = all(getattr(each, "is_examples", True) for each in present.active)
             self._strays[is_examples].update(map(self._identify, found.strays))
         phase = plan.phases.read(self._carried)
         if plan.phases.index_of(phase) is None:
             plan.phases.learn(self._carried, phase)
-            present.record_again()
+            present.ledger.restart("a call leaves the state in a new form")
         if plan.phases.widen(phase) | self._regroup_grads() | self._note_sizes():
-            present.record_again()
+            present.ledger.restart("the sizes or the gradients of the state change")
         return readout.next_values(plan, phase) or []
 
     @contextlib.contextmanager
@@ -235,12 +235,12 @@ class Carrier:
             before = self._weights.before
             if any(id(before.get(name)) in postponed for name in whole.weight_names):
                 plan.add(self._postponed)
-                raise session.RecordAgain
+                session.ledger().restart("an output reads a weight that the call writes")
         is_wanted = plan.always or any(_C.live_state(whole, [False] * len(variables)))
         # What accumulates in place, as averaged weights do, is a result even if no call reads it.
         kept = [x.is_weight or key in plan.written for key, x in plan.variables.items()]
         live = _C.live_state(whole, kept) if is_wanted else []
         plan.live = [i for i, is_live in enumerate(live) if is_live]
-        if not session.current().branches_vary and plan.leave_idle_places():
-            raise session.RecordAgain
+        if not Doubts.now().branches_vary and plan.leave_idle_places():
+            session.ledger().restart("no output depends on a part of the state")
         return whole if len(plan.live) == len(variables) else program(plan.live)

@@ -12,10 +12,14 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._record import generators, numbers, session
-from .._record.heap import ATOMS, MISSING, Heap, Slot
-from .._record.text import Text
+from .._base import session
+from .._heap import generators
+from .._heap.heap import ATOMS, MISSING, Heap, Slot
 from .._staging.absent import is_absent
+from .._staging.grads import GradNotes
+from .._staging.tables import Tables
+from .._values import numbers
+from .._values.text import Text
 from . import layouts
 from .names import Names
 from .optimizers import Optimizers
@@ -95,7 +99,7 @@ def _is_hook(slot: Slot) -> bool:
 def _refuse_if_read(slot: Slot, names: Any) -> None:
     """For an entry under a dynamic key. It may be left out if it is a cache or a log."""
     present = session.current()
-    if slot.key[0] in present.searched_tables and not present.is_void:
+    if slot.key[0] in Tables.now().searched and not present.is_void:
         if any(map(_holds_data, layouts.leaves_of(slot.get(), lambda _: True))):
             problem = "it keeps data under a key that only run time knows, and reads it later"
             raise refusal(f"'{names().of_slot(slot)}'", problem)
@@ -125,13 +129,12 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
     slots = list({slot.key: slot for slot in slots}.values())
     found.places += _places(slots, heap, names()) if slots else ()
     found.places += [x for x in Optimizers.changed(weights, heap) if x.slot.key not in known]
-    present = session.current()
     for x in heap.tensors:
         if id(x) not in known and (_C.is_written(x) or (id(x), "data") in moved):
             found.written.append(x)
-        is_read = id(x) in present.read_grads or bool(heap.scripts)
+        is_read = id(x) in GradNotes.now().read_grads or bool(heap.scripts)
         if is_read and (key := (id(x), "grad")) not in known and x.is_leaf:
-            is_lost = id(x) in present.lost_grads
+            is_lost = id(x) in GradNotes.now().lost_grads
             if key in moved or is_lost or (x.grad is not None and _C.is_written(x.grad)):
                 found.grads.append(x)
     return found

@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._heap.heap import MISSING, is_frameworks
 from .._numpy.array import DTYPES, TracedArray, TracedScalar
-from .._record import numbers
-from .._record.heap import MISSING, is_frameworks
 from .._staging.absent import is_absent
+from .._values import numbers
 
 _BY_VALUE = (str, bytes, bool, int, float, torch.dtype, torch.device)
 _DEEPEST = 16

@@ -13,10 +13,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _C, _compat
-from .._record import numbers, session
-from .._record.heap import MISSING, Heap, Slot, entry_slot
-from .._record.patches import Patches, paused
+from .._base import session
+from .._base.patches import Patches, paused
+from .._heap.heap import MISSING, Heap, Slot, entry_slot
 from .._staging.absent import load
+from .._values import numbers
 from .phases import lean_zeros
 from .places import Place
 from .weights import Weights
@@ -79,7 +80,7 @@ class Optimizers:
                 if first:
                     self._first.setdefault((id(optimizer.state), id(parameter)), first)
         if len(self._first) > known and session.current().depth > 0:
-            session.current().record_again()  # The other side of the branch would lack these.
+            session.ledger().restart("an optimizer makes its state inside a branch")
 
     def made(self, weights: Weights) -> Iterator[Place]:
         """The entries that a first step has been seen to make."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._record import numbers
-from .._record.patches import paused
+from .._base.patches import paused
 from .._staging.absent import Piece, Run, grouped, load
+from .._values import numbers
 from . import layouts
 from .layouts import Container, Layout, Leaf, Same
 from .names import joined, label_of

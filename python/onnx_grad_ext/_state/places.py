@@ -7,8 +7,8 @@ import enum
 from typing import Any, NoReturn
 
 from .. import _C
-from .._record.heap import MISSING, Slot
-from .._staging.sites import Site
+from .._control.sites import Site
+from .._heap.heap import MISSING, Slot
 
 
 def refusal(what: str, problem: str, line: str = "") -> _C.ExportError:
@@ -54,7 +54,7 @@ class Place:
     @property
     def site(self) -> Site:
         """A use of its stand-in rejects this."""
-        return self.name, id(self), 0, "state"
+        return Site(self.name, id(self), 0, "state")
 
     def value(self) -> Any:
         value = self.slot.get()

@@ -19,8 +19,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._record.heap import MISSING, Heap, Slot
-from .._staging.sites import Sites
+from .._base import session
+from .._base.ledger import Ledger
+from .._control import sites
+from .._heap.heap import MISSING, Heap, Slot
 from . import layouts
 from .changes import Changes
 from .names import Names
@@ -177,7 +179,7 @@ class Plan:
         self._is_thorough, self.phases.all = True, []
         return bool(taken)
 
-    def _assign_roles(self, sites: Sites) -> None:
+    def _assign_roles(self, ledger: Ledger) -> None:
         for place in self.optimizers.made(self._weights):
             first = MISSING if self._is_thorough else place.first
             self.places.setdefault(place.slot.key, place).first = first
@@ -189,28 +191,26 @@ class Plan:
             if place.role is Role.NEW:
                 is_alike = layouts.outline_of(place.value()) == place.outline
                 place.role = Role.CARRIED if is_alike or self._is_thorough else Role.HIDDEN
-            if (line := sites.read_at.pop(place.site, None)) is not None:
-                sites.rejected.discard(place.site)
-                place.line = line
+            if (read := ledger.reason(sites.READ, place.site)) is not None:
+                place.line = read.line
                 self._read += 1
                 if place.role is Role.CARRIED and not self.phases.give_up_runs(place):
                     place.refuse("this line needs its plain value")
                 place.role = Role.CARRIED
+        ledger.forget(sites.READ)
         for place in self.with_role(Role.HIDDEN) if self._read >= _MOST_READ else ():
             place.role = Role.CARRIED
 
-    def prepare(
-        self, heap: Heap, modules: Mapping[str, Any], weights: Weights, sites: Sites, taken: Any
-    ) -> None:
+    def prepare(self, heap: Heap, modules: Mapping[str, Any], weights: Weights, taken: Any) -> None:
         """At the start of a recording. `taken` has the names of the call's own inputs."""
         self._heap, self._modules, self._weights = heap, modules, weights
         before = self.with_role(Role.CARRIED)
-        self._assign_roles(sites)
+        self._assign_roles(session.ledger())
         if not self.phases.all or before != self.with_role(Role.CARRIED):
             self.phases.start(self.with_role(Role.CARRIED))
         self.first_sizes = {key: x.shape for key, x in self.written.items()}
         self._with_grad = {id(x) for each in self.grads for x in each.tensors if x.grad is not None}
-        sites.phases = len(self.phases.all)
+        session.current().phases = len(self.phases.all)
         self._put_in_order(list(self._all_variables()), set(taken))
 
     def _all_variables(self) -> Iterator[tuple[Any, Variable]]:

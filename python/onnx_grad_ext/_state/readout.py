@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._record import numbers
-from .._record.containers import CACHED, mutable_results
+from .._heap.containers import CACHED, mutable_results
 from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
+from .._values import numbers
 from . import layouts
 from .phases import Phase
 from .places import Role, refusal

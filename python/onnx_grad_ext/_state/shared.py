@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from .. import _C
-from .._record import session
-from .._record.heap import Heap
-from .._staging.sites import Sites
+from .._heap.heap import Heap
+from .._staging.grads import GradNotes
 from .changes import Changes
 from .places import Place, Role
 from .plan import Plan
@@ -43,12 +42,10 @@ class SharedPlan(Plan):
     def leave_idle_places(self) -> bool:
         return False
 
-    def prepare(
-        self, heap: Heap, modules: Mapping[str, Any], weights: Weights, sites: Sites, taken: Any
-    ) -> None:
-        super().prepare(heap, modules, weights, sites, self._taken)
+    def prepare(self, heap: Heap, modules: Mapping[str, Any], weights: Weights, taken: Any) -> None:
+        super().prepare(heap, modules, weights, self._taken)
         # A .grad that one method reads is state of each method that changes it.
-        session.current().read_grads = self._read_grads
+        GradNotes.now().read_grads = self._read_grads
         for each in self.variables.values():
             each.is_weight |= each.name in self.needed  # The file keeps weights, read or not.
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base.patches import paused, refuse
 from .._compat import pytree
-from .._record.autograd import nodes_behind
-from .._record.numbers import example_of
-from .._record.patches import paused, refuse
+from .._staging.history import nodes_behind
+from .._values.numbers import example_of
 
 _LARGEST_BASIS = 2**28
 # Marks a leaf whose transform is over. To the model, nothing requires a gradient because of it.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _C, _compat
-from .._record.patches import Function, Patches, paused, refuse, when_listening
+from .._base.patches import Function, Patches, paused, refuse, when_listening
 from .derivatives import Transform, push_forward, released
 
 

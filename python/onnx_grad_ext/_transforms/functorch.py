@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _C, _compat
+from .._base.patches import Function, Patches, paused, refuse, when_listening
 from .._compat import pytree
-from .._record.patches import Function, Patches, paused, refuse, when_listening
-from .._record.tripwires import attempt, reroute, tripwire
+from .._control.tripwires import attempt, reroute, tripwire
 from . import forward_mode, jacobians, maps
 from .derivatives import (
     Transform,

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad, functional
 
 from .. import _C, _compat
+from .._base.patches import Patches, when_listening
 from .._compat import pytree
-from .._record.patches import Patches, when_listening
 from .derivatives import pull_back, standard_basis
 from .maps import map_samples, one_by_one
 

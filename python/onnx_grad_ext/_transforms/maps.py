@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import session
+from .._base.patches import Patches, paused
 from .._compat import pytree
-from .._record import session
-from .._record.patches import Patches, paused
 
 #: Takes the mapped tensors, or one sample of each. Returns tensors or None.
 Mappable = Callable[[list[Tensor]], Sequence[Any]]

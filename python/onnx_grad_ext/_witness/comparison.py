@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._base import environment
+from .._base.ledger import Restart
 from .._compat import pytree
-from .._record import environment
-from .._record.session import RecordAgain
 from .._state import readout
 from .._state.places import Role
-from .plain import Job, Run, TooLong, run_in_turn, run_plainly
+from .job import Job
+from .plain import Run, TooLong, run_in_turn, run_plainly
 from .probes import FOR_BRANCHES, Probe, probes_for, shortened
 
 
@@ -222,7 +223,7 @@ class Witness:
             runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
         if plan is not None and len(runs) > 1:
             if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
-                raise RecordAgain
+                raise Restart
         return jobs, runs
 
     def check(self, job: Job, examples: Sequence[Job], *, has_branches: bool) -> None:

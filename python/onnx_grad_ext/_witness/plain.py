@@ -1,4 +1,4 @@
-"""One call of a model, and a plain run of it that leaves no trace."""
+"""A plain run of a model, which leaves no trace."""
 
 from __future__ import annotations
 
@@ -7,59 +7,24 @@ import ctypes
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import _C
+from .._base import environment, origin
+from .._base.patches import Patches
 from .._compat import pytree
-from .._export.signature import Input
-from .._record import environment, generators, origin
-from .._record.patches import Patches
-from .._record.snapshot import Snapshot, undone
+from .._heap import generators
+from .._heap.snapshot import Snapshot, undone
 from .._sandbox.run import refuse_blocked, sandboxed
 from .._sandbox.state import Blocked, take_blocked
 from .._staging import operators
 from .._state import readout
-from .._state.plan import Plan
+from .job import Job
 
 Log = Callable[[torch.Tensor], None]
-
-
-@dataclasses.dataclass
-class Job:
-    model: Any
-    #: Of (args, kwargs).
-    leaves: list[Any]
-    structure: Any
-    inputs: Sequence[Input]
-    modules: Mapping[str, torch.nn.Module]
-    plan: Plan | None
-    #: A file's inputs lie in memory in order, whatever the example does.
-    layout: torch.memory_format = torch.contiguous_format
-    #: Which eigenvectors and singular vectors are negated, against the graph's convention.
-    sign_pattern: int = 0
-    #: Empty until a run has let out what the model prints and logs.
-    said: list[bool] = dataclasses.field(default_factory=list)
-
-    def roots(self) -> tuple[Any, ...]:
-        return self.model, self.leaves[:], list(self.modules.values())
-
-    def copy_of(self, value: Any) -> Any:
-        """For the model, which is free to change its inputs."""
-        if not isinstance(value, torch.Tensor):
-            return value
-        return value.detach().clone(memory_format=self.layout).requires_grad_(value.requires_grad)
-
-    def with_inputs(self, values: Sequence[Any]) -> Job:
-        given = {each.position: value for each, value in zip(self.inputs, values, strict=True)}
-        leaves = [given.get(position, leaf) for position, leaf in enumerate(self.leaves)]
-        return dataclasses.replace(self, leaves=leaves)
-
-    @property
-    def values(self) -> list[Any]:
-        return [self.leaves[each.position] for each in self.inputs]
 
 
 @dataclasses.dataclass

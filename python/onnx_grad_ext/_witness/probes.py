@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .plain import Job
+from .job import Job
 
 _LARGE_COUNT, _MANY_CALLS = 256, 10_000
 

@@ -1,0 +1,1 @@
+"""From a call of a model to a checked graph. search.py drives that."""

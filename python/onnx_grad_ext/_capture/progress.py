@@ -1,0 +1,44 @@
+"""One line on a terminal that says what a slow export is doing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+
+#: A quicker export shows nothing.
+QUIET_SECONDS = 3.0
+_CLEAR = "\r\x1b[K"
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._step, self._start = "", time.monotonic()
+        self._is_over = threading.Event()
+        self._thread: threading.Thread | None = None
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+                # A copy of the descriptor, since a recording holds back what goes to sys.stderr.
+                terminal = os.dup(sys.stderr.fileno())
+                self._thread = threading.Thread(target=self._draw, args=(terminal,), daemon=True)
+                self._thread.start()
+
+    def show(self, step: str) -> None:
+        self._step = step
+
+    def close(self) -> None:
+        self._is_over.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _draw(self, terminal: int) -> None:
+        with contextlib.suppress(OSError):
+            has_drawn = False
+            while not self._is_over.wait(0.5 if has_drawn else QUIET_SECONDS):
+                line = f"onnx_grad_ext: {self._step} ({time.monotonic() - self._start:.0f} s)"
+                os.write(terminal, f"{_CLEAR}{line}".encode())
+                has_drawn = True
+            os.write(terminal, _CLEAR.encode() * has_drawn)
+        os.close(terminal)

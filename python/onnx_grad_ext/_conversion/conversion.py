@@ -1,0 +1,173 @@
+"""Rewrites a function's source, so that converted.py sees what Python tells no number of.
+
+    int(n / 2)          H.callee(int)(n / 2)
+    table[n]            H.table(table)[n]
+    f"{n}_rows"         H.join(H.field(n, -1, ""), "_rows")
+
+The function keeps its lines, its variables and its frame. Only its `__code__` is another, and only
+during a recording.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import gc
+import itertools
+from collections.abc import Collection, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+from .._base import source
+from .._base.ledger import Ledger
+from .._base.origin import is_framework
+from .._base.patches import Patches
+from .._base.session import CONVERTED
+from .._control.sites import Site, staged
+from .._heap.heap import Heap
+from .._staging.rewrite import HELPERS, MARK, helper, stage
+from . import converted
+
+
+def _is_helper(call: ast.Call) -> bool:
+    return getattr(getattr(call.func, "value", None), "value", None) == HELPERS
+
+
+class _Converter(ast.NodeTransformer):
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.pattern | ast.arg):
+            return node
+        node = self.generic_visit(node)
+        if isinstance(node, ast.If | ast.IfExp | ast.While):
+            node.test = helper("test", node.test, node.test)
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            node.operand = helper("test", node.operand, node.operand)
+        elif isinstance(node, ast.For | ast.comprehension):
+            node.iter = helper("iterated", node.iter, node.iter)
+        elif isinstance(node, ast.Call) and not _is_helper(node):
+            node.func = helper("callee", node.func, node.func)
+        elif isinstance(node, ast.Subscript):
+            node.value = helper("table", node.value, node.value)
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+            node.left = helper("template", node.left, node.left)
+        elif isinstance(node, ast.Compare) and len(node.ops) == 1:
+            (right,) = node.comparators
+            if isinstance(node.ops[0], ast.In | ast.NotIn):
+                node.comparators = [helper("table", right, right)]
+            elif isinstance(right, ast.Constant) and isinstance(right.value, bool | None):
+                node.left = helper("truth", node.left, node.left)
+            elif isinstance(node.ops[0], ast.Is | ast.IsNot):
+                node.left = helper("identical", node.left, node.left, right)
+                node.comparators = [ast.copy_location(ast.Constant(True), right)]
+        elif isinstance(node, ast.Match):
+            node.subject = helper("subject", node.subject, node.subject)
+        elif isinstance(node, ast.FormattedValue):
+            spec = node.format_spec or ast.Constant("")
+            return helper("field", node, node.value, ast.Constant(node.conversion), spec)
+        elif isinstance(node, ast.JoinedStr):
+            return helper("join", node, *node.values)
+        return node
+
+
+def _finished(code: CodeType, owner: str, sites: frozenset[Site]) -> CodeType:
+    """With the real helpers, and with the function's name for each piece of it."""
+    name = owner if MARK in code.co_varnames else code.co_name
+
+    def replaced(constant: Any) -> Any:
+        if isinstance(constant, CodeType):
+            return _finished(constant, owner if source.is_comprehension(code) else name, sites)
+        if type(constant) is tuple and constant in sites:
+            return Site(*constant)
+        return converted if isinstance(constant, str) and constant == HELPERS else constant
+
+    made = code.replace(co_name=name, co_consts=tuple(map(replaced, code.co_consts)))
+    source.pieces.update([made] if MARK in code.co_varnames else [])
+    return made
+
+
+def _by_place(codes: Iterable[CodeType]) -> dict[tuple[str, int], list[CodeType]]:
+    found: dict[tuple[str, int], list[CodeType]] = {}
+    for code in codes:
+        if MARK not in code.co_varnames and not source.is_comprehension(code):
+            found.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+    return found
+
+
+@functools.lru_cache(maxsize=source.MOST_CACHED_FILES)
+def _convert(file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeType]:
+    """For each function of a file, its converted code."""
+    try:
+        tree = _Converter().visit(stage(file.parse(), file.name, sites))
+        module = _finished(source.compile_quietly(tree, file.name), "", sites)
+    except (SyntaxError, RecursionError):
+        return {}
+    made = _by_place(source.codes_in(module))
+    pairs = {
+        old: new
+        for place, codes in _by_place(file.codes).items()
+        if len(codes) == len(made.get(place, ()))
+        for old, new in zip(codes, made[place], strict=True)
+        if old.co_freevars == new.co_freevars
+    }
+    # The inner functions come later, and so each code is noted with the nearest.
+    for old, new in pairs.items():
+        source.originals.update(dict.fromkeys(source.codes_in(new), old))
+    return pairs
+
+
+def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
+    file = source.file_of(code)
+    counterpart = file.counterpart(code) if file else None
+    if file is None or counterpart is None:
+        return None
+    return _convert(file, frozenset(each for each in sites if each.file == file.name)).get(
+        counterpart
+    )
+
+
+def _identity(code: CodeType) -> object:
+    """Generated functions, such as every dataclass's `__init__`, share a name and a line."""
+    is_generated = code.co_filename.startswith("<") and source.file_of(code) is None
+    return id(code) if is_generated else (code.co_filename, code.co_name, code.co_firstlineno)
+
+
+def _with_owners(codes: Collection[CodeType], heap: Heap) -> list[FunctionType]:
+    """The functions that run these, or that make functions which do."""
+    files = {code.co_filename for code in codes}
+    places = set(map(_identity, codes))
+    # The collector does not list what gc.freeze() has put aside.
+    objects = gc.get_objects() + heap.instances_of(FunctionType)
+    return [
+        each
+        for each in itertools.compress(
+            objects, map({FunctionType}.__contains__, map(type, objects))
+        )
+        if each.__code__.co_filename in files
+        and each.__code__ not in source.originals
+        and not places.isdisjoint(map(_identity, source.codes_in(each.__code__)))
+    ]
+
+
+class Conversions:
+    """The functions that the recordings of one export run converted."""
+
+    def __init__(self) -> None:
+        self._done: set[tuple[str, CodeType]] = set()
+        self._functions: dict[FunctionType, None] = {}
+
+    def apply(self, patches: Patches, ledger: Ledger, heap: Heap) -> None:
+        asked = set(ledger.subjects(CONVERTED))
+        fresh, sites = [code for _, code in asked - self._done], staged(ledger)
+        self._done |= asked
+        self._functions.update(dict.fromkeys(_with_owners(fresh, heap) if fresh else ()))
+        without_source = {}
+        for function in self._functions:
+            code = _converted(function.__code__, sites)
+            if code is None:
+                without_source[id(function.__globals__)] = function.__globals__
+            else:
+                patches.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = code
+        for namespace in without_source.values():
+            if not is_framework(namespace.get("__file__") or ""):
+                converted.shadow(namespace, patches)

@@ -1,0 +1,1 @@
+"""The Python objects that a model can reach: saving them, comparing them and putting them back."""

@@ -1,0 +1,426 @@
+"""The Python objects that can be reached from some roots, short of the insides of frameworks.
+
+They can be put back as they were, any number of times, and asked how they have changed.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import dataclasses
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _C, _compat
+from .._base import source
+from .._base.origin import is_framework, is_library, is_ours
+from . import generators, iterators
+from .containers import CACHED, Containers, mutable_results, same, save_cache
+from .scripts import Attribute
+
+ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
+#: The value of a slot that is empty.
+MISSING: Any = object()
+_TORCH_STATE = (
+    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
+    *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
+    *(torch.utils.data.Dataset, torch.utils.data.Sampler),
+)
+#: Python's modules whose objects never change, or belong to the whole process.
+_NO_STATE = frozenset(
+    """asyncio builtins bz2 concurrent ctypes datetime decimal enum fractions gzip importlib inspect
+    io logging lzma multiprocessing os pathlib queue re socket sqlite3 ssl subprocess tempfile
+    thread threading typing unittest uuid weakref weakrefset zipfile""".split()
+)
+_CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
+
+
+@dataclasses.dataclass
+class Slot:
+    key: tuple[int, Any]
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    #: For a `.grad`, whose it is.
+    tensor: torch.Tensor | None = None
+    #: Its value is all the items of a list.
+    is_list: bool = False
+    #: For a list that has only grown: the list, and its length before.
+    appends: tuple[list[Any], int] | None = None
+    #: The attribute's name, or the entry's key.
+    label: Any = ""
+
+
+def _attribute_slot(owner: Any, name: str) -> Slot:
+    def get() -> Any:
+        try:
+            return object.__getattribute__(owner, name)
+        except (AttributeError, ValueError):
+            return MISSING
+
+    def put(value: Any) -> None:
+        if value is not get():
+            object.__delattr__(owner, name) if value is MISSING else object.__setattr__(
+                owner, name, value
+            )
+
+    return Slot((id(owner), name), get, put, label=name)
+
+
+def _plain_slot(owner: Any, name: str) -> Slot:
+    get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+    return Slot((id(owner), name), get, put, label=name)
+
+
+def cell_slot(cell: types.CellType, name: str = "") -> Slot:
+    return dataclasses.replace(_attribute_slot(cell, "cell_contents"), label=name)
+
+
+def _name_of(key: Any) -> Any:
+    """The same for the keys that two calls make alike, and found without a call of user code."""
+    if type(key) in (tuple, torch.Size):
+        return (tuple, *map(_name_of, key))
+    return key if type(key) in ATOMS or type(key) is torch.device else (id(key),)
+
+
+def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
+    def put(value: Any) -> None:
+        if value is MISSING:
+            table.pop(key, None)
+        else:
+            table[key] = value
+
+    name = _name_of(key)
+    return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put, label=key)
+
+
+def _items_slot(container: Any, before: list[Any]) -> Slot:
+    def put(items: list[Any]) -> None:
+        container.clear()
+        container.extend(items)
+
+    grown = type(container) is list and same(container[: len(before)], before)
+    appends = (container, len(before)) if grown else None
+    return Slot((id(container), None), lambda: list(container), put, None, True, appends)
+
+
+def _grad_slot(tensor: torch.Tensor) -> Slot:
+    put = functools.partial(setattr, tensor, "grad")
+    return Slot((id(tensor), "grad"), lambda: tensor.grad, put, tensor)
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def is_uninitialised(module: Any) -> bool:
+    lazy: Any = torch.nn.modules.lazy.LazyModuleMixin
+    return isinstance(module, lazy) and bool(module.has_uninitialized_params())
+
+
+def is_frameworks(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    if kind.__module__ == "__main__" or module is None:
+        return False
+    return is_framework(getattr(module, "__file__", None) or "<frozen")
+
+
+def _may_hold_state(value: Any) -> bool:
+    """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
+    if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace)):
+        return True
+    package = type(value).__module__.partition(".")[0].lstrip("_")
+    is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
+    return is_pythons or not is_frameworks(type(value))
+
+
+def _restore_type(value: Any, kind: type) -> None:
+    if type(value) is not kind:
+        object.__setattr__(value, "__class__", kind)
+
+
+def _restore_class(kind: type, before: dict[str, Any]) -> None:
+    for name in vars(kind).keys() | before.keys():
+        if name not in before and not name.startswith("__"):
+            delattr(kind, name)
+        elif name in before and vars(kind).get(name, MISSING) is not before[name]:
+            setattr(kind, name, before[name])
+
+
+def _restore_array(value: Any, before: Any) -> None:
+    if value.shape == before.shape and value.flags.writeable:
+        np.copyto(value, before)
+
+
+def _is_reordered(table: dict[Any, Any], keys: list[Any]) -> bool:
+    """Whether the keys that it still has are in another order."""
+    now = list(table)
+    if same(now, keys):
+        return False
+    kept = set(map(id, now)) & set(map(id, keys))
+    return not same(*([key for key in each if id(key) in kept] for each in (now, keys)))
+
+
+def _drop_hooks(tensor: torch.Tensor) -> None:
+    (_compat.backward_hooks(tensor) or {}).clear()
+
+
+class Heap:
+    def __init__(self, *roots: Any, containers: Containers | None = None) -> None:
+        self.roots = roots
+        self.tensors: list[torch.Tensor] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.scripts: list[torch.jit.ScriptModule] = []
+        self.generators: list[Any] = []
+        self.codes: list[types.CodeType] = []
+        self._seen: dict[int, Any] = {}
+        self._containers = containers or Containers()
+        self._undo: list[Callable[[], object]] = []
+        #: Each with its value, or its items.
+        self._slots: list[tuple[Slot, Any]] = []
+        self._contents: dict[int, tuple[Any, Any]] = {}
+        #: For each object by its id, what it refers to, and its range in `_slots`.
+        self._parts: dict[int, tuple[list[Any], slice]] = {}
+        self._memories: list[tuple[torch.Tensor, int]] = []
+        #: The objects whose state is no slot, each with a test for whether that has changed.
+        self._others: list[tuple[Any, Callable[[], bool]]] = []
+        self._later(torch.set_grad_enabled, torch.is_grad_enabled())
+        self._watch(None, torch.is_grad_enabled)
+        self._later(torch.set_default_dtype, torch.get_default_dtype())
+        self._later(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        waiting = [*roots, *generators.shared()]
+        while waiting:
+            value = waiting.pop()
+            if type(value) not in ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                first = len(self._slots)
+                waiting += (parts := self._save(value))
+                self._parts[id(value)] = parts, slice(first, len(self._slots))
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._seen
+
+    def instances_of(self, kind: type) -> list[Any]:
+        return [each for each in self._seen.values() if issubclass(type(each), kind)]
+
+    def parts_of(self, value: Any) -> tuple[list[Any], list[tuple[Slot, Any]]]:
+        """What an object referred to, and the slots that it has, each with its value then."""
+        parts, slots = self._parts.get(id(value)) or ([], slice(0, 0))
+        return parts, [each for each in self._slots[slots] if each[0].tensor is None]
+
+    def entries_of(self, table: dict[Any, Any]) -> dict[Any, Any]:
+        """Those that a dict had."""
+        entries: dict[Any, Any] = self._contents.get(id(table), (None, {}))[1]
+        return entries
+
+    def is_shared(self, slot: Slot) -> bool:
+        """Whether another thread uses the container."""
+        return self._containers.is_foreign(slot.key[0])
+
+    def restore(self) -> None:
+        with contextlib.ExitStack() as stack:  # One that fails does not stop the others.
+            for step in self._undo:
+                stack.callback(step)
+
+    def changed_slots(self) -> Iterator[tuple[Slot, Any]]:
+        """Each with its value from before. A tensor's `.data` has none."""
+        yield from ((slot, before) for slot, before in self._slots if slot.get() is not before)
+        for tensor, memory in self._memories:
+            if _compat.version_and_memory(tensor)[1] != memory:
+                put = functools.partial(_C.set_data, tensor)
+                yield Slot((id(tensor), "data"), tensor.detach, put), MISSING
+        for container, before in self._contents.values():
+            if isinstance(container, dict):
+                keys = [k for k, v in dict.items(container) if before.get(k, MISSING) is not v]
+                keys += [key for key in before if key not in container]
+                yield from ((entry_slot(container, k), before.get(k, MISSING)) for k in keys)
+            elif not same(list(container), before):
+                yield _items_slot(container, before), before
+
+    def strays(self) -> list[Any]:
+        """What has changed and is no slot, such as a set or a NumPy array."""
+        return [value for value, has_changed in self._others if has_changed()]
+
+    def changes(self) -> list[Slot] | None:
+        """None if there are strays."""
+        return None if self.strays() else [slot for slot, _ in self.changed_slots()]
+
+    def _later(self, function: Callable[..., object], *args: Any) -> None:
+        self._undo.append(functools.partial(function, *args))
+
+    def _watch(self, value: Any, state: Callable[[], Any]) -> None:
+        before = state()
+        self._others.append((value, lambda: bool(state() != before)))
+
+    def _save_slot(self, slot: Slot) -> Any:
+        value = slot.get()
+        self._slots.append((slot, value))
+        self._later(slot.set, value)
+        return value
+
+    def _save_tensor(self, tensor: torch.Tensor) -> list[Any]:
+        self.tensors.append(tensor)
+        hooks = _compat.backward_hooks(tensor)
+        if hooks is None and tensor.requires_grad:
+            self._later(_drop_hooks, tensor)
+            self._watch(tensor, lambda: len(_compat.backward_hooks(tensor) or ()))
+        if isinstance(tensor, torch.nn.Parameter):
+            self._watch(tensor, lambda: tensor.requires_grad)
+        if tensor.is_leaf:
+            self._slots.append((_grad_slot(tensor), tensor.grad))
+            self._memories.append((tensor, _compat.version_and_memory(tensor)[1]))
+        return [hooks, vars(tensor)]
+
+    def _save_container(self, container: Any) -> list[Any]:
+        self._undo.append(self._containers.save(container))
+        if isinstance(container, dict):
+            self._contents[id(container)] = container, dict(dict.items(container))
+            if len(container) > 1:
+                self._others.append(
+                    (container, functools.partial(_is_reordered, container, list(container)))
+                )
+            return list(dict.values(container))
+        if isinstance(container, set):
+            self._watch(container, lambda: set(map(id, container)))
+        else:
+            self._contents[id(container)] = container, list(container)
+        return list(container)
+
+    def _save(self, value: Any) -> list[Any]:
+        """Notes how to restore one object, and returns those that it refers to."""
+        if type(value).__module__.startswith(__name__.partition(".")[0]):
+            # A stand-in, which must not be asked for its class.
+            return [
+                object.__getattribute__(value, name) for name in getattr(type(value), "holds", ())
+            ]
+        if isinstance(value, torch.Tensor):
+            return self._save_tensor(value)
+        if isinstance(value, dict | list | set | deque):
+            is_own = not is_frameworks(type(value)) and type(value).__dictoffset__
+            return self._save_container(value) + (self._save_attributes(value) if is_own else [])
+        if isinstance(value, tuple):
+            return list(tuple.__iter__(value))  # A subclass, such as e3nn's Irrep, may have no len.
+        if generators.is_generator(value):
+            self.generators.append(value)
+            self._later(generators.set_state, value, generators.state_of(value))
+            if isinstance(value, generators.OUTSIDE):
+                self._watch(value, lambda: generators.fingerprint(value))
+        elif type(value) is np.ndarray:
+            if value.flags.writeable and not isinstance(value.base, np.memmap):
+                before = value.copy()
+                self._later(_restore_array, value, before)
+                self._others.append((value, lambda: value.tobytes() != before.tobytes()))
+        elif isinstance(value, bytearray | array.array):
+            self._later(value.__setitem__, slice(None), value[:])
+            self._watch(value, lambda: bytes(value))
+        elif iterators.is_compiled(value):
+            self._save_iterator(value)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            return [value.__self__, getattr(value, "__func__", None)]
+        elif isinstance(value, functools.partial):
+            return [value.func, value.args, value.keywords]
+        elif isinstance(value, staticmethod | classmethod | property):
+            return [getattr(value, "__func__", None), getattr(value, "fget", None)]
+        elif type(value) is CACHED:
+            self._undo.append(save_cache(value))
+            self._watch(value, lambda: len(mutable_results(value)))
+            return [value.__wrapped__, *mutable_results(value)]
+        elif isinstance(value, types.FunctionType):
+            return self._save_function(value)
+        elif isinstance(value, type):
+            return self._save_class(value)
+        else:
+            return self._save_object(value)
+        return []
+
+    def _save_iterator(self, iterator: Any) -> None:
+        """It cannot be wound back. If it has moved, a clone from before takes its place."""
+        self._watch(iterator, lambda: iterators.position_of(iterator))
+        has_moved, clone = self._others[-1][1], iterators.clone(iterator)
+
+        def replace() -> None:
+            if clone is not None and has_moved():
+                fresh = iterators.clone(clone)
+                for put in self._setters_of(iterator):
+                    put(fresh)
+
+        self._undo.insert(0, replace)  # It runs last.
+
+    def _setters_of(self, value: Any) -> Iterator[Callable[[Any], object]]:
+        yield from (slot.set for slot, before in self._slots if before is value)
+        for container, before in self._contents.values():
+            entries = before.items() if isinstance(container, dict) else enumerate(before)
+            keys = (key for key, each in entries if each is value)
+            yield from (functools.partial(container.__setitem__, key) for key in keys)
+
+    def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
+        return [self._save_slot(entry_slot(namespace, name)) for name in sorted(names)]
+
+    def _save_function(self, function: types.FunctionType) -> list[Any]:
+        code = function.__code__
+        if is_framework(code.co_filename) and not is_ours(code) and code not in source.pieces:
+            return [getattr(function, "__wrapped__", None)]
+        found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
+        cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
+        found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
+        self.codes += [] if is_ours(code) else [code]
+        if is_library(code.co_filename):
+            return found
+        names = _names_in(code)
+        found += self._save_names(function.__globals__, names)
+        for module in [each for each in found if type(each) is types.ModuleType]:
+            if not is_library(vars(module).get("__file__") or "<frozen"):
+                found += self._save_names(vars(module), names & vars(module).keys())
+        return found
+
+    def _save_class(self, kind: type) -> list[Any]:
+        if is_frameworks(kind):
+            return []
+        before = dict(vars(kind))
+        self._later(_restore_class, kind, before)
+        self._slots += [
+            (_plain_slot(kind, name), value)
+            for name, value in before.items()
+            if type(value) in _CLASS_STATE and not name.startswith("__")
+        ]
+        fixed = [name for name, value in before.items() if type(value) not in _CLASS_STATE]
+        self._watch(kind, lambda: [id(vars(kind).get(name)) for name in fixed])
+        return [*kind.__bases__, *before.values()]
+
+    def _save_object(self, value: Any) -> list[Any]:
+        # A lazy module's first call changes its class, which cannot be undone.
+        if isinstance(value, types.ModuleType) or is_uninitialised(value):
+            return []
+        if isinstance(value, torch.optim.Optimizer):
+            self.optimizers.append(value)
+        if isinstance(value, torch.jit.ScriptModule):
+            self.scripts.append(value)
+            own = {
+                x: Attribute(value, x) for x in _C.script_attributes(_compat.compiled_module(value))
+            }
+            slots = (Slot((id(value), k), x.get, x.set, label=k) for k, x in own.items())
+            return [
+                *value.parameters(recurse=False),
+                *map(self._save_slot, slots),
+                *value.children(),
+            ]
+        return self._save_attributes(value) if _may_hold_state(value) else []
+
+    def _save_attributes(self, value: Any) -> list[Any]:
+        found: list[Any] = [kind := type(value)]
+        self._later(_restore_type, value, kind)
+        self._others.append((value, lambda: type(value) is not kind))
+        with contextlib.suppress(AttributeError):
+            found.append(object.__getattribute__(value, "__dict__"))
+        for base in (each for each in kind.__mro__ if vars(each).get("__slots__")):
+            for slot in vars(base).values():
+                if isinstance(slot, types.MemberDescriptorType):
+                    found.append(self._save_slot(_attribute_slot(value, slot.__name__)))
+        return found

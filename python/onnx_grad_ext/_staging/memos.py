@@ -1,0 +1,102 @@
+"""Goes past a dict that only remembers results under a text made of sizes, as past an lru_cache.
+
+    key = f"{x.shape}"
+    if key not in PLANS:                 This is always so, and the dict stays as it is.
+        PLANS[key] = plan_for(x.shape)
+    return PLANS[key](x)
+
+The function must store in the dict once, where it has not found the key, and otherwise only look
+that key up. A result that holds data or that may change is no mere memory, and its key is guarded.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from .. import _C
+from .._base import origin, session, source
+from .._compat import pytree
+from .._control import sites
+from .._values.numbers import is_number
+from .._values.text import Text
+
+
+def _look_up_in(node: ast.AST) -> tuple[ast.AST, ast.AST] | None:
+    """The table and the key."""
+    if isinstance(node, ast.Subscript):
+        return node.value, node.slice
+    is_test = isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn)
+    return (node.comparators[0], node.left) if isinstance(node, ast.Compare) and is_test else None
+
+
+def _after_a_miss(node: ast.AST, uses: list[ast.AST]) -> list[ast.stmt]:
+    if isinstance(node, ast.ExceptHandler) and getattr(node.type, "id", "") == "KeyError":
+        return node.body
+    if isinstance(node, ast.If) and isinstance(node.test, ast.Compare) and node.test in uses:
+        return node.body if isinstance(node.test.ops[0], ast.NotIn) else node.orelse
+    return []
+
+
+@functools.lru_cache(maxsize=256)
+def _only_remembers(function: ast.AST, table: str, key: str) -> bool:
+    nodes = list(ast.walk(function))
+    uses = [x for x in nodes if tuple(map(ast.unparse, _look_up_in(x) or ())) == (table, key)]
+    mentions = [x for x in nodes if isinstance(x, ast.expr) and ast.unparse(x) == table]
+    writes = [x for x in uses if isinstance(getattr(x, "ctx", None), ast.Store | ast.Del)]
+    late = [x for node in nodes for x in _after_a_miss(node, uses) if isinstance(x, ast.Assign)]
+    return (
+        len(mentions) == len(uses)
+        and len(writes) == 1
+        and any(writes[0] in statement.targets for statement in late)
+    )
+
+
+def _holds_data(value: Any) -> bool:
+    tensor = value.tensor if is_number(value) else value
+    return isinstance(tensor, Tensor) and bool(_C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM))
+
+
+class _Remembered(dict[Any, Any], session.Part):
+    """What the model has stored in the dicts that are gone past."""
+
+
+class Memo:
+    """The dict as the running call sees it: empty, but for what that call has stored."""
+
+    def __init__(self, site: sites.Site, frame: FrameType, table: Any, key: Text) -> None:
+        shown = [_C.Item.of_scalar(tensor).identity() for tensor, _ in key.shown]
+        self._site, self._key = site, (frame, id(table), str.__str__(key), *shown)
+
+    def __contains__(self, _: Any) -> bool:
+        return self._key in _Remembered.now()
+
+    def __getitem__(self, _: Any) -> Any:
+        return _Remembered.now()[self._key]
+
+    def __setitem__(self, _: Any, value: Any) -> None:
+        parts = pytree.tree_leaves([value, getattr(value, "__dict__", None)])
+        if isinstance(value, list | dict | set) or any(map(_holds_data, parts)):
+            sites.fail(self._site, "a dict keeps data under a key that is made of sizes")
+        tensors = [x for x in parts if isinstance(x, Tensor)]
+        counts, present = list(map(_C.write_count, tensors)), session.current()
+        present.frozen.append((lambda: list(map(_C.write_count, tensors)) != counts, self._site))
+        _Remembered.now()[self._key] = value
+
+
+def stand_in(table: Any, key: Any) -> Memo | None:
+    if type(key) is not Text or not isinstance(table, dict) or not key.shown:
+        return None
+    frame = next(origin.frames(), None)
+    place = frame and source.place_of(frame)
+    found = place and _look_up_in(place.path[-1])
+    if not (frame and place and found) or any(_holds_data(x) for x, _ in key.shown):
+        return None
+    site = sites.Site(frame.f_code.co_filename, getattr(place.path[0], "lineno", 0), 0, "run")
+    if _only_remembers(place.path[0], *map(ast.unparse, found)) and sites.stage_at_once(site):
+        return Memo(site, frame, table, key)
+    return None

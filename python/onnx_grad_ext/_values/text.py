@@ -1,0 +1,123 @@
+"""Text that shows the example's value of something that only run time knows.
+
+It may be printed or stored freely. Where the model reads it, as a key for instance, the values in
+it must be the example's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._base import origin, session, source
+from .._base.patches import Function
+from .._control import escapes
+
+#: Scalars, each with the example's value. For a larger tensor that is None.
+Shown = tuple[tuple[torch.Tensor, Any], ...]
+
+
+class _OpenTexts(list[list[tuple[torch.Tensor, Any]]], session.Part):
+    """For each piece of text that is being made, the scalars that it shows."""
+
+
+class Text(str):
+    shown: Shown = ()
+
+    def settle(self) -> None:
+        for tensor, example in self.shown:
+            if escapes.matters(tensor):
+                escapes.keep(tensor, example)
+
+    def __str__(self) -> str:
+        return self
+
+    def __int__(self) -> int:
+        self.settle()
+        return int(_bare(self))
+
+    def __float__(self) -> float:
+        self.settle()
+        return float(_bare(self))
+
+    def __radd__(self, other: Any) -> Any:
+        return derive(str.__add__, other, self) if isinstance(other, str) else NotImplemented
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return str, (_bare(self),)
+
+
+def _bare(text: str) -> str:
+    return str.__str__(text)
+
+
+def _text(content: str, shown: Iterable[tuple[torch.Tensor, Any]]) -> str:
+    made = Text(content)
+    made.shown = tuple(shown)
+    return made if made.shown else _bare(content)
+
+
+def show(content: str, tensor: torch.Tensor, example: Any) -> str:
+    """`content` shows this tensor. Python makes plain text of it as it joins it to more."""
+    if not _C.listening() or escapes.is_fixed(tensor):
+        return content
+    if not note(tensor, example) and escapes.matters(tensor) and not escapes.ask_for_conversion():
+        frame = next(origin.frames(), None)
+        if isinstance(example, int) and (frame is None or frame.f_code not in source.originals):
+            escapes.keep(tensor, example)
+    return _text(content, [(tensor, example)])
+
+
+def derive(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function that makes text. The result shows all that went into it."""
+    if not _C.listening():
+        return function(*args, **kwargs)
+    shown: list[tuple[torch.Tensor, Any]] = []
+    for value in (*args, *kwargs.values()):
+        for part in value if type(value) in (tuple, list) else (value,):
+            shown += part.shown if type(part) is Text else ()
+    texts = _OpenTexts.now()
+    texts.append(shown)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        texts.pop()
+    if texts:
+        texts[-1] += shown
+    return _text(result, shown) if isinstance(result, str) else result
+
+
+def note(tensor: torch.Tensor, example: Any) -> bool:
+    """Whether a number is being read only to be put into text, as `%` does."""
+    texts = _OpenTexts.now() if _C.listening() else []
+    if texts:
+        texts[-1].append((tensor, example))
+    return bool(texts)
+
+
+def reading(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose result depends on what the texts among its arguments say."""
+    for each in (*args, *kwargs.values()):
+        if type(each) is Text:
+            each.settle()
+    return function(*args, **kwargs)
+
+
+def _reading(name: str) -> Function:
+    return lambda self, *args, **kwargs: reading(getattr(str, name), self, *args, **kwargs)
+
+
+def _deriving(name: str) -> Function:
+    return lambda self, *args, **kwargs: derive(getattr(str, name), self, *args, **kwargs)
+
+
+for _name in """__hash__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __len__ __iter__ __contains__
+count endswith find index isdigit partition rfind rindex rpartition rsplit split
+startswith""".split():
+    setattr(Text, _name, _reading(_name))
+for _name in """__add__ __format__ __getitem__ __mod__ __mul__ __repr__ center format ljust lower
+lstrip removeprefix removesuffix replace rjust rstrip strip upper zfill""".split():
+    setattr(Text, _name, _deriving(_name))
