@@ -11,7 +11,9 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)
 COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _SCOPES = (*FUNCTIONS, ast.Lambda, ast.ClassDef, *COMPREHENSIONS)
-_UNMOVABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith, ast.Match)
+YIELDS = (ast.Yield, ast.YieldFrom)
+_UNMOVABLE = (ast.Await, ast.AsyncFor, ast.AsyncWith)
+_NAMED = (*FUNCTIONS, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[Any]:
@@ -31,8 +33,10 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
             names.update(x.target.id for x in ast.walk(node) if isinstance(x, ast.NamedExpr))
         elif isinstance(node, ast.alias):
             names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, (*FUNCTIONS, ast.ClassDef, ast.ExceptHandler)) and node.name:
+        elif isinstance(node, _NAMED) and node.name:
             names.add(node.name)
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            names.add(node.rest)
     return names
 
 
@@ -94,10 +98,12 @@ def live_after(function: Any, last: Any) -> set[str]:
 
 
 def jumps(nodes: Iterable[ast.AST], in_loop: bool = False) -> set[type]:
-    """The kinds of jump that leave these statements."""
+    """The kinds of jump that leave these statements. At a `yield`, the consumer may leave."""
     found: set[type] = set()
     for node in nodes:
-        if isinstance(node, ast.Return) or (
+        if isinstance(node, YIELDS):
+            found.add(ast.Return)
+        elif isinstance(node, ast.Return) or (
             isinstance(node, ast.Break | ast.Continue) and not in_loop
         ):
             found.add(type(node))
@@ -109,9 +115,13 @@ def jumps(nodes: Iterable[ast.AST], in_loop: bool = False) -> set[type]:
 
 
 def can_move(nodes: Sequence[ast.AST]) -> bool:
-    """Whether code means the same in a nested function."""
+    """Whether code means the same in a nested function. For `yield`, see producers.py."""
     asks = reads(nodes) & {"locals", "vars", "eval", "exec"}
     return not asks and not any(isinstance(node, _UNMOVABLE) for node in own_nodes(nodes))
+
+
+def yields(nodes: Iterable[ast.AST]) -> list[Any]:
+    return [node for node in own_nodes(nodes) if isinstance(node, YIELDS)]
 
 
 def has_walrus(node: ast.AST) -> bool:

@@ -71,11 +71,22 @@ JOINED = whether("joining a site's lists as they grow")
 JOIN_AXIS = Question("the axis of joined lists", (None, *range(-64, 64)))
 #: For a loop that reads the length or the last item of a list that it appends to.
 RECALLING = whether("carrying a list's length and last item")
+#: For a loop of a fixed count whose index picks an object, or that goes over objects.
+UNROLLED = whether("putting each iteration of a loop in a branch")
+#: For a value that is a number on some paths: whether it becomes a tensor, and where it does not.
+MIXING, UNMIXED = whether("joining numbers with tensors"), whether("keeping a site's numbers")
+#: For a list that is an older one on some paths, and is then changed. The older one is given up.
+MOVED = whether("replacing an older list")
+#: For a call of `tolist` whose result is changed, or gone through outside a loop's header.
+LISTED = whether("making a list of dynamic length from a tensor")
 #: For a `while` loop that has been seen to make more iterations than are unrolled.
 LONG = whether("staging a loop of many iterations")
 #: For a place of the model's state that has a stand-in.
 READ = whether("carrying state that a call reads")
-QUESTIONS = STAGE, WAY, GUARDS_ONLY, GUARDED, RECURSIVE, HOOKED, JOINED, JOIN_AXIS, RECALLING, LONG
+QUESTIONS = (
+    *(STAGE, WAY, GUARDS_ONLY, GUARDED, RECURSIVE, HOOKED, JOINED, JOIN_AXIS, RECALLING, LONG),
+    *(UNROLLED, MIXING, UNMIXED, MOVED, LISTED),
+)
 
 _BRANCH_ADVICE = "Compute both results, and choose with torch.where."
 _LOOP_ADVICE = "Keep what changes in the loop in tensors, each of one dtype and rank."
@@ -184,12 +195,13 @@ def can_loop(node: Any) -> bool:
     return isinstance(node, syntax.LOOPS) and syntax.can_move([node])
 
 
-def _in_function(name: str, path: Sequence[Any]) -> Iterator[tuple[Site, ...]]:
-    """Each with the further sites that it needs."""
+def _in_function(name: str, path: Sequence[Any], in_next: bool) -> Iterator[tuple[Site, ...]]:
+    """Each with the further sites that it needs. With `in_next`, it is calling a `__next__`."""
     for depth in reversed(range(len(path))):
         node, parent = path[depth], path[depth - 1] if depth else None
         inner = path[depth + 1] if depth + 1 < len(path) else None
-        if isinstance(node, ast.While) and _is_in_header(node, inner) and can_loop(node):
+        is_test = isinstance(node, syntax.LOOPS if in_next else ast.While)
+        if is_test and _is_in_header(node, inner) and can_loop(node):
             yield (site_of(name, node, "loop"),)
         if isinstance(node, syntax.COMPREHENSIONS) and not _is_in_header(node, inner or node):
             if is_staged(site_of(name, node, "each")):
@@ -252,9 +264,11 @@ def end_recursion(site: Site) -> NoReturn:
 
 def _candidates() -> Iterator[tuple[tuple[Site, ...], CodeType | None]]:
     """The sites that could take the decision at hand, the smallest first."""
+    in_next = False
     for frame, path in _places():
-        for needed in _in_function(frame.f_code.co_filename, path):
+        for needed in _in_function(frame.f_code.co_filename, path, in_next):
             yield needed, frame.f_code
+        in_next = frame.f_code.co_name == "__next__"
     yield (ROOT,), None
 
 

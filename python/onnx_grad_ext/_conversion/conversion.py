@@ -25,7 +25,7 @@ from .._base.patches import Patches
 from .._base.session import CONVERTED
 from .._control.sites import Site, staged
 from .._heap.heap import Heap
-from .._staging.rewrite import HELPERS, MARK, helper, stage
+from .._staging.rewrite import HELPERS, MARK, calls_in_header, helper, stage
 from . import converted
 
 
@@ -33,18 +33,41 @@ def _is_helper(call: ast.Call) -> bool:
     return getattr(getattr(call.func, "value", None), "value", None) == HELPERS
 
 
+def _if_named(name: str, node: Any) -> Any:
+    """For an operand that may be a list of dynamic length."""
+    is_named = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+    return helper(name, node, node) if is_named or _is_load(node) else node
+
+
+def _is_load(node: Any) -> bool:
+    return isinstance(node, ast.Call) and _is_helper(node) and node.func.attr == "load"  # type: ignore[attr-defined]
+
+
 class _Converter(ast.NodeTransformer):
+    def __init__(self) -> None:
+        #: The calls of `range` that a loop goes over. Python asks for their count, which stages it.
+        self._counts: set[ast.Call] = set()
+
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.pattern | ast.arg):
             return node
+        if isinstance(node, ast.For | ast.comprehension):
+            calls = calls_in_header(node.iter)
+            self._counts.update(x for x in calls if getattr(x.func, "id", "") == "range")
         node = self.generic_visit(node)
         if isinstance(node, ast.If | ast.IfExp | ast.While):
             node.test = helper("test", node.test, node.test)
+        elif isinstance(node, ast.BoolOp):
+            node.values[:-1] = [_if_named("operand", each) for each in node.values[:-1]]
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            for side in ("left", "right"):
+                if isinstance(items := getattr(node, side), ast.List | ast.Tuple):
+                    setattr(node, side, helper("repeated", items, items))
         elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             node.operand = helper("test", node.operand, node.operand)
         elif isinstance(node, ast.For | ast.comprehension):
             node.iter = helper("iterated", node.iter, node.iter)
-        elif isinstance(node, ast.Call) and not _is_helper(node):
+        elif isinstance(node, ast.Call) and not _is_helper(node) and node not in self._counts:
             node.func = helper("callee", node.func, node.func)
         elif isinstance(node, ast.Subscript):
             node.value = helper("table", node.value, node.value)
@@ -56,6 +79,11 @@ class _Converter(ast.NodeTransformer):
                 node.comparators = [helper("table", right, right)]
             elif isinstance(right, ast.Constant) and isinstance(right.value, bool | None):
                 node.left = helper("truth", node.left, node.left)
+            elif isinstance(node.ops[0], ast.Eq | ast.NotEq) and not isinstance(
+                right, ast.Constant
+            ):
+                node.left = _if_named("compared", node.left)
+                node.comparators = [_if_named("compared", right)]
             elif isinstance(node.ops[0], ast.Is | ast.IsNot):
                 node.left = helper("identical", node.left, node.left, right)
                 node.comparators = [ast.copy_location(ast.Constant(True), right)]

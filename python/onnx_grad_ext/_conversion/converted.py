@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections import deque
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,17 +19,18 @@ from .._control import sites
 from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
-from .._staging import partitions, runs, tables
-from .._staging.absent import load
+from .._staging import displays, listing, mixed, partitions, runs, tables
+from .._staging.absent import UNSET, load
 from .._staging.history import History
-from .._staging.items import UNSET
-from .._staging.loops import each, ended_by, loop
+from .._staging.loops import collected, each, emit, emit_all, ended_by, loop
+from .._staging.producers import Producer
 from .._staging.regions import region
-from .._staging.steps import as_long_as, lazy, over_runs, steps_of
+from .._staging.steps import Steps, as_long_as, gathered, lazy, over_runs, steps_of
 from .._values import functions, text
-from .._values.numbers import Truth
+from .._values.numbers import Truth, Whole
 
-__all__ = ["UNSET", "as_long_as", "each", "ended_by", "lazy", "load", "loop", "region"]
+__all__ = ["UNSET", "Producer", "as_long_as", "each", "emit", "emit_all", "ended_by", "lazy"]
+__all__ += ["load", "loop", "region"]
 
 _LEGACY_TYPES = type(torch.FloatTensor)
 
@@ -49,27 +49,39 @@ def _has_attribute(owner: Any, name: str, /) -> bool:
 
 
 def _map(function: Any, *iterables: Any, **options: Any) -> Any:
-    return map(callee(function), *iterables, **options)
+    if len(iterables) == 1 and runs.has_run(iterables[0]):
+        return collected(iterables[0], callee(function))
+    return over_runs(map)(callee(function), *iterables, **options)
+
+
+def _gathering(kind: type, *args: Any) -> Any:
+    """For `list` and `tuple`."""
+    items = [gathered(each) for each in args]
+    is_lazy = len(items) == 1 and type(items[0]) is Steps
+    return kind(*([collected(items[0], lambda x: x)] if is_lazy else items))
 
 
 _REPLACED: dict[int, Function] = {
     **{id(original): replacement for original, replacement in functions.REPLACED.items()},
     **{id(maker): functools.partial(text.derive, maker) for maker in (str, repr, format, ascii)},
-    id(map): _map,
     id(hasattr): _has_attribute,
 }
 
 
 def callee(function: Any) -> Any:
-    if session.is_open() and (on_runs := runs.replacement(function)):
+    if session.is_open() and (on_runs := listing.replacement(function)):
         is_length = function is len
         return (lambda value: on_runs(_with_known_length(value))) if is_length else on_runs
-    if session.is_open() and (on_runs := over_runs(function)):
-        return on_runs
+    if session.is_open() and (function is list or function is tuple or function is map):
+        return _map if function is map else functools.partial(_gathering, function)
+    if session.is_open() and (found := over_runs(function) or displays.replacement(function)):
+        return found
     if not _C.listening():
         return function
     if parts := partitions.replacement(function):
         return parts
+    if asking := mixed.replacement(function, _REPLACED.get(id(function), function)):
+        return asking
     if id(function) in _REPLACED:
         return _REPLACED[id(function)]
     kind, draws = type(function), session.current().draws
@@ -103,14 +115,40 @@ def test(value: Any) -> Any:
     return runs.length(value) > 0 if runs.has_run(value) else _with_known_length(value)
 
 
+def operand(value: Any) -> Any:
+    """Of `and` or `or`, which ask for its truth."""
+    return runs.like(value, []) if runs.has_run(value) and not runs.length(value) > 0 else value
+
+
+def compared(value: Any) -> Any:
+    return listing.Compared(value) if runs.has_run(value) else value
+
+
+class _Repeated:
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __mul__(self, count: Any) -> Any:
+        count = runs.as_index(count)
+        is_dynamic = type(count) is Whole
+        return partitions.repeated(self._items, count) if is_dynamic else self._items * count
+
+    __rmul__ = __mul__
+
+
+def repeated(items: Any) -> Any:
+    return _Repeated(items) if _C.listening() else items
+
+
 def iterated(items: Any) -> Any:
+    items = items.items if type(items) is displays.Display else items
     return steps_of(items) if runs.has_run(items) else _with_known_length(items)
 
 
 def table(container: Any) -> Any:
     if runs.has_run(container):
         return runs.Rows(container)
-    is_table = issubclass(type(container), tables.KINDS) or type(container) in (list, tuple)
+    is_table = issubclass(type(container), tables.KINDS) or tables.is_sequence(container)
     return tables.Table(container) if is_table and _C.listening() else container
 
 
@@ -140,10 +178,9 @@ def identical(a: Any, b: Any) -> bool:
 
 
 def _with_known_length(value: Any) -> Any:
-    """A dict or a deque holds a stand-in for what only some paths or calls put in it."""
-    is_dict = issubclass(type(value), dict)
-    if (is_dict or type(value) is deque) and session.is_open() and session.current().converts_all:
-        for entry in dict.values(value) if is_dict else value:
+    """A dict holds a stand-in for what only some paths or calls put in it."""
+    if issubclass(type(value), dict) and session.is_open() and session.current().converts_all:
+        for entry in dict.values(value):
             load(entry)
     return value
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .._base.patches import Function
+from .._staging import listing, runs
 from .._values import bindings
 from .._values.numbers import Truth, as_tensor, is_number, item
 from .tensors import from_data, is_assembled
@@ -34,6 +35,7 @@ def _part(part: Any, device: torch.device) -> Any:
     """None, an ellipsis, a slice, an int, or a tensor that indexes."""
     if part is None or part is Ellipsis:
         return part
+    part = listing.as_data(part)
     if isinstance(part, slice):
         return slice(*map(_scalar, (part.start, part.stop, part.step)))
     if isinstance(part, bool):
@@ -55,6 +57,7 @@ def _parts(tensor: Tensor, index: Any) -> list[Any]:
     is_tuple = isinstance(index, tuple) or (
         type(index) is list
         and len(index) < 32
+        and not runs.has_run(index)
         and any(x is None or x is Ellipsis or isinstance(x, nested) for x in index)
     )
     return [_part(part, tensor.device) for part in (index if is_tuple else (index,))]

@@ -23,6 +23,8 @@ from .._control import sites
 from .._control.long_loops import look_for_long_loops
 from .._numpy import crossings
 from .._sparse import calls as sparse
+from .._staging import mixed
+from .._staging.absent import Piece
 from .._values import bindings, numbers
 from . import composites, indexing, sizes, tensors
 
@@ -36,7 +38,7 @@ _HANDLERS: dict[Any, Function] = {
 }
 #: The decompositions of operators that write to an argument, which run in the operator's place.
 REPLACEMENTS: dict[Any, Function] = {}
-_KNOWN_TYPES = numbers.TYPES | {torch.Tensor}
+_KNOWN_TYPES = numbers.TYPES | {torch.Tensor, Piece}
 _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -120,7 +122,7 @@ class Mode(TorchFunctionMode):
         if (composite := composites.find(func, args, kwargs)) is not None:
             with self:
                 return composites.call(composite, args, kwargs)
-        return bindings.call(func, args, kwargs)
+        return mixed.follow(func, args, bindings.call(func, args, kwargs))
 
     def _enter(self, func: Any, namespace: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if id(namespace) not in self._modules:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ import torch.backends.opt_einsum
 from torch import Tensor
 
 from .. import _C, _compat
-from .._base import origin
+from .._base import origin, session
 from .._base.patches import Function, Patches, paused, refuse, when_listening
 from .._control import escapes, sites
 from .._control.doubts import Doubts
-from .._staging import grads
+from .._staging import grads, listing
 from .._staging.grads import GradNotes
 from .._staging.history import History
 from .._values import bindings
@@ -103,6 +104,9 @@ def from_data(func: Function, *args: Any, **kwargs: Any) -> Any:
     if len(args) == position and "data" in kwargs:
         args = (*args, kwargs.pop("data"))
     data = args[position] if len(args) > position else None
+    if type(data) in (list, tuple, deque) and session.is_open() and session.current().has_runs:
+        data = listing.as_data(data)
+        args = (*args[:position], data, *args[position + 1 :])
     if not is_assembled(data):
         return func(*args, **kwargs)
     if func in (torch.as_tensor, torch.asarray) and isinstance(data, np.ndarray):

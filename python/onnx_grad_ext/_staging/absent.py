@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 
+from .. import _compat
 from .._base import session
 from .._control import sites
 from .._control.sites import Site
 
+#: A value that is never read.
+UNSET: Any = object()
 UNEVEN = "the items of a list of dynamic length differ in shape or dtype"
 
 
@@ -26,16 +30,21 @@ class Maybe:
 class Lost:
     """The graph has no value for it. Any use makes the next recording stage its site otherwise."""
 
-    __slots__ = ("earlier", "site", "what")
+    __slots__ = ("earlier", "remedy", "site", "what")
 
-    def __init__(self, site: Site, what: str = "") -> None:
-        self.site, self.what = site, what
+    def __init__(
+        self, site: Site, what: str = "", remedy: Callable[[], object] | None = None
+    ) -> None:
+        #: A use first calls the remedy, which may start something again.
+        self.site, self.what, self.remedy = site, what, remedy
         #: In a list, it may stand for the items of earlier steps: see lists.py.
         self.earlier: Earlier | bool = False
 
     def trip(self, *_: Any, **__: Any) -> NoReturn:
         if not session.is_open():
             raise TypeError("this value is left over from an export")
+        if self.remedy is not None:
+            self.remedy()
         if type(self) is Piece:
             problem = "a list of dynamic length cannot be used so"
             sites.fail(self.site, problem, "Stack its items, and compute with that tensor.")
@@ -80,16 +89,49 @@ class Run:
     is_joined: bool
     #: For the parts of a split, which are joined too: their length, and the axis.
     split: tuple[Any, int] | None = None
+    #: Some of the items are numbers in eager PyTorch: see mixed.py.
+    is_mixed: bool = False
+
+    @property
+    def count(self) -> Any:
+        return self.tensor.shape[0]
+
+
+@dataclasses.dataclass(eq=False)
+class Records:
+    """A run whose items are tuples, None or one object, in a run for each column: columns.py."""
+
+    layout: Any
+    #: Which of the items are not None. It may be left out if there are columns and no None.
+    mask: Run | None
+    columns: list[Run]
+    site: Site
+    has_holes: bool
+
+    @property
+    def count(self) -> Any:
+        return (self.mask or self.columns[0]).count
 
 
 class Piece(Lost):
     """The list holds one for each item of a run in the example, and at least one."""
 
-    __slots__ = ("run",)
+    __slots__ = ("position", "run")
 
-    def __init__(self, site: Site, run: Run) -> None:
-        super().__init__(site)
-        self.run = run
+    def __init__(self, run: Run | Records, position: int) -> None:
+        super().__init__(run.site)
+        self.run, self.position = run, position
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """PyTorch's bindings look for this in a list, before the mode sees the call."""
+        return NotImplemented
+
+
+def pieces(run: Run | Records, count: int | None = None) -> list[Any]:
+    session.current().note_absent(is_run=True)
+    with _compat.no_torch_function():
+        return [Piece(run, i) for i in range(max(run.count if count is None else count, 1))]
 
 
 def is_absent(value: Any) -> bool:
@@ -102,12 +144,21 @@ def load(value: Any) -> Any:
     return value.trip() if type(value) in (Lost, Piece) else value
 
 
-def grouped(items: Any) -> list[Any]:
-    """The items of a list, with a Run for the pieces of each."""
+def trip(items: Iterable[Any]) -> NoReturn:
+    """For a use that a list with a stand-in does not allow."""
+    stand_in: Lost = next(filter(is_absent, items))
+    stand_in.trip()
+
+
+def grouped(items: Iterable[Any]) -> list[Any]:
+    """The items of a list, with a Run or Records for the pieces of each."""
     found: list[Any] = []
+    position = 0
     for item in items:
         if type(item) is not Piece:
             found.append(item)
-        elif not found or found[-1] is not item.run:
+            continue
+        if not found or found[-1] is not item.run or item.position <= position:
             found.append(item.run)
+        position = item.position
     return found

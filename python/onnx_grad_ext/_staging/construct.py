@@ -8,6 +8,7 @@ trial that changes a slot which is not yet known starts the construct again.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,18 +24,24 @@ from .._control.doubts import Doubts
 from .._control.sites import Site
 from .._heap.heap import MISSING, Heap, Slot, cell_slot
 from . import bridges, grads, lists
-from .absent import Earlier, Lost, Maybe, is_absent
+from .absent import UNSET, Earlier, Lost, Maybe, is_absent
 from .grads import GradNotes
 from .history import History, refuse_overwritten
-from .items import UNSET, Translator
+from .items import Translator
+from .joins import StartAgain
 
 #: A recursion would go on without end along the side that recurs.
 _DEEPEST, _MOST_RECURRENCES = 8, 3
 _ONLY_SOME = "only some of its iterations change a variable"
 
 
-class StartAgain(BaseException):
-    """A trial has shown something new about what the construct changes."""
+def _spoil(tensor: Tensor) -> None:
+    with paused():
+        same = tensor.detach().clone()
+    problem = "a loop has written to this tensor in its first iteration only"
+    _C.poison(same, "a Python loop", problem, "Start the loop from a clone().")
+    with torch.no_grad(), _compat.keeping_version(tensor):
+        tensor.copy_(same)
 
 
 class Construct:
@@ -58,9 +65,13 @@ class Construct:
         self._slots = {slot.key: slot for slot in (cell_slot(cells[name]) for name in live)}
         #: The lists that are only appended to, each with its first length.
         self._lists: dict[Any, tuple[list[Any], int]] = {}
-        #: For those of them that the steps read.
+        self._list_slots: dict[Any, Slot] = {}
+        #: For those of them whose length or last item the steps read.
         self._earlier: dict[Any, Earlier] = {}
         self._written: dict[int, Tensor] = {}
+        #: What the slots hold before a loop, and the tensors among that which `note_step` finds.
+        self._start: dict[Any, Any] = {}
+        self._replaced: dict[Any, Tensor] = {}
         #: The older tensors that a trial was the first to use.
         self._late: dict[int, Tensor] = {}
         self._writes_data = self._has_history = False
@@ -72,12 +83,27 @@ class Construct:
             _C.follow(tensor)
         self.begin()
 
+    @property
+    def only_appends(self) -> bool:
+        """Whether it changes lists, and each only by appending."""
+        return bool(self._lists) and not any(slot.is_list for slot in self._slots.values())
+
     def begin(self) -> None:
         self._samples: list[list[Any]] = []
-        self._mirrors = [Item.of_parts([], None) for _ in self._lists]
+        self._mirrors = [self.translator.new_mirror((key,)) for key in self._lists]
         #: What the path of the first sample has left in older tensors.
         self._elements: list[tuple[Tensor, Tensor]] = []
-        self._placeholders = {key: Lost(self.site) for key in self._lists}
+        self._placeholders = {
+            key: Lost(self.site, remedy=functools.partial(self._carry, key)) for key in self._lists
+        }
+
+    def _carry(self, key: Any) -> None:
+        """For a list whose earlier items a step reads."""
+        if self._lists.pop(key, None) is not None:
+            self._slots[key] = self._list_slots[key]
+            for name in ("length", "last") if key in self._earlier else ():
+                del self._slots[id(self._earlier[key]), name]
+        raise StartAgain(self)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[_C.Savepoint]:
@@ -117,8 +143,9 @@ class Construct:
             self.begin()
             try:
                 return attempt()
-            except StartAgain:
-                continue
+            except StartAgain as again:
+                if again.args not in ((), (self,)):
+                    raise
             except _C.ExportError as error:
                 sites.fail(self.site, *problem_and_advice(error))
         sites.fail(self.site, "each run of it changes other variables")
@@ -138,7 +165,7 @@ class Construct:
                 self._slots[slot.key] = slot
                 known -= self._lists.pop(slot.key, None) is not None
             else:
-                self._lists[slot.key] = slot.appends
+                self._lists[slot.key], self._list_slots[slot.key] = slot.appends, slot
                 if (
                     session.ledger().choice(sites.RECALLING, self.site)
                     and slot.key not in self._earlier
@@ -176,15 +203,39 @@ class Construct:
         with _compat.no_torch_function():
             self._writes_data |= refuse_overwritten(tensors)
             self._has_history |= any(not x.is_leaf for x in tensors)
-        for mirror, added in zip(self._mirrors, values[count:], strict=True):
-            if added:
-                mirror.extend(self.translator.items_of_list(added))
-        return [self.translator.item_of(x) for x in values[:count]]
+        for key, mirror, added in zip(self._lists, self._mirrors, values[count:], strict=True):
+            self.translator.extend_mirror(mirror, added, (key,))
+        return self._items(values)
+
+    def _items(self, values: Sequence[Any]) -> list[Item]:
+        pairs = zip([*self._slots, "result"], values, strict=False)
+        return [self.translator.item_of(value, (key,)) for key, value in pairs]
 
     def start_of_loop(self, result: Any) -> list[Item]:
         values = self._values(result)
         self._samples.append(values)
-        return [self.translator.item_of(x) for x in values[: len(self._slots) + 1]]
+        self._start = dict(zip(self._slots, values, strict=False))
+        items = self._items(values)
+        for i, key in enumerate(self._slots):
+            if key in self._replaced:
+                with contextlib.closing(_C.Savepoint()), torch.enable_grad():
+                    items[i] = Item.of_tensor(values[i].clone())
+        return items
+
+    def note_step(self, savepoint: _C.Savepoint) -> None:
+        """Looks for a variable whose tensor a step writes to, lists, and then replaces.
+
+            level += x[t]; levels.append(level); level = level % 1
+
+        Only the first step writes to the older tensor. So the loop starts from a copy, and the
+        older one must not be used again.
+        """
+        written = set(map(id, savepoint.older_tensors()[1])) if self._lists else ()
+        listed = {id(x) for items, start in self._lists.values() for x in items[start:]}
+        for key, first in self._start.items():
+            if id(first) in written and id(first) in listed and self._slots[key].get() is not first:
+                self._replaced[key] = first
+                raise StartAgain
 
     def end_of_loop(self, steps: int) -> None:
         """Where no real run follows, the last trial stands for the example's steps, if any."""
@@ -213,11 +264,13 @@ class Construct:
                 GradNotes.now().lost_grads[id(slot.tensor)] = slot.tensor, self.site
                 return
         is_grad = slot.tensor is not None
-        value = self.translator.value_of(item, samples, is_variable=is_variable, is_shared=is_grad)
+        value = self.translator.value_of(
+            item, samples, (slot.key,), is_variable=is_variable, is_shared=is_grad
+        )
         if slot.tensor is not None and type(value) is Maybe:
             value = grads.made_optional(slot.tensor, value.present, value.value)
         if slot.is_list and type(value) is not list:
-            value = [Lost(self.site)]
+            value = [value if type(value) is Lost else Lost(self.site)]
         with paused(), _compat.no_torch_function():
             slot.set(MISSING if value is UNSET else value)
 
@@ -225,12 +278,14 @@ class Construct:
         with _compat.no_torch_function():
             for tensor in self._written.values():
                 bridges.align(tensor, list(self.translator.sources.values()))
+        self.translator.begin_values()
         for i, slot in enumerate(self._slots.values()):
             self._store(slot, items[i], self._column(i))
         for slot in self._dead:
             slot.set(Lost(self.site))
         count = len(self._slots)
-        return self.translator.value_of(items[count], self._column(count), is_variable=True)
+        samples = self._column(count)
+        return self.translator.value_of(items[count], samples, ("result",), is_variable=True)
 
     def enter_step(self, items: Sequence[Item]) -> None:
         """Makes Python's state that of any step of a loop. The earlier items of a list are lost."""
@@ -239,6 +294,7 @@ class Construct:
             session.current().note_absent(is_run=True)
             self._placeholders[key].earlier = self._earlier.get(key, True)
             each.append(self._placeholders[key])
+        self.translator.end_values()
 
     def finish(self, items: Sequence[Item], for_real: Callable[[], Any]) -> Any:
         """Makes Python's state that after the construct, and returns its result.
@@ -266,10 +322,13 @@ class Construct:
                 with paused():
                     tensor.data.copy_(elements)
         result = self._apply(items)
-        for i, (each, start) in enumerate(self._lists.values()):
+        for i, (key, (each, start)) in enumerate(self._lists.items()):
             with _compat.no_torch_function():
                 samples = self._column(len(self._slots) + 1 + i)
-                each[start:] = self.translator.elements_of(self._mirrors[i], samples)
+                each[start:] = self.translator.appended(self._mirrors[i], samples, (key,))
+        self.translator.end_values()
+        for tensor in self._replaced.values():
+            _spoil(tensor)
         for tensor in self._written.values() if self._writes_data else ():
             _C.note_write(tensor)
             History.now().data_aliases.append(tensor)

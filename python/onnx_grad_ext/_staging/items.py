@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,13 +25,14 @@ from .._control.sites import Site
 from .._heap.containers import same
 from .._heap.heap import MISSING, Heap, is_frameworks
 from .._values import numbers
-from . import bridges
-from .absent import UNEVEN, Lost, Maybe, Piece, Run, grouped, is_absent
+from . import bridges, columns, mixed
+from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, grouped, is_absent, pieces
 from .grads import GradNotes
 from .history import History
+from .joins import Join
 
-#: A value that is never read.
-UNSET: Any = object()
+#: The keys that lead to a value, from that of its slot on.
+Path = tuple[Any, ...]
 _DEEPEST = 8
 _BY_VALUE = (str, bytes, torch.dtype, torch.device)
 
@@ -97,8 +99,10 @@ class Translator:
         #: The first sample is from the real run, and has its history.
         self.is_real = False
         #: For a run that no real run has made: how many steps the example takes.
-        self.steps = 1
-        self._is_even, self._is_joined = True, session.ledger().choice(sites.JOINED, site)
+        self.steps = self._repeats = 1
+        self._joins: dict[Path, Join] = collections.defaultdict(lambda: Join(site))
+        self.begin_values()
+        self._is_joined = session.ledger().choice(sites.JOINED, site)
         self._axis = session.ledger().choice(sites.JOIN_AXIS, site) or 0
 
     def _handle(self, value: Any) -> int:
@@ -109,15 +113,32 @@ class Translator:
             self._objects.append(value)
         return self._handles[key]
 
-    def item_of(self, value: Any, depth: int = 0) -> Item:
+    def item_of(self, value: Any, path: Path | None = None) -> Item:
+        """Without a path, it is a number that is not joined with anything else."""
         if value is None or value is UNSET:
             return Item.of_nothing(value is UNSET)
         if type(value) is Maybe:
             present = self.item_of(value.present)
             known = session.current().facts.get(present.identity())
             if known is not None:
-                return self.item_of(value.value if known else None)
-            return self.item_of(value.value).only_if(present)
+                return self.item_of(value.value if known else None, path)
+            return self.item_of(value.value, path).only_if(present)
+        if path is None or type(value) is Run or _is_number(value) or _is_tensor(value):
+            return self._item_of_leaf(value, path)
+        if type(value) is list and len(path) <= _DEEPEST:
+            return Item.of_parts(self.items_of_list(value, path), None)
+        entries = _entries(value) if len(path) <= _DEEPEST and type(value) is not Records else None
+        if entries is None:
+            return Item.of_object(self._handle(value))
+        keys = [self._handle(each) for each in entries]
+        parts = [self.item_of(x, (*path, k)) for k, x in zip(keys, entries.values(), strict=True)]
+        return Item.of_parts([Item.of_nothing(False), *parts], [self._handle(type(value)), *keys])
+
+    def _item_of_leaf(self, value: Any, path: Path | None) -> Item:
+        if path is not None:
+            with _compat.no_torch_function():
+                self._joins[path].note_leaf(value)
+                value = self._joins[path].promoted(value)
         if type(value) is Run:
             return Item.of_run(value.tensor, value.of_numbers)
         if numbers.is_number(value):
@@ -126,20 +147,24 @@ class Translator:
             return Item.of_complex(value.real, value.imag)
         if type(value) in numbers.DTYPES:
             return Item.of_number(value)
-        if _is_tensor(value):
-            made = Item.of_tensor(value)
-            self._tensors[made.identity()] = value
-            return made
-        if type(value) is list and depth < _DEEPEST:
-            return Item.of_parts(self.items_of_list(value, depth + 1), None)
-        entries = _entries(value) if depth < _DEEPEST else None
-        if entries is None:
-            return Item.of_object(self._handle(value))
-        parts = [self.item_of(each, depth + 1) for each in (None, *entries.values())]
-        return Item.of_parts(parts, [self._handle(each) for each in (type(value), *entries)])
+        made = Item.of_tensor(value)
+        self._tensors[made.identity()] = value
+        return made
 
-    def items_of_list(self, values: Sequence[Any], depth: int = 0) -> list[Item]:
-        parts = grouped(values)
+    def items_of_list(self, values: Sequence[Any], path: Path) -> list[Item]:
+        """Its items, or a list for each column of them."""
+        parts, join = grouped(values), self._joins[path]
+        join.note_list(parts)
+        if join.layout is None:
+            return self._items_of_column(parts, path)
+        found = columns.split(parts, join.layout, self._site)
+        for i in range(len(found)):
+            self._joins[(*path, "column", i)].lengths.add(None)
+        lists = (self._items_of_column(each, (*path, "column", i)) for i, each in enumerate(found))
+        return [Item.of_parts(each, None) for each in lists]
+
+    def _items_of_column(self, parts: list[Any], path: Path) -> list[Item]:
+        join = self._joins[path]
         if self._is_joined:
             parts = [
                 Run(x.movedim(self._axis, 0), False, self._site, True, True)
@@ -149,11 +174,53 @@ class Translator:
             ]
         if any(type(x) is Run and x.is_joined != self._is_joined for x in parts):
             sites.try_with(sites.JOINED, self._site, UNEVEN)
-        items = [self.item_of(each, depth) for each in parts]
+        items = [self.item_of(each, self._inside(path, i)) for i, each in enumerate(parts)]
         shapes = {tuple(x.size_identities()) for x in items if x.kind in (Kind.TENSOR, Kind.RUN)}
-        self._is_even &= len(shapes) <= 1 and not any(0 in shape for shape in shapes)
-        self._is_even &= all(x.is_even for x in parts if type(x) is Run)
+        join.is_even &= len(shapes) <= 1 and not any(0 in shape for shape in shapes)
+        join.is_even &= all(x.is_even for x in parts if type(x) is Run)
         return items
+
+    def _inside(self, path: Path, position: int) -> Path:
+        """The path of a list's item. In a list whose length varies, all have the same."""
+        return (*path, None if self._joins[path].is_loose else position)
+
+    def new_mirror(self, path: Path) -> list[Item]:
+        """The empty lists that stand for what is appended to a list, one for each column."""
+        join = self._joins[path]
+        join.lengths.update([None] if self._site.is_loop else [])
+        return [Item.of_parts([], None) for _ in range(join.layout.width + 1 if join.layout else 1)]
+
+    def extend_mirror(self, mirror: list[Item], added: Sequence[Any], path: Path) -> None:
+        items = self.items_of_list(added, path)
+        lists = [each.parts() or [] for each in items] if self._joins[path].layout else [items]
+        for each, more in zip(mirror, lists, strict=True):
+            if more:
+                each.extend(more)
+
+    def appended(self, mirror: list[Item], samples: Sequence[Any], path: Path) -> list[Any]:
+        item = Item.of_parts(mirror, None) if self._joins[path].layout else mirror[0]
+        self._repeats = self.steps
+        try:
+            return self.elements_of(item, samples, path)
+        finally:
+            self._repeats = 1
+
+    def _lost(self, path: Path, samples: Sequence[Any], what: str = "") -> Lost:
+        site, inner = self._site, [x for x in samples if type(x) is Lost]
+        could_mix = any(x.could_mix for key, x in self._joins.items() if key[: len(path)] == path)
+        # A loop's first iteration is better peeled, since that needs no tensor for a number.
+        is_early = site.is_loop and session.ledger().choice(sites.WAY, site) == sites.WAYS[0]
+        could_mix = (could_mix and not is_early) or any(x.remedy is mixed.allow for x in inner)
+        return Lost(site, what, mixed.allow if could_mix else None)
+
+    def begin_values(self) -> None:
+        #: The lists, dicts and objects that have been made, by the ids of their samples.
+        self._made: dict[frozenset[int], Any] = {}
+        self._moved: list[list[Any]] = []
+
+    def end_values(self) -> None:
+        for each in self._moved:
+            each[:] = [Lost(self._site, "a list that another may have replaced")]
 
     def _number(self, item: Item, samples: Sequence[Any]) -> Any:
         kind = type(item.number_type())
@@ -184,7 +251,9 @@ class Translator:
         self._tensors[item.identity()] = made
         return made
 
-    def _run(self, item: Item, samples: Sequence[Any]) -> list[Any]:
+    def _run(self, item: Item, samples: Sequence[Any], path: Path) -> Run:
+        join = self._joins[self._inside(path, 0)]
+
         def rows(each: Any) -> Tensor:
             if type(each) is Run:
                 return each.tensor
@@ -194,57 +263,102 @@ class Translator:
 
         first = next(each for each in samples if each)
         with bridges.unseen(), torch.enable_grad():
-            parts = list(map(rows, grouped(first)))
+            parts = [rows(join.promoted(each)) for each in grouped(first)]
             if len({each.shape[1:] for each in parts}) > 1:
                 sites.try_with(sites.JOINED, self._site, UNEVEN)
             value = torch.cat(parts)
             if first is not samples[0] or not self.is_real:
-                count = 0 if self.is_real or not samples[0] else self.steps
+                count = 0 if self.is_real or not samples[0] else self._repeats
                 value = value.detach().repeat(count, *[1] * (value.dim() - 1))
         tensor = bridges.bound_copy(item, value, list(self.sources.values()))
-        run = Run(tensor, item.of_numbers, self._site, self._is_even, self._is_joined)
-        session.current().note_absent(is_run=True)
-        return [Piece(self._site, run)] * max(value.shape[0], 1)
+        is_even = self._joins[path].is_even
+        return Run(
+            tensor, item.of_numbers, self._site, is_even, self._is_joined, None, join.is_mixed
+        )
 
-    def elements_of(self, item: Item, samples: Sequence[Any]) -> list[Any]:
+    def _records(self, lists: list[Item], samples: Sequence[Any], path: Path) -> list[Any]:
+        join, site = self._joins[path], self._site
+        assert join.layout is not None
+        if any(each.kind == Kind.UNKNOWN or each.parts() is None for each in lists):
+            return [self._lost(path, ())]
+        with bridges.unseen(), torch.enable_grad():
+            split = [columns.split(grouped(each), join.layout, site) for each in samples]
+        found = [
+            self._run(each.as_run(), [x[i] for x in split], (*path, "column", i))
+            for i, each in enumerate(lists)
+            if each.parts()
+        ]
+        if not found:
+            return []
+        mask, *rest = found
+        rest = [columns.padded(each, mask) for each in rest] if join.has_holes else rest
+        layout = join.layout if len(rest) == join.layout.width else columns.NOTHING
+        return pieces(Records(layout, mask, rest, site, join.has_holes), mask.tensor.shape[0])
+
+    def elements_of(self, item: Item, samples: Sequence[Any], path: Path) -> list[Any]:
         """For a list. Each sample is one too."""
         parts = item.parts()
+        if parts is not None and self._joins[path].layout is not None:
+            session.current().note_absent(is_run=True)
+            return self._records(parts, samples, path)
         if parts is None:
             session.current().note_absent(is_run=True)
-            return [Lost(self._site)]
+            return [self._lost(path, ())]
         if any(part.kind == Kind.RUN for part in parts):
-            return self._run(item.as_run(), samples)
+            return pieces(self._run(item.as_run(), samples, path))
         fitting = [each for each in samples if len(each) == len(parts)]
-        return [self.value_of(part, [x[i] for x in fitting]) for i, part in enumerate(parts)]
+        return [
+            self.value_of(part, [x[i] for x in fitting], self._inside(path, i))
+            for i, part in enumerate(parts)
+        ]
 
-    def _container(self, item: Item, samples: Sequence[Any]) -> Any:
+    def _container(self, item: Item, samples: Sequence[Any], path: Path) -> Any:
         keys, parts = item.keys(), item.parts()
         kind = list if keys is None else self._objects[keys[0]]
         samples = [each for each in samples if type(each) is kind]
         older = [each for each in samples if self._heap.has(each)]
         if older and all(each is older[0] for each in samples):
             return older[0]
+        key = frozenset(map(id, samples))
+        if key in self._made and not issubclass(kind, tuple):
+            return self._made[key]
         if keys is None:
-            made: Any = self.elements_of(item, samples)
+            made: Any = self.elements_of(item, samples, path)
         else:
             assert parts is not None
             known = [_entries(each) or {} for each in samples]
             names = [self._objects[key] for key in keys[1:]]
             values = (
-                self.value_of(part, [each.get(name, UNSET) for each in known])
-                for name, part in zip(names, parts[1:], strict=True)
+                self.value_of(part, [each.get(name, UNSET) for each in known], (*path, k))
+                for k, name, part in zip(keys[1:], names, parts[1:], strict=True)
             )
             made = _rebuilt(samples[0], dict(zip(names, values, strict=True)))
-        if older and not issubclass(kind, tuple):
-            # On some path the two are one object, so neither may change from now on.
-            for each in (made, *older):
-                session.current().frozen.append((_change_test(each), self._site))
+        if not issubclass(kind, tuple):
+            twins = [other for ids, other in self._made.items() if ids & key]
+            self._made[key] = made
+            self._keep_apart(made, older, twins)
         return made
+
+    def _keep_apart(self, made: Any, older: list[Any], twins: list[Any]) -> None:
+        """On some path these are one object, so none may change, unless only one is used."""
+        site, can_move = self._site, type(made) is list and not twins
+        if can_move and session.ledger().choice(sites.MOVED, site):
+            self._moved += older
+            return
+
+        def check(has_changed: Callable[[], bool]) -> bool:
+            if has_changed() and can_move:
+                sites.try_with(sites.MOVED, site, "a list that may be an older one is changed")
+            return has_changed()
+
+        for each in (made, *older, *twins) if older or twins else ():
+            session.current().frozen.append((functools.partial(check, _change_test(each)), site))
 
     def value_of(
         self,
         item: Item,
         samples: Sequence[Any],
+        path: Path = (),
         *,
         is_variable: bool = False,
         is_shared: bool = False,
@@ -254,15 +368,22 @@ class Translator:
         if item.kind == Kind.UNKNOWN or (condition is not None and not is_variable):
             if not is_variable:
                 session.current().note_absent()
-            return Lost(self._site, _difference(samples))
+            return self._lost(path, samples, _difference(samples))
         if item.kind in (Kind.NONE, Kind.UNSET, Kind.OBJECT):
             plain = {Kind.NONE: None, Kind.UNSET: UNSET}
             return plain[item.kind] if item.kind in plain else self._objects[item.identity()]
         there = [x.present if type(x) is Maybe else x is not None for x in samples]
         samples = [x.value if type(x) is Maybe else x for x in samples]
-        makers = {Kind.NUMBER: self._number, Kind.TENSOR: self._tensor}
         with _compat.no_torch_function():
-            value = makers.get(item.kind, self._container)(item, samples)
+            if item.kind == Kind.NUMBER:
+                value = self._number(item, samples)
+            elif item.kind == Kind.TENSOR:
+                with paused():
+                    samples = list(map(self._joins[path].promoted, samples))
+                value = self._tensor(item, samples)
+                value = mixed.note(value, self._site) if self._joins[path].is_mixed else value
+            else:
+                value = self._container(item, samples, path)
             if condition is None:
                 return value
             # Values that exist on the same paths share one condition, and so one decision.

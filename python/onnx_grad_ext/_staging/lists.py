@@ -4,6 +4,7 @@
         path.append(step(path[-1]))      last item. The items themselves are still stacked.
 
 In a step the list is [what it had before the loop..., a placeholder, what this step has added...].
+If a step reads more than that, the loop carries the whole list, which takes quadratic time.
 """
 
 from __future__ import annotations
@@ -13,16 +14,17 @@ from typing import Any
 
 from .._control import sites
 from .._heap.heap import Slot
-from .absent import Earlier, Lost, Piece, Run, grouped
+from .absent import Earlier, Lost, Piece, Records, Run, grouped, trip
 
 
-def known_of(placeholder: Lost) -> Earlier:
-    """If the loop does not carry that yet, the next recording has it do so."""
-    if placeholder.earlier is True:
-        sites.try_with(
-            sites.RECALLING, placeholder.site, "the loop reads a list that it appends to"
-        )
-    return placeholder.earlier or placeholder.trip()
+def recall(items: Any, name: str) -> Any:
+    """What the loop carries for the list's placeholder. If nothing yet, the next recording will."""
+    first, *others = (x for x in items if type(x) is Lost)
+    if first.earlier is True and not others:
+        problem = "a loop reads a list that it appends to"
+        sites.try_with(sites.RECALLING, first.site, problem)
+    value = getattr(first.earlier, name, first)
+    return trip([first]) if others or type(value) is Lost else value
 
 
 def _length(items: list[Any], site: sites.Site) -> Any:
@@ -36,7 +38,7 @@ def _length(items: list[Any], site: sites.Site) -> Any:
             total = (
                 total
                 if type(total) is Lost
-                else total + (each.tensor.shape[0] if type(each) is Run else 1)
+                else total + (each.count if type(each) in (Run, Records) else 1)
             )
     return total
 

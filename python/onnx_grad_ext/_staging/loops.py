@@ -15,17 +15,17 @@ import numpy as np
 import torch
 
 from .. import _C
-from .._base import session
+from .._base import origin, session
 from .._control import decisions, escapes, sites
 from .._control.sites import Site
 from .._sandbox.state import Blocked, take_blocked
 from .._values.numbers import example_of, is_number
-from . import regions, runs
-from .absent import load
+from . import producers, regions, runs
+from .absent import UNSET, load
 from .construct import Construct
-from .items import UNSET
-from .rewrite import GO_ON
-from .steps import Steps, steps_of
+from .producers import Emit, Producer
+from .rewrite import BREAK, GO_ON
+from .steps import Steps, opened, steps_of
 
 Signal = tuple[Any, Any]
 
@@ -83,6 +83,16 @@ class _Loop:
         count = self.steps.count
         return passes if count is None else _both(passes, count > index)
 
+    @property
+    def can_unroll(self) -> bool:
+        count = self.steps.count
+        return type(count) is int and count <= (session.current().unroll or count)
+
+    def _is_unrolled(self) -> bool:
+        """Whether each iteration gets an If of its own, once the data may have ended the loop."""
+        is_asked = self.steps.objects or session.ledger().choice(sites.UNROLLED, self.site)
+        return bool(is_asked) and type(self.steps.count) is int
+
     def _is_long(self) -> bool:
         count, unroll = self.steps.count, session.current().unroll
         if count is None:
@@ -99,6 +109,11 @@ class _Loop:
             if not _C.listening():
                 if not example_of(starts):
                     break
+            elif self._is_unrolled():
+                if starts is not True:
+                    signal, index = self._branch(index, signal, starts), index + 1
+                    passes = self.passes_test(signal)
+                    continue
             elif starts is not True or self._is_long():
                 if session.current().unroll is None:
                     sites.fail(self.site, "this kind of graph holds no loop", "Use a fixed count.")
@@ -112,6 +127,13 @@ class _Loop:
                 needed, peels = max(needed - 1, 0), peels and needed > 0
             (signal, passes), index = self._advance(index), index + 1
         return signal
+
+    def _branch(self, index: int, signal: Signal, starts: Any) -> Signal:
+        def piece() -> Signal:
+            return self.step(self.steps.item(index)) if self._holds(starts) else signal
+
+        result: Signal = regions.run(self.site, piece, self._construct(self.assigned, self.live))
+        return result
 
     def _peel(self, index: int, signal: Signal, starts: Any) -> Signal:
         def piece() -> Signal:
@@ -135,6 +157,7 @@ class _Loop:
             if _C.local_guards() != guards:
                 problem = "its body needs a plain value that changes from one iteration to the next"
                 sites.fail(self.site, problem)
+            construct.note_step(savepoint)
             items = construct.collect(signal, is_examples=False)
             savepoint.keep_variables()
             return [construct.translator.item_of(passes), *items]
@@ -153,7 +176,8 @@ class _Loop:
 
         lists = _C.carried_lists()
         outcome = construct.attempts(attempt)
-        if _C.carried_lists() != lists and _way_of(self.site) == sites.WAYS[0]:
+        is_needless = _C.carried_lists() != lists and construct.only_appends
+        if is_needless and _way_of(self.site) == sites.WAYS[0]:
             # After a first step the items may have one size.
             sites.fail(self.site, "carrying a list takes quadratic time", for_good=False)
         construct.end_of_loop(1 if count is None else max(example_of(count) - index, 0))
@@ -163,22 +187,67 @@ class _Loop:
         return result
 
 
+def _consume(producer: Producer, step: Callable[[Any], Signal]) -> Signal:
+    state = {"signal": (GO_ON, UNSET)}
+
+    def take(item: Any) -> Any:
+        state["signal"] = step(item)
+        return state["signal"][0] != GO_ON
+
+    producer.run(take)
+    signal: Signal = load(state["signal"])
+    return signal
+
+
 def loop(site: Site, items: Any, step: Callable[[Any], Signal], assigned: Any, live: Any) -> Signal:
-    is_staging = regions.is_staging(site)
+    is_staging, items = regions.is_staging(site), opened(items)
+    if type(items) is Producer:
+        return _consume(items, step)
     steps = steps_of(items) if is_staging or type(items) is Steps or runs.has_run(items) else None
     signal: Signal = GO_ON, UNSET
     if steps is not None and (is_staging or not _C.listening()):
         made = _Loop(site, steps, step, assigned, live)
         way = _way_of(site) if is_staging else sites.WAYS[0]
-        return made.run(0, signal, made.passes_test(signal), way)
-    test = steps and steps.test
-    for item in iter(lambda: bool(test()), False) if test else items:
+        signal = made.run(0, signal, made.passes_test(signal), way)
+        if any(runs.has_run(each) or len(each) != count for each, count in steps.objects):
+            sites.fail(site, "it changes the list that it goes over")
+        return signal
+    for item in items if steps is None else steps:
         signal = step(item)
         if is_number(signal[0]):
+            producers.ask_for(items)
             sites.fail(site, "it ends early by the data, and goes over items that no tensor holds")
         if signal[0] != GO_ON:
             break
     return signal
+
+
+def without_source(items: Any, step: Callable[[Any], Any]) -> Signal:
+    """A loop of this package's own, in the name of the model's present line. `step` can end it."""
+    frames = list(origin.frames())
+    frame = next((x for x in frames if not origin.is_framework(x.f_code.co_filename)), frames[0])
+    site = Site(frame.f_code.co_filename, frame.f_lineno, -1, "loop")
+    if _C.listening():
+        sites.stage_at_once(site)
+    return loop(site, items, lambda item: _signal(step(item)), (), ())
+
+
+def _signal(ends: Any) -> Signal:
+    return GO_ON if ends is None else BREAK * ends, UNSET
+
+
+def collected(items: Any, function: Callable[[Any], Any]) -> list[Any]:
+    found: list[Any] = []
+    without_source(items, lambda item: found.append(function(item)))
+    return found
+
+
+def emit(take: Emit, item: Any) -> Any:
+    return take(item)
+
+
+def emit_all(take: Emit, items: Any) -> Any:
+    return without_source(items, take)[0] != GO_ON
 
 
 def ended_by(site: Site, signal: Signal, code: int) -> bool:
@@ -191,10 +260,13 @@ def ended_by(site: Site, signal: Signal, code: int) -> bool:
 
 def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: bool) -> Any:
     """A list comprehension or a generator expression. `piece` gives the elements for one item."""
-    steps = steps_of(items) if regions.is_staging(site) else None
-    unroll = session.current().unroll if steps else None
-    if steps is None or (not is_number(steps.count) and steps.count <= (unroll or 0)):
-        elements = itertools.chain.from_iterable(_elements(site, piece, item) for item in items)
+    items = opened(items)
+    steps = steps_of(items) if regions.is_staging(site) or runs.has_run(items) else None
+    count = steps and steps.count
+    is_short = type(count) is int and (count <= (session.current().unroll or 0) or steps.objects)
+    if type(items) is not Producer and (steps is None or is_short or not regions.is_staging(site)):
+        lists = (_elements(site, piece, item) for item in steps or items)
+        elements = itertools.chain.from_iterable(lists)
         return list(elements) if is_list else elements
     found: list[Any] = []
 
@@ -202,8 +274,10 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
         regions.region(site, lambda: found.extend(map(_as_number, piece(item))))
         return GO_ON, UNSET
 
-    way = _way_of(site)
-    _Loop(site, steps, step, (), ()).run(0, (GO_ON, UNSET), True, way)
+    if type(items) is Producer:
+        regions.region(site, lambda: _consume(items, step))
+    else:
+        loop(site, steps, step, (), ())
     return found
 
 

@@ -13,24 +13,12 @@ from typing import Any
 
 import torch
 
-from .. import _C, _compat
-from .._base import origin, session
+from .. import _compat
+from .._base import session
 from .._base.patches import Function, Patches, paused
 from .._compat import pytree
-from .._control import sites
 from . import loops, runs
-from .items import UNSET
-from .rewrite import GO_ON
 from .steps import Steps, as_long_as
-
-
-def _loop(steps: Steps, step: Callable[[Any], None]) -> None:
-    frames = list(origin.frames())
-    frame = next((x for x in frames if not origin.is_framework(x.f_code.co_filename)), frames[0])
-    site = sites.Site(frame.f_code.co_filename, frame.f_lineno, -1, "loop")
-    if _C.listening():
-        sites.stage_at_once(site)
-    loops.loop(site, steps, lambda item: (step(item) or GO_ON, UNSET), (), ())  # type: ignore[func-returns-value]
 
 
 def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Any = ()) -> Any:
@@ -44,7 +32,7 @@ def _while_loop(cond_fn: Function, body_fn: Function, carried: Any, _: Any) -> A
     def step(_: Any) -> None:
         state["carried"] = body_fn(*state["carried"])
 
-    _loop(as_long_as(lambda: cond_fn(*state["carried"])), step)
+    loops.without_source(as_long_as(lambda: cond_fn(*state["carried"])), step)
     return state["carried"]
 
 
@@ -64,12 +52,12 @@ def _scan(combine_fn: Function, init: Any, xs: Any) -> Any:
             if column is not None:
                 column.append(leaf)
 
-    _loop(Steps(len(xs[0]), lambda i: [x[i] for x in xs]), step)
+    loops.without_source(Steps(len(xs[0]), lambda i: [x[i] for x in xs]), step)
     if [] in columns:
         stacks = [None if x is None else x.new_zeros(0, *x.shape) for x in first_results()]
     else:
         stacks = [
-            None if x is None else runs.stacked(x) if runs.has_run(x) else torch.stack(x)
+            None if x is None else runs.stack(x) if runs.has_run(x) else torch.stack(x)
             for x in columns
         ]
     return *state["carry"], *stacks

@@ -1,6 +1,6 @@
 """Calls that give as many tensors as only run time knows. In converted code they give a run.
 
-    x.unbind(0)      x.split(4, dim=1)      pointers[:n]
+    x.unbind(0)      x.split(4, dim=1)      pointers[:n]      range(n)      [x] * n      x.tolist()
 
 Where the model then does what a run cannot, the next recording guards their number instead.
 """
@@ -8,6 +8,7 @@ Where the model then does what a run cannot, the next recording guards their num
 from __future__ import annotations
 
 import functools
+import operator
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -16,16 +17,15 @@ from torch import Tensor
 
 from .. import _C
 from .._base import session
-from .._base.patches import Function
+from .._base.patches import Function, paused
 from .._control import sites
-from .._values.numbers import example_of, is_number
-from . import bridges
-from .absent import Piece, Run
+from .._values.numbers import DTYPES, example_of, is_number
+from . import bridges, columns, runs, steps
+from .absent import Run, grouped, pieces
 
 
 def _pieces(run: Run, count: Any) -> list[Any]:
-    session.current().note_absent(is_run=True)
-    return [Piece(run.site, run)] * max(example_of(count), 1)
+    return pieces(run, example_of(count))
 
 
 def _unbind(input: Tensor, dim: int = 0) -> Any:  # noqa: A002 (PyTorch's keyword)
@@ -44,6 +44,43 @@ def _split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
     return tuple(_pieces(Run(tensor, False, site, False, True, (size, dim)), count))
 
 
+def _to_list(tensor: Tensor) -> Any:
+    """At first it gives Elements, which PyTorch's functions can take, and which needs less."""
+    site = sites.Site(*sites.line_at_hand(), 0, "run")
+    is_asked = session.ledger().choice(sites.LISTED, site) and tensor.dim() == 1
+    if not is_asked or not is_number(tensor.shape[0]) or sites.for_run() is None:
+        return tensor.tolist()
+    with paused():
+        dtype = DTYPES[type(tensor.new_zeros(()).item())]
+    return pieces(Run(tensor.detach().to("cpu", dtype, copy=True), True, site, True, False))
+
+
+def _range(*arguments: Any) -> Any:
+    site = sites.for_run() if any(is_number(runs.as_index(x)) for x in arguments) else None
+    if site is None:
+        return range(*arguments)
+    found = steps.counted(*arguments)
+    rows = found.item(0) + (found.item(1) - found.item(0)) * torch.arange(found.count, device="cpu")
+    return tuple(pieces(Run(rows, True, site, True, False)))
+
+
+def repeated(items: Any, count: Any) -> Any:
+    """`items * count`."""
+    site = sites.for_run() if items and _C.listening() else None
+    if site is None or columns.shared_layout(grouped(items)) is None:
+        return items * operator.index(count)
+    records = runs.indexed(items, site)
+    order = torch.arange(records.count * max(count, 0), device="cpu") % max(records.count, 1)
+    made = runs.mapped(records, lambda rows: rows[order.to(rows.device)])
+    _freeze([run.tensor for run in made.columns], site)  # In eager, its items are one object.
+    return type(items)(columns.as_items(made))
+
+
+def _freeze(tensors: list[Tensor], site: sites.Site) -> None:
+    counts = list(map(_C.write_count, tensors))
+    session.current().frozen.append((lambda: list(map(_C.write_count, tensors)) != counts, site))
+
+
 def _with_keywords(function: Function, *args: Any, **kwargs: Any) -> Any:
     sizes = [
         kwargs.pop(name) for name in ("split_size", "split_size_or_sections") if name in kwargs
@@ -53,11 +90,14 @@ def _with_keywords(function: Function, *args: Any, **kwargs: Any) -> Any:
 
 _BY_NAME: dict[str, Function] = {
     "unbind": _unbind,
+    "tolist": _to_list,
     "split": functools.partial(_with_keywords, _split),
 }
 
 
 def replacement(function: Any) -> Function | None:
+    if function is range:
+        return _range
     if function is torch.unbind or function is torch.split:
         return _BY_NAME[function.__name__]
     is_method = (
@@ -88,7 +128,5 @@ def sliced(items: Any, index: slice) -> Any:
     _C.note_read_by_index()
     rows = rows[ends[0] : ends[1]]
     # The rows are copies, so neither they nor the items may be written to.
-    watched = [rows, *items]
-    counts = list(map(_C.write_count, watched))
-    session.current().frozen.append((lambda: list(map(_C.write_count, watched)) != counts, site))
+    _freeze([rows, *items], site)
     return type(items)(_pieces(Run(rows, False, site, True, False), rows.shape[0]))

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,18 @@ from .absent import load
 from .construct import Construct
 
 _MOST_PATHS, _MOST_ANSWERS = 128, 12
+_ABOUT_OBJECTS = re.compile(
+    r"^(unsupported operand|'\S+' not supported between).*'NoneType'|^'NoneType' object|"
+    r"^(cannot access|local variable|free variable) |^(list|tuple|deque) index out of range|"
+    r"^pop from (an )?empty|^not enough values to unpack .*got 0"
+)
 _NO_FORK: Any = object()
+
+
+def is_pythons_own(error: BaseException) -> bool:
+    """Whether no tensor's values or sizes have a part in it, so that eager PyTorch raises it too."""
+    kinds = (AttributeError, IndexError, NameError, TypeError, ValueError)
+    return isinstance(error, kinds) and bool(_ABOUT_OBJECTS.search(str(error)))
 
 
 def is_raised_on_purpose(error: BaseException) -> bool:
@@ -69,7 +81,7 @@ class _Branch:
                 session.ledger().reject(sites.GUARDED, path.departure, reason)
         if isinstance(error, _C.ExportError) or would_catch(type(error)):
             sites.fail(path.site, *described(error))
-        if isinstance(error, SystemExit) or is_raised_on_purpose(error):
+        if isinstance(error, SystemExit) or is_raised_on_purpose(error) or is_pythons_own(error):
             return f"the model raises no {type(error).__name__}"
         text = f"the example's side is taken, as the other raises {type(error).__name__} for it"
         _C.note_guard(text)

@@ -33,6 +33,7 @@ MARK = "<piece>"
 _NAME = "<function>"
 GO_ON, BREAK, RETURN = range(3)
 _LAZY = ("range", "enumerate", "zip", "reversed", "count", "itertools.count")
+_LAZY += ("islice", "itertools.islice")
 
 
 def _at(node: Any, like: Any) -> Any:
@@ -71,11 +72,18 @@ def _signal(code: int, value: ast.expr | None = None) -> ast.Return:
     return ast.Return(ast.Tuple([ast.Constant(code), value or _member("UNSET")], ast.Load()))
 
 
+def calls_in_header(node: Any) -> Iterator[ast.Call]:
+    """Those that only say what a loop goes over."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in _LAZY:
+        for argument in node.args:
+            yield from calls_in_header(argument)
+        yield node
+
+
 def _lazily(node: Any) -> Any:
     """So that `range(n)` in a loop's header does not ask for the plain number."""
-    if isinstance(node, ast.Call) and ast.unparse(node.func) in _LAZY:
-        node.args = list(map(_lazily, node.args))
-        node.func = helper("lazy", node.func, node.func)
+    for call in list(calls_in_header(node)):
+        call.func = helper("lazy", call.func, call.func)
     return node
 
 
@@ -128,6 +136,8 @@ class _Function:
         self._globals = syntax.declared(node, ast.Global)
         self._outer = syntax.declared(node, ast.Nonlocal)
         self._moved: set[str] = set()
+        self._yielding = self._sites_with_yields()
+        self._can_emit = bool(self._yielding) and _replace_yields(node)
         # This is worked out before anything has moved.
         self._live = {
             id(each): syntax.live_after(node, each)
@@ -145,9 +155,29 @@ class _Function:
         site = site_of(self._filename, node, kind) if isinstance(node, ast.stmt) else None
         return site if site in self._sites else None
 
+    def _sites_with_yields(self) -> tuple[Any, ...]:
+        nodes = list(syntax.own_nodes(self._node.body))
+        if not any(isinstance(each, syntax.YIELDS) for each in nodes):
+            return ()
+        found = [self._site(each, "loop") for each in nodes if syntax.yields([each])]
+        # A tail in a loop's body comes with that loop's site.
+        found += [self._site(each, "tail") for each in self._node.body]
+        return tuple(tuple(site) for site in found if site)
+
+    def _as_producer(self) -> list[Any]:
+        node = self._node
+        if not self._can_emit:
+            return [_at(ast.Return(helper("Producer", node.body[0], None, self._yielding)), node)]
+        names, body = syntax.assigned(node.body), self._block(node.body, None, self._at_the_end)
+        made = helper("Producer", node.body[0], _load(_NAME), self._yielding)
+        return [self._piece(node.body[0], names, body, "<emit>"), _at(ast.Return(made), made)]
+
     def convert(self) -> None:
         node = self._node
-        body = self._block(node.body, None, self._at_the_end)
+        if self._yielding:
+            body = self._as_producer()
+        else:
+            body = self._block(node.body, None, self._at_the_end)
         own = self._moved - self._globals - self._outer
         kinds = (ast.Global, self._globals), (ast.Nonlocal, self._outer)
         head: list[Any] = [kind(sorted(names)) for kind, names in kinds if names]
@@ -250,6 +280,31 @@ class _Function:
             test = helper("ended_by", node, site, _load("<signal>"), GO_ON)
             result.append(_at(ast.If(test, self._block(node.orelse, outer), []), node))
         return result
+
+
+class _Yields(ast.NodeTransformer):
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Expr) and isinstance(node.value, syntax.YIELDS):
+            given = node.value.value or ast.Constant(None)
+            name = "emit" if isinstance(node.value, ast.Yield) else "emit_all"
+            ends = helper(name, node, _load("<emit>"), given)
+            return _at(ast.If(ends, [ast.Return(None)], []), node)
+        return (
+            node
+            if isinstance(node, (*syntax.FUNCTIONS, ast.ClassDef))
+            else self.generic_visit(node)
+        )
+
+
+def _replace_yields(function: Any) -> bool:
+    """False if one gives a value, or if a handler around it would catch the consumer's errors."""
+    nodes = list(syntax.own_nodes(function.body))
+    plain = [x for x in nodes if isinstance(x, ast.Expr) and isinstance(x.value, syntax.YIELDS)]
+    is_caught = any(getattr(x, "handlers", None) and syntax.yields(x.body) for x in nodes)
+    if is_caught or len(plain) < len(syntax.yields(function.body)):
+        return False
+    _Yields().generic_visit(function)
+    return isinstance(function, ast.FunctionDef)
 
 
 def _note_loop(nodes: Any, loop: Any) -> None:

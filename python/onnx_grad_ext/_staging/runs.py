@@ -1,12 +1,16 @@
-"""What converted code can do with a list whose length only run time knows."""
+"""Reads and changes a list whose length, or an index into which, only run time knows.
+
+Such a list, tuple or deque is Python's own, and holds pieces of a *run* among its other items
+(absent.py). Converted code comes here for each use of it. Each function joins all the items into
+columns (columns.py), and works on the rows of those.
+"""
 
 from __future__ import annotations
 
-import builtins
 import dataclasses
-import functools
 import itertools
-from types import BuiltinMethodType
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,64 +18,104 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._base import session
-from .._base.patches import Function
+from .._base.patches import paused
 from .._control import sites
-from .._values.functions import extreme_of
-from .._values.numbers import item
-from . import lists
-from .absent import UNEVEN, Lost, Piece, Run, grouped, is_absent, load
+from .._control.sites import Site
+from .._values import numbers
+from .._values.numbers import example_of
+from . import lists, mixed
+from .absent import UNEVEN, Lost, Piece, Records, Run, grouped, is_absent, load, trip
+from .columns import LEAF, NOTHING, as_items, as_rows, is_scalar, records_of
 
 
 def has_run(value: Any) -> bool:
-    if type(value) not in (list, tuple) or not session.is_open() or not session.current().has_runs:
+    if type(value) not in (list, tuple, deque) or not session.is_open():
         return False
-    return any(type(each) in (Piece, Lost) for each in value)
+    return session.current().has_runs and any(type(each) in (Piece, Lost) for each in value)
 
 
-def _parts(items: Any, *, must_be_even: bool = True) -> list[Any]:
-    """For a use that eager PyTorch allows only for items of one shape, they need not be even."""
-    parts = [each.trip() if type(each) is Lost else each for each in grouped(items)]
-    for each in parts:
-        if type(each) is Run and (each.is_joined or (must_be_even and not each.is_even)):
-            sites.fail(each.site, UNEVEN, for_good=each.is_joined)
-    return parts
+def like(items: Any, new: list[Any]) -> Any:
+    """A container of the same class."""
+    return deque(new, items.maxlen) if type(items) is deque else type(items)(new)
 
 
-def stacked(items: Any, *, must_be_even: bool = True) -> Tensor:
-    parts = _parts(items, must_be_even=must_be_even)
-    run = next(each for each in parts if type(each) is Run)
-    like = run.tensor
-    wide = like.dtype if like.is_floating_point() else torch.float64
-    rows = [
-        each.tensor
-        if type(each) is Run
-        else each[None]
-        if isinstance(each, Tensor)
-        else like.new_tensor([each], dtype=wide if isinstance(each, float) else None)
-        for each in parts
-    ]
-    with _compat.no_torch_function():
-        if must_be_even and len({(each.dtype, each.shape[1:]) for each in rows}) > 1:
-            sites.fail(run.site, UNEVEN)
-    return rows[0].clone() if len(rows) == 1 else torch.cat(rows)
+def replace(items: Any, new: list[Any]) -> None:
+    items.clear()
+    items.extend(new)
 
 
-def _are_numbers(items: Any) -> bool:
-    return any(type(each) is Piece and each.run.of_numbers for each in items)
+def stacked(items: Any) -> Tensor:
+    """The items as one tensor, which may be the list's own."""
+    records = records_of(items)
+    if records.layout != LEAF or records.has_holes:
+        trip(items)
+    return records.columns[0].tensor
 
 
-def element(rows: Tensor, items: Any) -> Any:
-    if not _are_numbers(items):
-        return rows
-    return item(rows) if _C.listening() else rows.item()
+def stack(items: Any) -> Tensor:
+    """For a use that eager PyTorch allows only for items of one shape. They need not be even."""
+    parts = grouped(items)
+    if not all(type(x) is Run or issubclass(type(x), Tensor) for x in parts):
+        return stacked(items).clone()
+    for run in (x for x in parts if type(x) is Run and x.is_joined):
+        sites.fail(run.site, UNEVEN)
+    return torch.cat(list(map(as_rows, parts)))
 
 
-def rows_of(items: Any) -> Tensor:
-    """As `stacked`, but a write to a row reaches the item."""
-    first, *others = _parts(items)
-    if _C.listening() and (others or (first.site.kind != "run" and not first.of_numbers)):
+def indexed(items: Any, site: Site | None = None) -> Records:
+    """For a use that may leave some items unread, which then get no gradient."""
+    records = records_of(items, site)
+    is_view = len(grouped(items)) == 1 and records.site.kind == "run"
+    if _C.listening() and not is_view and not all(x.of_numbers for x in records.columns):
         _C.note_read_by_index()
-    return stacked(items) if others else first.tensor
+    return records
+
+
+def mapped(records: Records, function: Callable[[Tensor], Tensor]) -> Records:
+    """With other rows in each column. If those are copies, a write to either is noticed."""
+
+    def changed(run: Run) -> Run:
+        rows = function(run.tensor)
+        if _C.listening() and not run.of_numbers:
+            _C.may_share(rows, run.tensor)
+        return dataclasses.replace(run, tensor=rows)
+
+    mask = records.mask and changed(records.mask)
+    return dataclasses.replace(records, mask=mask, columns=list(map(changed, records.columns)))
+
+
+def _with_row(rows: Tensor, index: Any) -> Tensor:
+    """In a trial, the example's list may lack an item that the path has at run time."""
+    if not _C.listening() or not session.current().depth:
+        return rows
+    with paused(), _compat.no_torch_function():
+        needed = max(example_of(index) + 1, -example_of(index))
+        if needed <= rows.shape[0]:
+            return rows
+        longer = torch.cat([rows, rows.new_ones(needed - rows.shape[0], *rows.shape[1:])])
+    _C.bind_like(longer, rows)
+    _C.may_share(longer, rows)
+    return longer
+
+
+def value_of(row: Tensor, run: Run) -> Any:
+    """What Python gets for a row of this run, or for a result that is computed from its rows."""
+    if run.of_numbers:
+        return numbers.item(row) if _C.listening() else row.item()
+    return mixed.note(row, run.site) if run.is_mixed else row
+
+
+def element(records: Records, index: Any) -> Any:
+    def read(run: Run) -> Any:
+        return value_of(_with_row(run.tensor, index)[index], run)
+
+    if records.mask and not records.columns and _C.listening():
+        is_there = (index >= -records.count) & (index < records.count)
+        if numbers.is_number(is_there):
+            _C.assume(is_there.tensor, True, "the list has that index", False)
+    if records.layout == NOTHING or (records.mask and records.has_holes and not read(records.mask)):
+        return None
+    return records.layout.built(map(read, records.columns))
 
 
 def split_of(items: Any) -> Run | None:
@@ -88,139 +132,141 @@ def part_of(run: Run, index: Any) -> Tensor:
 def length(items: Any) -> Any:
     if (run := split_of(items)) and run.split:
         return max(-(-run.tensor.shape[run.split[1]] // run.split[0]), 1)
-    if lost := [i for i, each in enumerate(items) if type(each) is Lost]:
-        added = items[lost[-1] + 1 :]
-        return load(lists.known_of(items[lost[-1]]).length) + (length(added) if added else 0)
-    return sum(each.tensor.shape[0] if type(each) is Run else 1 for each in _parts(items))
+    parts = grouped(items)
+    if lost := [i for i, each in enumerate(parts) if type(each) is Lost]:
+        return lists.recall(items, "length") + _count(parts[lost[-1] + 1 :])
+    return _count(parts)
 
 
-def _like(items: Any, rows: Tensor) -> list[Any]:
-    """A list of other rows."""
-    run = dataclasses.replace(next(x.run for x in items if type(x) is Piece), tensor=rows)
-    with _compat.no_torch_function():
-        return [Piece(run.site, run)] * max(rows.shape[0], 1)
+def _count(parts: list[Any]) -> Any:
+    for run in (x for x in parts if type(x) is Run and x.is_joined):
+        sites.fail(run.site, UNEVEN)
+    return sum(each.count if type(each) in (Run, Records) else 1 for each in parts)
 
 
-def _method(method: Any, *args: Any, **kwargs: Any) -> Any:
-    items = method.__self__
-    if method.__name__ != "pop" or args not in ((), (0,), (-1,)):
-        next(filter(is_absent, items)).trip()
-    if args != (0,) and not is_absent(items[-1]):
-        return method()
-    rows = rows_of(items).clone()
-    items[:] = _like(items, rows[1:] if args == (0,) else rows[:-1])
-    return element(rows[0 if args == (0,) else -1], items)
+def as_index(index: Any) -> Any:
+    """A tensor or an array with one integer gives that."""
+    tensor = index if numbers.is_number(index) else getattr(index, "source_tensor", index)
+    if not issubclass(type(tensor), Tensor) or tensor.is_floating_point():
+        return index
+    return tensor.item()
+
+
+def sliced(records: Records, index: slice) -> list[Any]:
+    start, stop, step = map(as_index, (index.start, index.stop, index.step))
+    step = 1 if step is None else numbers.plain(step)
+    if step > 0:
+        return as_items(mapped(records, lambda rows: rows[start:stop:step]))
+    # Position i of a list is position -1 - i of the reversed one.
+    start, stop = (None if end is None else -1 - end for end in (start, stop))
+    return as_items(mapped(records, lambda rows: rows.flip(0)[start:stop:-step]))
+
+
+def _from_start(index: Any, count: Any) -> Any:
+    return index + count * (index < 0)
+
+
+def with_item(items: Any, index: Any, value: Any, site: Site | None = None) -> list[Any]:
+    """The items after `items[index] = value`."""
+    records = indexed([*items, value], site)
+    count = records.count - 1
+    places = _with_row(torch.arange(count, device="cpu"), index)
+    order = torch.where(places == places[index], count, places)
+    return as_items(mapped(records, lambda rows: rows[order.to(rows.device)]))
+
+
+def inserted(items: Any, index: Any, value: Any) -> list[Any]:
+    records = indexed(items)
+    return [*sliced(records, slice(index)), value, *sliced(records, slice(index, None))]
+
+
+def without(records: Records, index: Any) -> list[Any]:
+    if type(index) is int and index in (0, -1):
+        return sliced(records, slice(1, None) if index == 0 else slice(-1))
+    at = _from_start(index, records.count)
+    return as_items(mapped(records, lambda rows: torch.cat([rows[:at], rows[at + 1 :]])))
+
+
+def _known_end(items: Any) -> list[Any]:
+    return list(itertools.takewhile(lambda x: not is_absent(x), items))
+
+
+def matches(items: Any, value: Any) -> Tensor:
+    """For each item, whether it equals a number or a tensor without axes."""
+    rows = stacked(items)
+    if rows.dim() != 1 or not (is_scalar(value) or (isinstance(value, Tensor) and not value.dim())):
+        trip(items)
+    return (
+        rows.double() if isinstance(value, float) and rows.dtype == torch.int64 else rows
+    ) == value
 
 
 class Rows:
-    """Stands for the list in one subscript."""
+    """Stands for the list in one subscript, or in one `in`."""
 
     def __init__(self, items: Any) -> None:
         self._items = items
 
+    def _is_known(self, index: Any) -> bool:
+        """The items before and after all that is unknown can be used as they are."""
+        items = self._items
+        if type(index) is not int:
+            return False
+        return -len(_known_end(reversed(items))) <= index < len(_known_end(items))
+
     def __getitem__(self, index: Any) -> Any:
-        # What has been appended after all that is unknown can still be read from the end.
-        known = list(itertools.takewhile(lambda x: not is_absent(x), reversed(self._items)))
-        if type(index) is int and -len(known) <= index < 0:
-            return self._items[index]
-        if type(index) is int and index == -len(known) - 1 and type(self._items[index]) is Lost:
-            return load(lists.known_of(self._items[index]).last)
-        if type(index) is slice and index.step is None:
-            return _like(self._items, rows_of(self._items)[index])
-        if type(index) is slice and index.start is index.stop is None and index.step == -1:
-            return _like(self._items, stacked(self._items).flip(0))
-        if not isinstance(index, int) and not (isinstance(index, Tensor) and index.dim() == 0):
-            self._refuse()
-        return element(rows_of(self._items)[index], self._items)
+        items, index = self._items, as_index(index)
+        if self._is_known(index):
+            return items[index]
+        if type(index) is slice:
+            start, stop = index.start, index.stop
+            if index.step is None and stop is None and self._is_known(start) and start < 0:
+                return items[index]
+            return like(items, sliced(indexed(items), index))
+        if type(index) is int and index == -len(_known_end(reversed(items))) - 1:
+            if type(items[index]) is Lost:
+                return lists.recall(items, "last")
+        if (run := split_of(items)) and isinstance(index, int):
+            count = length(items)
+            return part_of(run, torch.arange(count, device="cpu")[index].item())
+        if not isinstance(index, int):
+            trip(items)
+        return element(indexed(items), index)
 
-    def _refuse(self, *_: Any) -> None:
-        next(filter(is_absent, self._items)).trip()
+    def __setitem__(self, index: Any, value: Any) -> None:
+        items, index = self._items, as_index(index)
+        if self._is_known(index):
+            items[index] = value
+        elif type(index) is not slice:
+            replace(items, with_item(items, index, value))
+        elif index.step is not None:
+            trip(items)
+        elif index.start is None and index.stop is None:
+            items[:] = value
+        else:
+            records = indexed(items)
+            head = sliced(records, slice(0 if index.start is None else index.start))
+            kept = (
+                records.count if index.stop is None else length(sliced(records, slice(index.stop)))
+            )
+            items[:] = [*head, *value, *sliced(records, slice(max(kept, length(head)), None))]
 
-    __setitem__ = __delitem__ = __contains__ = _refuse
+    def __delitem__(self, index: Any) -> None:
+        if type(index) is slice:
+            self[index] = []
+        else:
+            self.pop(index)
 
+    def pop(self, index: Any = -1, /) -> Any:
+        items, index = self._items, as_index(index)
+        if self._is_known(index):
+            value = items[index]
+            del items[index]
+            return value
+        records = indexed(items)
+        value = element(records, index)
+        replace(items, without(records, index))
+        return value
 
-def _stack(tensors: Any, dim: int = 0) -> Tensor:
-    return stacked(tensors, must_be_even=False).movedim(0, dim).contiguous()
-
-
-def _cat(tensors: Any, dim: int = 0) -> Tensor:
-    def joined(run: Run) -> Tensor:
-        if run.split:
-            is_along = (dim - run.split[1]) % run.tensor.dim() == 0
-            return run.tensor if is_along else sites.fail(run.site, UNEVEN)
-        along = session.ledger().choice(sites.JOIN_AXIS, run.site)
-        if run.is_joined and run.is_even and (dim - (along or 0)) % run.tensor.dim() == 0:
-            return run.tensor.movedim(0, dim)
-        if run.is_joined or not run.is_even:
-            if along is None:
-                session.ledger().take(sites.JOIN_AXIS, run.site, dim)
-            sites.try_with(sites.JOINED, run.site, UNEVEN)
-        axis = dim % (run.tensor.dim() - 1)
-        return run.tensor.movedim(0, axis).flatten(axis, axis + 1)
-
-    return torch.cat([joined(x) if type(x) is Run else load(x) for x in grouped(tensors)], dim)
-
-
-def _tensor(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-    rows = stacked(data).detach()
-    if dtype is None and rows.is_floating_point() and _are_numbers(data):
-        dtype = torch.get_default_dtype()
-    return rows.to(device, dtype)
-
-
-def _sum(items: Any, start: Any = 0) -> Any:
-    return start + element(stacked(items).sum(0), items)
-
-
-def _extreme(items: Any, *, largest: bool) -> Any:
-    return element(extreme_of(stacked(items), largest=largest), items)
-
-
-def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Without seeds, each output is one number, whose seed is 1."""
-    seeds = [
-        *args[function is torch.autograd.grad :][:1],
-        *map(kwargs.get, ("grad_outputs", "grad_tensors")),
-    ]
-    if any(each is not None for each in seeds):
-        next(filter(is_absent, outputs)).trip()
-    return function(rows_of(outputs).sum(), *args, **kwargs)
-
-
-_ON_RUNS: dict[int, Function] = {
-    **{
-        id(f): functools.partial(_differentiate, f)
-        for f in (torch.autograd.grad, torch.autograd.backward)
-    },
-    id(torch.stack): _stack,
-    **dict.fromkeys(map(id, (torch.cat, torch.concat, torch.concatenate)), _cat),
-    **dict.fromkeys(map(id, (torch.tensor, torch.as_tensor)), _tensor),
-    id(sum): _sum,
-    id(all): lambda items: stacked(items).all().item(),
-    id(any): lambda items: stacked(items).any().item(),
-}
-#: A recording has replaced these, so they are known by name.
-_BUILTINS: dict[str, Function] = {
-    "len": length,
-    "max": functools.partial(_extreme, largest=True),
-    "min": functools.partial(_extreme, largest=False),
-}
-
-
-def replacement(function: Any) -> Function | None:
-    if type(function) is BuiltinMethodType and has_run(function.__self__):
-        is_blind = function.__name__ in ("append", "extend", "clear", "copy")
-        return None if is_blind else functools.partial(_method, function)
-    on_runs = _ON_RUNS.get(id(function))
-    for name, each in _BUILTINS.items():
-        on_runs = each if function is vars(builtins)[name] else on_runs
-    if on_runs is None:
-        return None
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        first = next((key for key in ("outputs", "tensors", "data") if key in kwargs), None)
-        if first and not args and has_run(kwargs[first]):
-            args = (kwargs.pop(first),)
-        return (on_runs if args and has_run(args[0]) else function)(*args, **kwargs)
-
-    return call
+    def __contains__(self, value: Any) -> bool:
+        return bool(matches(self._items, load(value)).any())

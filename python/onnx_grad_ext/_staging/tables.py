@@ -1,10 +1,11 @@
-"""Looks for a dynamic number in a dict, a set or a list. Python's own way asks only for a hash."""
+"""Looks for a dynamic number in a dict or a set, and picks a list's item by a dynamic index."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import operator
+from collections import deque
 from typing import Any
 
 import torch
@@ -12,17 +13,20 @@ import torch
 from .. import _C
 from .._base import session
 from .._base.patches import Function
+from .._control import sites
 from .._values.numbers import Whole, compute, example_of, is_number
 from .._values.text import Text
-from . import memos, partitions
-from .absent import load
+from . import columns, memos, partitions, runs
+from .absent import grouped, is_absent, load
 
 KINDS = (dict, set, frozenset)
 #: Those whose first argument is a key.
 METHODS = ("get", "setdefault", "pop", "add", "discard", "remove")
 #: In a table with more keys that might match, a look-up keeps the example's key.
 _MOST_COMPARISONS = 64
-_MOST_ITEMS = 8
+#: Up to so many items, an index is a branch for each. Like tensors are gathered from fewer on.
+_MOST_ITEMS, _FEW_ITEMS = 64, 8
+_MODULE_LISTS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
 
 
 @dataclasses.dataclass
@@ -74,17 +78,80 @@ def look_up(table: Any, method: Function, *args: Any) -> Any:
             tables.dynamic[id(table)] = table
 
 
+def is_sequence(container: Any) -> bool:
+    kind = type(container)
+    getter = getattr(kind, "__getitem__", None)
+    return kind in (list, tuple, deque) or any(getter is x.__getitem__ for x in _MODULE_LISTS)
+
+
+def _is_in_loop() -> bool:
+    return any(each.site.is_loop for each in session.current().active)
+
+
 def _position(index: Any, count: int) -> Any:
-    """In a short list, a branch for each item. A loop is better unrolled than branched so."""
-    in_loop = any(each.site.is_loop for each in session.current().active)
-    if in_loop or count > _MOST_ITEMS or not -count <= index.example < count:
+    """A branch for each item. A short loop is better unrolled than branched so."""
+    present = session.current()
+    for loop in reversed(present.active):
+        if getattr(loop, "can_unroll", False):
+            sites.try_with(sites.UNROLLED, loop.site, "a loop's index picks an object")
+    if not 0 < count <= _MOST_ITEMS or not (present.depth or -count <= index.example < count):
         return index
-    if session.current().optional_axes.intersection(_C.axes_behind(index.tensor)):
+    if present.optional_axes.intersection(_C.axes_behind(index.tensor)):
         return index  # The list has no item for most sizes, so the axis is better fixed.
     if is_number(is_valid := (index >= -count) & (index < count)):
         _C.assume(is_valid.tensor, True, "the list has that index", False)
-    *others, last = sorted(range(count), key=lambda i: i != index.example % count)
-    return next((i for i in others if index % count == i), last)
+    first, end, index = 0, count, index % count
+    while end - first > 1:
+        middle = (first + end) // 2
+        first, end = (first, middle) if index < middle else (middle, end)
+    return first
+
+
+def _are_alike(items: list[Any]) -> bool:
+    """Whether columns can hold them. Autograd knows a leaf by its identity, which a row has not."""
+    found = columns.shared_layout(grouped(items))
+    if found is None or not found[0].width or not sites.is_on():
+        return False
+    for column in zip(*(found[0].leaves(x) for x in items if x is not None), strict=True):
+        tensors = [x for x in column if not columns.is_scalar(x)]
+        if any(x.is_leaf and x.requires_grad for x in tensors):
+            return False
+        types = {(x.dtype, x.device, *_C.Item.of_tensor(x).size_identities()) for x in tensors}
+        kinds = {type(example_of(x)) for x in column if columns.is_scalar(x)}
+        if (
+            len(types) > 1
+            or (kinds and tensors and tensors[0].dim())
+            or len(kinds) > 1 + bool(kinds <= {int, float})
+        ):
+            return False
+    return True
+
+
+def _site_to_gather(items: list[Any], *, must: bool = False) -> sites.Site | None:
+    is_better = must or len(items) > _FEW_ITEMS or _is_in_loop()
+    if not is_better or any(map(is_absent, items)) or not _are_alike(items):
+        return None
+    return sites.for_run()
+
+
+def picked(items: list[Any], indices: list[Any]) -> list[Any]:
+    if site := _site_to_gather(items, must=True):
+        records = runs.indexed(items, site)
+        return [runs.element(records, index) for index in indices]
+    return [Table(items)[index] for index in indices]
+
+
+def method(function: Any) -> Function | None:
+    """For those of a list of fixed length that take an index."""
+    items = function.__self__
+    if function.__name__ == "__getitem__":
+        return Table(items).__getitem__
+
+    def call(*args: Any) -> Any:
+        index = runs.as_index(args[0]) if args else None
+        return function(_position(index, len(items))) if type(index) is Whole else function(*args)
+
+    return call if function.__name__ == "pop" else None
 
 
 class Table:
@@ -99,24 +166,33 @@ class Table:
         method = functools.partial(function, self._container)
         if isinstance(self._container, KINDS):
             return look_up(self._container, method, *args)
-        if type(args[0]) is Whole and function is not operator.contains:
-            return method(_position(args[0], len(self._container)), *args[1:])
+        if function is not operator.contains and type(index := runs.as_index(args[0])) is Whole:
+            return method(_position(index, len(self._container)), *args[1:])
         return method(*args)
 
     def __getitem__(self, key: Any) -> Any:
         items = self._container
-        if type(key) is Whole and not isinstance(items, KINDS):
+        if not isinstance(items, KINDS) and type(key := runs.as_index(key)) is Whole:
             kinds = {type(item) for item in items}
             if kinds in ({int}, {float}) and -len(items) <= key.example < len(items):
                 dtype = torch.int64 if int in kinds else torch.float64
                 values = torch.tensor(items, dtype=dtype, device="cpu")
                 return compute(items.__getitem__, lambda i: values[i.long()[None]][0], key)
-        if type(key) is slice and not isinstance(items, KINDS):
+            if site := _site_to_gather(list(items)):
+                return runs.element(runs.indexed(items, site), key)
+        if type(key) is slice and type(items) in (list, tuple):
             return partitions.sliced(items, key) or items[key]
         return self._call(operator.getitem, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._call(operator.setitem, key, value)
+        items = self._container
+        if type(items) in (list, deque) and type(key := runs.as_index(key)) is Whole:
+            if site := _site_to_gather([*items, value]):
+                changed = runs.with_item(items, key, value, site)
+                if len(items) <= _FEW_ITEMS and all(x is not None for x in (*items, value)):
+                    changed = [runs.Rows(changed)[i] for i in range(len(items))]
+                return runs.replace(items, changed)
+        return self._call(operator.setitem, key, value)
 
     def __delitem__(self, key: Any) -> None:
         self._call(operator.delitem, key)

@@ -21,7 +21,8 @@ from torch import Tensor
 
 from .._heap.heap import MISSING, is_frameworks
 from .._numpy.array import DTYPES, TracedArray, TracedScalar
-from .._staging.absent import is_absent
+from .._staging import columns
+from .._staging.absent import Records, grouped, is_absent
 from .._values import numbers
 
 _BY_VALUE = (str, bytes, bool, int, float, torch.dtype, torch.device)
@@ -150,6 +151,8 @@ def built(layout: Layout, value_of: Callable[[Leaf], Any]) -> Any:
     if not isinstance(layout, Container):
         return layout.value if isinstance(layout, Same) else value_of(layout)
     kind, parts = layout.kind, [built(each, value_of) for each in layout.parts]
+    if kind is Records:
+        return columns.zipped(layout.like, [grouped(each)[0] for each in parts])
     if issubclass(kind, tuple):
         return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
     made = copy.copy(layout.like)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._base import session
 from .._base.patches import paused
-from .._staging.absent import Piece, Run, grouped, load
+from .._control import sites
+from .._staging import columns
+from .._staging.absent import Piece, Records, Run, grouped, load, pieces
 from .._values import numbers
 from . import layouts
 from .layouts import Container, Layout, Leaf, Same
@@ -63,23 +68,37 @@ def _is_number(layout: Layout) -> bool:
     return isinstance(layout, Leaf) and layout.kind == "number"
 
 
-def _run_for(path: str, items: list[Layout], phase: Phase) -> tuple[Leaf, Form] | None:
-    """How one tensor can hold a list of such items, however long."""
-    leaves = [each for each in items if isinstance(each, Leaf)]
-    if (
-        not items
-        or len(leaves) < len(items)
-        or len({(x.kind, x.dtype, x.rank) for x in leaves}) > 1
-    ):
+def _run_for(path: str, parts: list[Any]) -> tuple[Leaf, Form] | None:
+    """How one tensor can hold a list of such tensors, numbers and runs, however long."""
+    forms, kinds = [], set()
+    for part in parts:
+        number = None if type(part) is Run else layouts.as_number(part)
+        if type(part) is Run:
+            whole = Form.of(part.tensor)
+            forms.append(Form(whole.dtype, whole.sizes[not part.is_joined :]))
+        elif number is not None or type(part) is Tensor:
+            forms.append(Form.of(part if number is None else _scalar(number)))
+        else:
+            return None
+        is_number = number is not None or (type(part) is Run and part.of_numbers)
+        kinds.add((is_number, is_number or forms[-1].dtype, len(forms[-1].sizes)))
+    if len(kinds) != 1:
         return None
-    form = Form.of(phase.values[leaves[0]])
-    for leaf in leaves:
-        form |= Form.of(phase.values[leaf])
-    if leaves[0].kind not in ("number", "tensor") or None in form.sizes[1:]:
+    form = functools.reduce(operator.or_, forms)
+    if None in form.sizes[1:]:
         return None
-    kind = "numbers" if leaves[0].kind == "number" else "joined" if None in form.sizes else "rows"
+    kind = "numbers" if kinds.pop()[0] else "joined" if None in form.sizes else "rows"
     sizes = form.sizes if kind == "joined" else (None, *form.sizes)
     return Leaf(path, kind), Form(form.dtype, sizes)
+
+
+def _columns_of(place: Place, layout: columns.Layout, items: list[Any]) -> list[list[Any]]:
+    parts = [load(each) for each in grouped(items)]
+    if layout == columns.LEAF and Records not in map(type, parts):
+        return [parts]
+    if parts and columns.shared_layout(parts) != (layout, False):
+        place.refuse("it is a list that grows, and whose items are not alike")
+    return columns.split(parts, layout, place.site)[1:]
 
 
 class Phases:
@@ -93,7 +112,7 @@ class Phases:
         #: By their paths: the numbers inside containers that change; the lists that grow; and the
         #: lengths that lists have had, or None for one whose length Python must know.
         self._varying: set[str] = set()
-        self._runs: dict[str, Leaf] = {}
+        self._runs: dict[str, tuple[columns.Layout, list[Leaf]]] = {}
         self._lengths: dict[str, set[int] | None] = {}
 
     def start(self, places: Sequence[Place]) -> None:
@@ -118,8 +137,15 @@ class Phases:
                 return leaf(Leaf(path, "number"), _scalar(number)) if is_free else Same(number)
             if layouts.is_immutable(value) or self._stays(value):
                 return Same(value)
+            if type(value) is list and path not in self._runs and Piece in map(type, value):
+                if self._lengths.get(path, ()) is not None and self._note_run(path, value):
+                    self.all = []
+                    session.ledger().restart("a list that is state has a dynamic length")
             if type(value) is list and path in self._runs:
-                return leaf(self._runs[path], self._as_run(place, self._runs[path], value))
+                items, leaves = self._runs[path]
+                pairs = zip(leaves, _columns_of(place, items, value), strict=True)
+                parts: list[Layout] = [leaf(x, self._as_run(place, x, each)) for x, each in pairs]
+                return parts[0] if items == columns.LEAF else Container(Records, [], parts, items)
             if (found := layouts.as_tensor(value)) is not None:
                 x, kind = found
                 made = Leaf(path, kind, x.dtype, x.dim(), x.requires_grad and x.is_leaf)
@@ -154,9 +180,24 @@ class Phases:
             self.owned.add(id(value))
         return id(value) not in self.owned
 
+    def _note_run(self, path: str, items: list[Any]) -> bool:
+        """Whether tensors can hold the list, one for each column."""
+        parts = grouped(items)
+        layout, has_holes = columns.shared_layout(parts) or (columns.NOTHING, True)
+        if has_holes or not layout.width:
+            return False
+        names = [path] if layout == columns.LEAF else [joined(path, str(i)) for i in range(layout.width)]
+        found = list(map(_run_for, names, columns.split(parts, layout, sites.ROOT)[1:]))
+        runs = dict(filter(None, found))
+        if len(runs) < len(found) or (layout.parts and any(x.kind == "joined" for x in runs)):
+            return False
+        self.forms.update(runs)
+        self._runs[path] = layout, list(runs)
+        return True
+
     def _as_run(self, place: Place, leaf: Leaf, items: list[Any]) -> Tensor:
         form, parts = self.forms[leaf], []
-        for item in grouped(items):
+        for item in items:
             if type(item) is Run:
                 parts.append(item.tensor)
                 continue
@@ -209,8 +250,8 @@ class Phases:
         lengths = self._lengths.setdefault(path, set()) if a.kind is b.kind is list else None
         if lengths is not None:
             lengths.update((len(a.parts), len(b.parts)))
-            if len(lengths) > 2 and (run := _run_for(path, b.parts, phase)):
-                self._runs[path], self.forms[run[0]] = run
+            if len(lengths) > 2:
+                self._note_run(path, b.like)
 
     def give_up_runs(self, place: Place) -> bool:
         """For a growing list whose length Python needs. It may yet be bounded."""
@@ -224,4 +265,4 @@ class Phases:
 
 def as_list(place: Place, leaf: Leaf, rows: Tensor) -> list[Any]:
     run = Run(rows, leaf.kind == "numbers", place.site, True, leaf.kind == "joined")
-    return [Piece(place.site, run)] * max(rows.shape[0], 1)
+    return pieces(run)

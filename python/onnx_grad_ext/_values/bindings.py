@@ -33,11 +33,19 @@ _TAKE_REALS = _ARITHMETIC | {
     for name in "clamp clamp_max clamp_min clip ge gt le lerp lt pow true_divide truediv".split()
     for form in ("{}", "{}_", "__{}__")
 }
-#: Where eager raises for a matrix, the file has NaNs or infinities.
-_FACTORISATIONS = frozenset(
-    "cholesky inverse linalg_cholesky linalg_inv linalg_solve linalg_lu_factor".split()
-)
+#: Each raises for some matrices. With it, the one that gives a code for that as its last result.
+_FACTORISATIONS: dict[Any, Function] = {
+    torch.linalg.cholesky: torch.linalg.cholesky_ex,
+    torch.linalg.lu_factor: torch.linalg.lu_factor_ex,
+    torch.linalg.solve: torch.linalg.solve_ex,
+    **dict.fromkeys((torch.linalg.inv, torch.inverse, torch.Tensor.inverse), torch.linalg.inv_ex),
+}
 _TEST_THEIR_VALUES = frozenset(("binary_cross_entropy", "multinomial", "bernoulli"))
+#: Beside the operators that go element by element, these take a tensor of any sizes.
+_TOTAL = frozenset(
+    """all any clone contiguous cumsum detach diag_embed double flatten float log_softmax mean norm
+    ones_like permute softmax sum t to transpose unsqueeze zeros_like""".split()
+)
 _ERRORS = (_compat.LinAlgError, IndexError)
 _CONTAINERS = (tuple, list, torch.Size)
 
@@ -87,6 +95,8 @@ def call_with_examples(func: Function, args: Any, kwargs: Mapping[str, Any]) -> 
 def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
     if type(func) is MethodWrapperType:  # A property.
         return func(*args, **kwargs)
+    if func in _FACTORISATIONS and would_catch(_compat.LinAlgError, if_unknown=False):
+        return _factorised(func, args, kwargs)
     leaves = _leaves((*args, *kwargs.values()), [])
     others = leaves[1:] if type(func) is MethodDescriptorType else leaves
     scalars = [x for x in others if is_number(x) or (x.numel() == 1 and not escapes.is_fixed(x))]
@@ -104,8 +114,20 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
             _keep_failure(func, args, kwargs, leaves, error)
         raise
     if isinstance(result, torch.Tensor | tuple) and would_catch(*_ERRORS, if_unknown=False):
-        _note_handler(func, leaves, result)
+        _note_handler(func, leaves)
     return result
+
+
+def _factorised(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    """The model would catch the error, so whether there is one is a branch."""
+    *results, codes = _FACTORISATIONS[func](*args, **kwargs)
+    fails = codes.any()
+    with paused():
+        in_example = bool(fails)
+    if escapes.decide(fails, in_example):
+        raise _compat.LinAlgError(f"{func.__name__}: the matrix cannot be factorised")
+    is_pair = func is torch.linalg.lu_factor
+    return torch.return_types.linalg_lu_factor(results) if is_pair else results[0]  # type: ignore[attr-defined]
 
 
 def _try_on_host(func: Function, args: Any, kwargs: Any, leaves: list[Any]) -> None:
@@ -209,13 +231,24 @@ def _keep_failure(func: Function, args: Any, kwargs: Any, leaves: Any, error: Ex
             _keep(numbers.number(*each) if type(each) is tuple else each)
 
 
-def _note_handler(func: Function, leaves: list[Any], result: Any) -> None:
+def _cannot_fail(func: Function, leaves: list[Any]) -> bool:
+    """Whether a call that works for the example does so for all sizes and values."""
+    name = getattr(func, "__name__", "").strip("_")
+    tensors = [x for x in leaves if not is_number(x) and x.dim()]
+    if len({tuple(_C.Item.of_tensor(x).size_identities()) for x in tensors}) > 1:
+        return False
+    if name in _TOTAL:
+        return not any(map(is_number, leaves))
+    packet = getattr(torch.ops.aten, name, None) if name else None
+    forms = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    is_real = all(x.is_floating_point() for x in tensors)  # An integer may be divided by zero.
+    return (name in _ARITHMETIC or any(torch.Tag.pointwise in x.tags for x in forms)) and is_real
+
+
+def _note_handler(func: Function, leaves: list[Any]) -> None:
     """The file has no handlers, so it must fail where the model would take one."""
-    name = getattr(func, "__name__", "")
-    if name in _FACTORISATIONS:
-        first = result if isinstance(result, torch.Tensor) else result[0]
-        escapes.assume(first.detach().isfinite().all(), True, "the matrix can be factorised")
-    elif any(is_number(x) or not _C.has_fixed_sizes(x) or _is_index(x) for x in leaves):
+    varies = any(is_number(x) or not _C.has_fixed_sizes(x) or _is_index(x) for x in leaves)
+    if varies and not _cannot_fail(func, leaves):
         Doubts.now().handled_lines.setdefault(origin.location())
 
 

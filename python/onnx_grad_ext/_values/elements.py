@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
-from .._base import source
+from .._base import origin, session, source
+from .._base.ledger import Reason
 from .._base.patches import Function, paused
-from .._control import escapes
+from .._control import escapes, sites
 from . import numbers, text
 
 
@@ -55,6 +56,8 @@ class Elements(list[Any]):
         # Compiled code can read a list's items unseen.
         super().__init__(_unreadable(examples))
         self._tensor: Tensor | None = tensor
+        self._site = sites.Site(*sites.line_at_hand(), 0, "run")
+        self._code = next((frame.f_code for frame in origin.frames()), None)
 
     @property
     def source_tensor(self) -> Tensor:
@@ -62,11 +65,21 @@ class Elements(list[Any]):
             raise AttributeError("source_tensor")
         return self._tensor
 
+    def _ask_for_run(self, tensor: Tensor) -> None:
+        """Converted code can give a list that allows much more: see _staging/partitions.py."""
+        if tensor.dim() != 1 or self._code is None or sites.ask_for_loop():
+            return
+        reason = Reason("a list from tolist() is changed or gone through")
+        if escapes.matters(tensor) and session.ledger().advance(sites.LISTED, self._site, reason):
+            session.current().convert([self._code], reason.problem)
+            session.ledger().restart()
+
     def _settle(self, *, changes: bool) -> None:
         tensor = self._tensor
         if tensor is None or not _C.listening():
             return
         with _compat.no_torch_function():
+            self._ask_for_run(tensor)
             rows = [tensor.select(0, i) for i in range(numbers.plain(_length(tensor)))]
         list.__setitem__(self, slice(None), map(to_list, rows))
         self._tensor = None if changes else tensor

@@ -154,14 +154,13 @@ REPLACED: dict[Any, Function] = {
 }
 
 
-def extreme_of(rows: torch.Tensor, *, largest: bool) -> torch.Tensor:
-    """Python's min or max of one-element rows. A NaN wins only if it is the first."""
+def position_of_extreme(rows: torch.Tensor, *, largest: bool) -> torch.Tensor:
+    """As Python's min or max finds it among one-element rows. A NaN wins only if it is the first."""
     values = rows.detach().flatten()
     if values.is_floating_point():
         values = torch.where(values.isnan(), values[0], values)
     keys = values.int() if values.dtype == torch.bool else values
-    place = keys.argmax(0, keepdim=True) if largest else keys.argmin(0, keepdim=True)
-    return rows[place][0]
+    return keys.argmax(0, keepdim=True) if largest else keys.argmin(0, keepdim=True)
 
 
 def _extreme(largest: bool) -> Function:
@@ -170,7 +169,7 @@ def _extreme(largest: bool) -> Function:
             return original(*args, **kwargs)
         source = getattr(args[0], "source_tensor", None) if len(args) == 1 else None
         if source is not None and source.dim() == 1:
-            return item(extreme_of(source, largest=largest))
+            return item(source[position_of_extreme(source, largest=largest)][0])
         values = args if len(args) > 1 else tuple(args[0])
         if any(map(is_number, values)):
             values = tuple(x if isinstance(x, torch.Tensor) else _scalar(x) for x in values)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from .. import _C, _compat
-from .._base import session, source
+from .._base import origin, session, source
 from .._base.patches import Function, paused, refuse
 from .._control import escapes, fresh
 from .._control.escapes import is_fixed
@@ -30,6 +30,13 @@ _WHOLE = torch.bool, torch.int64
 FITS = "Python's integer fits in 64 bits"
 #: Up to here, float64 holds each integer.
 _EXACT_IN_FLOAT: Interval = -(2**53), 2**53
+
+
+def _is_picking_a_module() -> bool:
+    """If so, the code that gives the index is converted for the next recording."""
+    frame = next(origin.frames(), None)
+    is_list = frame is not None and frame.f_code.co_filename == torch.nn.modules.container.__file__
+    return is_list and escapes.ask_for_conversion(past_pytorch=True)
 
 
 class Number:
@@ -70,7 +77,7 @@ class Number:
 
     def plain(self) -> Any:
         is_needed = not text.note(self._tensor, self.example) and escapes.matters(self._tensor)
-        if is_needed and not escapes.ask_for_conversion():
+        if is_needed and not _is_picking_a_module() and not escapes.ask_for_conversion():
             if not (source.is_in_subscript() and fresh.ask_for_traced_arrays()):
                 self.keep()
         return self.example
