@@ -44,7 +44,8 @@ Expr substituteByRows(Expr a, Expr b, bool lower, bool unit) {
   const Expr size = a.size(-1), m = at.in(withRank(a, b.rank()));
   const Expr x = at.steps(size, {at.in(b)}, [&](Expr step, const Exprs& carried) {
     const Expr k = lower ? step : size - 1 - step, column = at.column(m, k);
-    const Expr solved = unit ? at.row(carried[0], k) : at.row(carried[0], k) / at.row(column, k);
+    // BLAS multiplies by the pivot's reciprocal too, so this rounds as eager PyTorch does.
+    const Expr row = at.row(carried[0], k), solved = unit ? row : row * (1 / at.row(column, k));
     return Step{{carried[0] - column * solved}, {solved}, {}};
   })[1];
   return reshape(at.out(lower ? x : flip(x, at.rows())), b.shape());

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import io
+import re
 import sys
 import threading
 
@@ -76,9 +77,39 @@ def test_disabled_gives_pytorchs_own_failure():
     assert not isinstance(raised.value, ExportError)
 
 
-def test_an_ordinary_models_error_is_pytorchs_own():
-    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError):
-        export(torch.linalg.eigvalsh, (torch.eye(2),), route="legacy")
+def test_what_pytorch_cannot_export_is_taken_over_from_the_same_state():
+    def halving(self, x):
+        self.calls.append(1)
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    model = Fn(halving, calls=[])
+    check(model, [(torch.ones(3),), (torch.full((3,), 99.0),)], route="default")
+    assert model.calls == []
+    check(torch.linalg.eigvalsh, [(torch.eye(2),)], route="legacy")
+
+
+def test_if_neither_can_export_the_error_is_pytorchs_own():
+    with pytest.raises(torch.onnx.errors.UnsupportedOperatorError) as raised:
+        export(torch.poisson, (torch.eye(2),), route="legacy")
+    assert "cannot export torch.poisson" in raised.value.__notes__[-1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "said"),
+    [
+        (lambda self, x: x * 2 if x.sum().item() > 0 else -x, "test_export.py.*always=True"),
+        (lambda self, x: self.h.add_(x) * 2, "state='io'"),
+        (lambda self, x: x * 2 if self.h.sum() > 0 else torch.randn_like(x), None),
+        (lambda self, x: setattr(self, "last", x) or x + 1, None),
+    ],
+)
+def test_one_line_says_what_pytorchs_own_file_freezes(forward, said, tmp_path, recwarn):
+    proto = saved(Fn(forward, h=torch.zeros(3)), (torch.ones(3),), tmp_path / "m.onnx", "legacy")
+    ours = [str(x.message) for x in recwarn if "onnx_grad_ext" in str(x.message)]
+    assert proto.producer_name == "pytorch" and len(ours) == bool(said)
+    assert all(re.search(said, each) for each in ours)
 
 
 @pytest.mark.parametrize("route", ROUTES)

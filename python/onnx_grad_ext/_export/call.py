@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from .._control.tripwires import Reroute
 from .._options import disabled, settings
 from . import faults, jit_graph, report
 from . import model as onnx_model
-from .choice import export_if_ordinary
+from .choice import Declined, export_if_ordinary
 from .lowering import lower, no_collections
 from .request import Request, parse
 
@@ -57,10 +56,20 @@ def _hooked(
         bound.apply_defaults()
         request = read(bound.arguments)
         with lock, disabled():
-            with contextlib.suppress(Reroute):
+            try:
                 return export_if_ordinary(request, lambda: original(model, *args, **kwargs))
-            with faults.reported():
-                return own(request)
+            except Reroute as reroute:
+                declined = reroute.error if isinstance(reroute, Declined) else None
+            try:
+                with faults.reported():
+                    return own(request)
+            except Exception as error:
+                if declined is None:
+                    raise
+                note = f"onnx_grad_ext has tried too: {error}"
+            # From Python 3.11 on, a traceback shows these.
+            declined.__notes__ = [*getattr(declined, "__notes__", ()), note]
+            raise declined
 
     return export
 

@@ -2,6 +2,7 @@
 
 A plain run with tripwires decides, and is undone. PyTorch's exporter then gets an ordinary model
 with nothing hooked. Only where that run leaves a doubt does the exporter itself run with them.
+If it raises, this package tries.
 """
 
 from __future__ import annotations
@@ -15,23 +16,40 @@ from typing import Any
 import torch
 
 from .. import _C, _compat
-from .._base import environment, origin, source
+from .._base import environment, source
 from .._base.patches import Patches
 from .._capture import hooks
 from .._capture.capture import capture, modules_of
 from .._capture.signature import check_nesting
 from .._control.tripwires import Attempt, Reroute, armed
-from .._heap.heap import is_uninitialised
+from .._heap.heap import Heap, is_uninitialised
 from .._heap.snapshot import Snapshot
 from .._options import settings
 from .._record import autograd, script
 from .._record.tensors import fresh_copy
 from .._sandbox.run import sandboxed
 from .._staging import operators
+from . import notices
+from .frozen import Calls, Frozen
 from .lowering import no_collections
 from .request import Request
 
 _GRADIENTS = ("grad", "backward", "jacobian", "hessian", "jacrev", "jacfwd", "vjp", "jvp")
+
+
+class Declined(Reroute):
+    """PyTorch's own exporter has raised this error, and what it did to the model is undone."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclasses.dataclass
+class _Seen:
+    """What a plain run has shown, beyond its tripwires."""
+
+    frozen: Frozen
+    written: list[torch.Tensor]
 
 
 def _modules(request: Request) -> list[torch.nn.Module]:
@@ -74,34 +92,64 @@ def _record_other_sides(request: Request, attempt: Attempt) -> None:
 
 
 @no_collections()
-def _run_plainly(request: Request, attempt: Attempt) -> bool:
-    """Whether the model has run without an error."""
+def _run_plainly(request: Request, attempt: Attempt) -> _Seen | None:
+    """None if the model has raised an error."""
     with contextlib.suppress(Exception):
-        _run_with_tripwires(request, attempt)
-        return True
-    return False
+        return _run_with_tripwires(request, attempt)
+    return None
 
 
-def _run_with_tripwires(request: Request, attempt: Attempt) -> None:
+def _run_with_tripwires(request: Request, attempt: Attempt) -> _Seen:
+    def arguments() -> Any:
+        given = (request.args, request.kwargs)
+        return _compat.pytree.tree_map_only(torch.Tensor, fresh_copy, given)
+
     roots = modules_of(request.model).values()
     weights = [x for root in roots for x in (*root.parameters(), *root.buffers())]
     with environment.quiet(), sandboxed(), _watched(request) as snapshot, request.mode():
         attempt.journal = snapshot.journal
         try:
             before = list(map(_compat.version_and_memory, weights))
-            given = (request.args, request.kwargs)
-            args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, fresh_copy, given)
+            calls = Calls(request.model, arguments, snapshot)
             with environment.exporting(), Patches() as patches, armed(attempt):
                 operators.install(patches)
-                origin.call_model(request.model, args, kwargs)
+                calls.first()
             attempt.names_a_gradient = _names_a_gradient(snapshot)
             # PyTorch's exporters do not see a write through `.data`.
             for weight, (version, memory) in zip(weights, before, strict=True):
                 version_now, memory_now = _compat.version_and_memory(weight)
                 is_written = snapshot.journal.was_written(weight) or memory_now != memory
                 attempt.tripped |= is_written and version is not None and version_now == version
+            written = list(filter(snapshot.journal.was_written, snapshot.heap.tensors))
+            if not attempt.tripped:
+                with contextlib.suppress(Exception), environment.exporting(), Patches() as patches:
+                    operators.install(patches)
+                    calls.second(traces=request.legacy)
+            return _Seen(calls.frozen, written)
         finally:
             snapshot.restore()
+
+
+def _stock_alone(request: Request, stock: Callable[[], Any], seen: _Seen) -> Any:
+    """If the model reads a tensor's value, PyTorch may well fail, and print its graph for that."""
+    with _compat.no_torch_function():
+        heap = Heap(request.model, request.args, request.kwargs)
+    copies = [(x, x.detach().clone()) for x in seen.written]
+    is_held = seen.frozen.has_read and not request.legacy
+    output: environment.Output = []
+    try:
+        with environment.holding_output() if is_held else contextlib.nullcontext(output) as output:
+            result = stock()
+    except OSError:
+        raise
+    except Exception as error:
+        heap.restore()
+        for tensor, copy in copies:
+            tensor.data.copy_(copy)
+        raise Declined(error) from None
+    for emit in output:
+        emit()
+    return result
 
 
 def _try_stock(request: Request, stock: Callable[[], Any], attempt: Attempt) -> Any:
@@ -140,18 +188,22 @@ def export_if_ordinary(request: Request, stock: Callable[[], Any]) -> Any:
     plain, sides, second = (Attempt(None, request.legacy, set(map(id, modules))) for _ in range(3))
     # A first call gives a lazy module its weights, which cannot be undone. So it comes last.
     is_lazy = any(map(is_uninitialised, modules))
-    has_run = not is_lazy and _run_plainly(request, plain)
-    if has_run and plain.names_a_gradient and not plain.tripped:
+    seen = None if is_lazy else _run_plainly(request, plain)
+    if seen and plain.names_a_gradient and not plain.tripped:
         _record_other_sides(request, sides)
     if plain.tripped or sides.tripped:
         raise Reroute
-    if has_run and not plain.doubtful:
-        return stock()
     try:
-        return _try_stock(request, stock, second)
-    except Exception:
-        if is_lazy:
-            _run_plainly(request, plain)
+        if seen and not plain.doubtful:
+            result = _stock_alone(request, stock, seen)
+        else:
+            result = _try_stock(request, stock, second)
+    except Exception as error:
+        has_run = _run_plainly(request, plain) if is_lazy else seen
         if plain.tripped or plain.doubtful:
             raise Reroute from None
+        if has_run and not isinstance(error, OSError):
+            raise Declined(error) from None
         raise
+    notices.warn(seen.frozen.messages(traces=request.legacy) if seen else [])
+    return result

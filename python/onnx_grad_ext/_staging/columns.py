@@ -103,7 +103,9 @@ def _filled(like: Tensor, sizes: list[Any], value: int) -> Tensor:
 
 def _zeros_like(leaf: Any, count: Any, site: Site) -> Run:
     like = leaf if type(leaf) is Run else Run(as_rows(leaf), is_scalar(leaf), site, True, False)
-    return dataclasses.replace(like, tensor=_filled(like.tensor, [count, *_sizes(like.tensor)[1:]], 0))
+    return dataclasses.replace(
+        like, tensor=_filled(like.tensor, [count, *_sizes(like.tensor)[1:]], 0)
+    )
 
 
 def split(parts: list[Any], layout: Layout, site: Site) -> list[list[Any]]:

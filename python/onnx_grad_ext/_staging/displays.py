@@ -28,7 +28,11 @@ def _passes_on(node: Any, name: str | None) -> bool:
     """Whether this gives all the items that have the name, or any name."""
     if isinstance(node, ast.For):
         (first, *rest), items, item = node.body, node.iter, getattr(node.target, "id", "")
-        if ast.unparse(first) != f"yield {item}" or syntax.jumps(rest) or item in syntax.reads(rest):
+        if (
+            ast.unparse(first) != f"yield {item}"
+            or syntax.jumps(rest)
+            or item in syntax.reads(rest)
+        ):
             return False
     elif isinstance(node, ast.YieldFrom):
         items = node.value

@@ -186,7 +186,11 @@ class Phases:
         layout, has_holes = columns.shared_layout(parts) or (columns.NOTHING, True)
         if has_holes or not layout.width:
             return False
-        names = [path] if layout == columns.LEAF else [joined(path, str(i)) for i in range(layout.width)]
+        names = (
+            [path]
+            if layout == columns.LEAF
+            else [joined(path, str(i)) for i in range(layout.width)]
+        )
         found = list(map(_run_for, names, columns.split(parts, layout, sites.ROOT)[1:]))
         runs = dict(filter(None, found))
         if len(runs) < len(found) or (layout.parts and any(x.kind == "joined" for x in runs)):
