@@ -109,7 +109,7 @@ def slope(x):
 
 def test_a_guard_holds_where_the_example_finds_nothing():
     def large_slopes(x):
-        return slope(x)[sorted((slope(x) > 1).nonzero().flatten().tolist())]
+        return slope(x)[sorted({*(slope(x) > 1).nonzero().flatten().tolist()})]
 
     check_guarded(large_slopes, [(torch.full((3,), 0.1),), (torch.full((3,), 2.0),)])
 

@@ -29,7 +29,7 @@ def dynamic_axes(program):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: torch.stack([x] * x.shape[1]),
+        lambda x: x * len("-" * x.shape[1]),
         lambda x: x * [1.0, 2, 3, 4, 5][x.shape[1]],
         lambda x: x * float(f"{x.shape[1] / 3}"),
     ],
@@ -117,7 +117,7 @@ def test_exportable_module():
 
 @pytest.mark.filterwarnings("ignore:onnx_grad_ext.*run time")
 def test_the_report(tmp_path):
-    model, folder = slope_of(lambda x: torch.stack([x] * len(x))), tmp_path / "new"
+    model, folder = slope_of(lambda x: x * len("-" * len(x))), tmp_path / "new"
     options = {"report": True, "artifacts_dir": folder, "input_names": ["<b>|`x"]}
     exported(model, (torch.randn(3),), {0: "rows"}, **options)
     (page,) = folder.iterdir()

@@ -329,7 +329,7 @@ def test_a_gradient_in_the_calling_code_is_not_the_models():
 def test_the_report_has_no_folder_and_no_source(refused, tmp_path):
     def run(x):
         slope = always(lambda _: None)(x)
-        return torch.poisson(slope.abs()) if refused else slope * len([0] * len(x))  # A secret.
+        return torch.poisson(slope.abs()) if refused else slope * len("0" * len(x))  # A secret.
 
     with pytest.raises(ExportError) if refused else pytest.warns(UserWarning):
         export(run, CALM, {0: {0: "n"}}, "default", report=True, artifacts_dir=tmp_path)

@@ -93,18 +93,18 @@ def test_what_pytorch_cannot_export_is_taken_over_from_the_same_state():
 def test_if_neither_can_export_the_error_is_pytorchs_own():
     with pytest.raises(torch.onnx.errors.UnsupportedOperatorError) as raised:
         export(torch.poisson, (torch.eye(2),), route="legacy")
-    assert "cannot export torch.poisson" in raised.value.__notes__[-1]
+    assert "cannot export aten::poisson" in raised.value.__notes__[-1]
 
 
-@pytest.mark.parametrize(
-    ("forward", "said"),
-    [
-        (lambda self, x: x * 2 if x.sum().item() > 0 else -x, "test_export.py.*always=True"),
-        (lambda self, x: self.h.add_(x) * 2, "state='io'"),
-        (lambda self, x: x * 2 if self.h.sum() > 0 else torch.randn_like(x), None),
-        (lambda self, x: setattr(self, "last", x) or x + 1, None),
-    ],
-)
+FROZEN = [
+    (lambda self, x: x * 2 if x.sum().item() > 0 else -x, "test_export.py.*always=True"),
+    (lambda self, x: self.h.add_(x) * 2, "state='io'"),
+    (lambda self, x: x * 2 if self.h.sum() > 0 else torch.randn_like(x), None),
+    (lambda self, x: setattr(self, "last", x) or x + 1, None),
+]
+
+
+@pytest.mark.parametrize(("forward", "said"), FROZEN)
 def test_one_line_says_what_pytorchs_own_file_freezes(forward, said, tmp_path, recwarn):
     proto = saved(Fn(forward, h=torch.zeros(3)), (torch.ones(3),), tmp_path / "m.onnx", "legacy")
     ours = [str(x.message) for x in recwarn if "onnx_grad_ext" in str(x.message)]

@@ -124,7 +124,7 @@ def exports_noisily():
     def noisy(x):
         assert x.isfinite().all()
         print("forward")
-        return slope(torch.stack([x] * len(x)))
+        return slope(x * len("-" * len(x)))
 
     torch.onnx.export(Fn(noisy), (torch.ones(2),), dynamic_shapes=(({0: "n"},),))
 

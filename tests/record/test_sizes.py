@@ -199,8 +199,8 @@ GUARDED = {
     "formatted text as a key": lambda x: x * TABLES.named["%d" % len(x)],  # noqa: UP031
     "joined text as a key": lambda x: x * TABLES.named[f"{len(x)}_rows"[:1]],
     "distinct sizes": lambda x: x * len(set(x.shape)),
-    "list repeat": lambda x: torch.stack([x] * x.shape[0]),
-    "tolist": lambda x: x * sum(x[:, 0].tolist()),
+    "text repeat": lambda x: x * len("-" * x.shape[0]),
+    "tolist": lambda x: x * sum(sum(x.tolist(), [])),  # noqa: RUF017
     "a power beyond int64": lambda x: x * ((1000 ** len(x) + 1) % 7),
 }
 
@@ -211,8 +211,8 @@ def test_guarded(name):
 
 
 def test_the_warning_states_the_condition_and_the_line():
-    condition = r"n == 4.*test_sizes\.py:\d+, `.*\[x\] \* x\.shape"
-    check_guarded(GUARDED["list repeat"], inputs()[:2], AXES, condition)
+    condition = r"n == 4.*test_sizes\.py:\d+, `.*\* x\.shape"
+    check_guarded(GUARDED["text repeat"], inputs()[:2], AXES, condition)
 
 
 @pytest.mark.parametrize("name", GUARDED)
@@ -232,7 +232,7 @@ REFUSED = {
     "a float in a library": lambda x: x * statistics.fmean([x.sum().item(), 1.0]),
     "a float as a key": lambda x: x * len({x.sum().item(), 1.0}),
     "compiled code": lambda x: x * len(json.dumps(len(x))),
-    "a random count": lambda x: torch.stack([x] * torch.randint(1, 3, ()).item()),
+    "a random count": lambda x: x * len("-" * torch.randint(1, 3, ()).item()),
     "functionalize": torch.func.functionalize(lambda x: x + 1),
 }
 

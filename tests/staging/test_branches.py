@@ -344,7 +344,7 @@ def test_strict_refuses_a_guard():
         onnx_grad_ext.options(strict=True),
         pytest.raises(ExportError, match=r"strict=True.*n == 2.*\n.*test_branches"),
     ):
-        export_values(lambda x: torch.stack([x] * len(x)), INPUTS[0], ROWS)
+        export_values(lambda x: x * len("-" * len(x)), INPUTS[0], ROWS)
 
 
 @pytest.mark.parametrize("route", ROUTES)

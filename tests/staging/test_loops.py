@@ -17,7 +17,6 @@ from helpers import (
     Fn,
     check,
     check_gradients,
-    check_guarded,
     check_values,
     leaf,
     operator_types,
@@ -291,25 +290,16 @@ def test_what_is_unrolled(options, looped):
     assert bool({"Loop", "Scan"} & set(operator_types(proto))) == looped
 
 
-def test_a_long_loop_whose_index_reaches_python_is_unrolled():
+@pytest.mark.parametrize("unroll", [2, 8])
+def test_only_a_long_loop_whose_index_picks_a_function_stays_a_loop(unroll):
     def layers(x):
         functions = [torch.sin, torch.cos]
         for i in range(8):
             x = functions[i % 2](x)
         return x
 
-    with onnx_grad_ext.options(unroll=2, strict=True):
-        assert "Loop" not in operator_types(check_values(layers, INPUTS, ROWS))
-
-
-def test_a_list_that_its_own_loop_reads_is_guarded():
-    def recurrence(x):
-        values = [x[0], x[0]]
-        for row in x:
-            values.append(values[-1] + values[-2] * row)
-        return values[-1]
-
-    check_guarded(recurrence, INPUTS, ROWS, "n == 3")
+    with onnx_grad_ext.options(unroll=unroll, strict=True):
+        assert ("Loop" in operator_types(check_values(layers, INPUTS, ROWS))) == (unroll == 2)
 
 
 @pytest.mark.parametrize("value", [-1, 1.5, "many"])

@@ -155,7 +155,7 @@ def test_without_weights_the_caller_feeds_the_first_values(dynamo, tmp_path):
 def test_the_file_lists_its_state_and_checks_without_paths_or_source():
     def step(self, x):
         self.held['a "b"\\'] = self.held['a "b"\\'] + x.sum()
-        return self.held['a "b"\\'] * len(str([0] * len(x)))
+        return self.held['a "b"\\'] * len(str("0" * len(x)))
 
     with onnx_grad_ext.options(state="io"), pytest.warns(UserWarning, match="run time"):
         proto = export(Fn(step, held={'a "b"\\': torch.ones(())}), CALLS[0], ROWS)

@@ -100,19 +100,25 @@ def test_optimizers(name):
     check_calls(model, batches(), BATCH, tolerance=TOLERANCES.get(name, 1e-7))
 
 
-def test_lbfgs_is_refused_by_name():
-    def step(self, x, label):
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs(search):
+    def step(self, x):
         def closure():
             self.optimizer.zero_grad()
-            (loss := F.cross_entropy(self.net(x), label)).backward()
+            (loss := (self.net(x) - x.sin()).pow(4).mean()).backward()
             return loss
 
         return self.optimizer.step(closure).detach()
 
-    net = nn.Linear(4, 3).double()
-    model = Fn(step, net=net, optimizer=optim.LBFGS(net.parameters(), max_iter=2))
-    with pytest.raises(ExportError, match="LBFGS"):
-        check_calls(model, batches(), BATCH)
+    torch.manual_seed(0)
+    net = nn.Linear(3, 3).double()
+    optimizer = optim.LBFGS(net.parameters(), 0.7, 4, history_size=3, line_search_fn=search)
+    model = Fn(step, net=net, optimizer=optimizer)
+    calls = [(torch.randn(n, 3, dtype=torch.float64),) for n in (9, 20, 14, 30)]
+    if search:
+        model(*calls[1])  # The file then starts from PyTorch's own state.
+    with onnx_grad_ext.options(strict=True):
+        check_calls(model, calls, {0: {0: "n"}})
 
 
 def test_sparse_adam_is_refused_by_name():

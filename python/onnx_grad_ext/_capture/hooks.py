@@ -8,7 +8,7 @@ from .. import _compat
 from .._base.patches import Patches
 from .._control.tripwires import tripwire
 from .._numpy import crossings
-from .._record import autograd, concurrency, layers, script, sizes, tensors
+from .._record import autograd, concurrency, layers, lbfgs, script, sizes, tensors
 from .._staging import operators
 from .._transforms import functorch
 from .._values import functions
@@ -20,6 +20,7 @@ def install(patches: Patches) -> None:
     concurrency.install(patches)
     functions.install(patches)
     layers.install(patches)
+    lbfgs.install(patches)
     operators.install(patches)
     script.install(patches)
     sizes.install(patches)

@@ -52,7 +52,7 @@ class Frozen:
 
 
 def _is_at_a_branch(name: str) -> bool:
-    """A check that raises is none, and code that asks who runs it may skip the branch in a trace."""
+    """A check that raises is none, and code that asks who runs it may skip it in a trace."""
     frame = next(origin.frames(), None)
     if frame is None or origin.is_framework(frame.f_code.co_filename) or asking_code():
         return False
@@ -71,7 +71,7 @@ def _only_raises(node: Any) -> bool:
 class _Following(TorchFunctionMode):
     def __init__(self, inputs: list[Tensor], frozen: Frozen) -> None:
         super().__init__()
-        self._frozen, self._derived = frozen, WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._frozen, self._derived = frozen, WeakIdKeyDictionary()
         self._derived.update(dict.fromkeys(inputs))
 
     def __torch_function__(

@@ -139,7 +139,7 @@ def padded(column: Run, mask: Run) -> Run:
 
 def as_rows(part: Any) -> Tensor:
     if type(part) is Run:
-        return part.tensor  # type: ignore[no-any-return]
+        return part.tensor
     if is_scalar(part):
         return numbers.as_tensor(part, numbers.DTYPES[type(numbers.example_of(part))])[None]
     return part[None]  # type: ignore[no-any-return]

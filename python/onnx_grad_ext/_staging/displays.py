@@ -1,6 +1,6 @@
 """Progress bars. A recording goes through the items that one is given, and leaves the bar out.
 
-A library's class counts as one if its source shows this, and its `__init__` names a standard stream:
+A library's class counts as one if its `__init__` names a standard stream, and it has this:
 
     def __iter__(self):
         for item in self.iterable:          The first argument of `__init__`, item by item, with
@@ -15,7 +15,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .._base import origin, source, syntax
@@ -98,7 +98,8 @@ class Display:
 
     def __iter__(self) -> Iterator[Any]:
         sites.ask_for_loop()
-        return iter(self.items)
+        items: Iterable[Any] = self.items
+        return iter(items)
 
     def __enter__(self) -> Display:
         return self

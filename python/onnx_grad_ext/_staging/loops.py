@@ -90,8 +90,8 @@ class _Loop:
 
     def _is_unrolled(self) -> bool:
         """Whether each iteration gets an If of its own, once the data may have ended the loop."""
-        is_asked = self.steps.objects or session.ledger().choice(sites.UNROLLED, self.site)
-        return bool(is_asked) and type(self.steps.count) is int
+        is_asked = session.ledger().choice(sites.UNROLLED, self.site)
+        return (is_asked or bool(self.steps.objects)) and type(self.steps.count) is int
 
     def _is_long(self) -> bool:
         count, unroll = self.steps.count, session.current().unroll
@@ -262,8 +262,8 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
     """A list comprehension or a generator expression. `piece` gives the elements for one item."""
     items = opened(items)
     steps = steps_of(items) if regions.is_staging(site) or runs.has_run(items) else None
-    count = steps and steps.count
-    is_short = type(count) is int and (count <= (session.current().unroll or 0) or steps.objects)
+    count, objects = (steps.count, steps.objects) if steps else (None, ())
+    is_short = type(count) is int and (count <= (session.current().unroll or 0) or objects)
     if type(items) is not Producer and (steps is None or is_short or not regions.is_staging(site)):
         lists = (_elements(site, piece, item) for item in steps or items)
         elements = itertools.chain.from_iterable(lists)

@@ -40,7 +40,7 @@ _NO_FORK: Any = object()
 
 
 def is_pythons_own(error: BaseException) -> bool:
-    """Whether no tensor's values or sizes have a part in it, so that eager PyTorch raises it too."""
+    """Whether no tensor's values or sizes have a part in it, so that eager raises it too."""
     kinds = (AttributeError, IndexError, NameError, TypeError, ValueError)
     return isinstance(error, kinds) and bool(_ABOUT_OBJECTS.search(str(error)))
 

@@ -32,8 +32,7 @@ HELPERS = "\0onnx_grad_ext"
 MARK = "<piece>"
 _NAME = "<function>"
 GO_ON, BREAK, RETURN = range(3)
-_LAZY = ("range", "enumerate", "zip", "reversed", "count", "itertools.count")
-_LAZY += ("islice", "itertools.islice")
+_LAZY = "range enumerate zip reversed count itertools.count islice itertools.islice".split()
 
 
 def _at(node: Any, like: Any) -> Any:

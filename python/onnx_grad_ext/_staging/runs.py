@@ -196,9 +196,8 @@ def matches(items: Any, value: Any) -> Tensor:
     rows = stacked(items)
     if rows.dim() != 1 or not (is_scalar(value) or (isinstance(value, Tensor) and not value.dim())):
         trip(items)
-    return (
-        rows.double() if isinstance(value, float) and rows.dtype == torch.int64 else rows
-    ) == value
+    rows = rows.double() if isinstance(value, float) and rows.dtype == torch.int64 else rows
+    return rows.eq(value)
 
 
 class Rows:

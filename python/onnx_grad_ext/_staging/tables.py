@@ -191,8 +191,9 @@ class Table:
                 changed = runs.with_item(items, key, value, site)
                 if len(items) <= _FEW_ITEMS and all(x is not None for x in (*items, value)):
                     changed = [runs.Rows(changed)[i] for i in range(len(items))]
-                return runs.replace(items, changed)
-        return self._call(operator.setitem, key, value)
+                runs.replace(items, changed)
+                return
+        self._call(operator.setitem, key, value)
 
     def __delitem__(self, key: Any) -> None:
         self._call(operator.delitem, key)

@@ -16,6 +16,7 @@ from .. import _C, _compat
 from .._base import session
 from .._base.patches import Patches, paused
 from .._heap.heap import MISSING, Heap, Slot, entry_slot
+from .._record import lbfgs
 from .._staging.absent import load
 from .._values import numbers
 from .phases import lean_zeros
@@ -43,7 +44,8 @@ class _Entries(dict[str, Any]):
 
 def _slot(optimizer: Any, parameter: torch.Tensor, key: str) -> Slot:
     def get() -> Any:
-        return load(optimizer.state.get(parameter, {})).get(key, MISSING)
+        value = load(optimizer.state.get(parameter, {})).get(key, MISSING)
+        return lbfgs.as_carried(optimizer, key, value)
 
     def put(value: Any) -> None:
         entry_slot(optimizer.state.setdefault(parameter, {}), key).set(value)

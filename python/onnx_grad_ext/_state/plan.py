@@ -186,8 +186,6 @@ class Plan:
         for place in self.places.values():
             if place.refusal is not None:
                 raise place.refusal
-            if isinstance(place.owner, torch.optim.LBFGS):
-                place.refuse("it is part of a history whose length decides the steps")
             if place.role is Role.NEW:
                 is_alike = layouts.outline_of(place.value()) == place.outline
                 place.role = Role.CARRIED if is_alike or self._is_thorough else Role.HIDDEN

@@ -155,7 +155,7 @@ REPLACED: dict[Any, Function] = {
 
 
 def position_of_extreme(rows: torch.Tensor, *, largest: bool) -> torch.Tensor:
-    """As Python's min or max finds it among one-element rows. A NaN wins only if it is the first."""
+    """As Python's min or max finds it among one-element rows. A NaN wins only as the first."""
     values = rows.detach().flatten()
     if values.is_floating_point():
         values = torch.where(values.isnan(), values[0], values)
