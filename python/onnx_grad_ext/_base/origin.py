@@ -95,7 +95,9 @@ def describe(places: Iterable[tuple[CodeType, int]]) -> str:
 def _stack() -> Iterator[tuple[CodeType, int]]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        yield frame.f_code, frame.f_lineno
+        # The `__init__` that a dataclass of this package gets has no file of its own.
+        if not (frame.f_globals.get("__file__") or "").startswith(_OURS):
+            yield frame.f_code, frame.f_lineno
         frame = frame.f_back
 
 

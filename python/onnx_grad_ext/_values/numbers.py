@@ -235,7 +235,7 @@ class Whole(_Integer, torch.SymInt):
         if self.is_risky or _C.varies(self._tensor) != _C.WITH_SIZES:
             # Unlike `tensor`, this leaves equal sizes provably equal.
             with _compat.no_torch_function():
-                _C.assume(self._fits(wide), True, FITS, False)
+                _C.assume(self._fits(wide), True, "an integer argument fits in 64 bits", False)
         return Whole(self._tensor, self.example)
 
     def keep(self) -> None:
