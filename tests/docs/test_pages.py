@@ -29,5 +29,17 @@ def test_the_api_page_is_current_and_complete():
     assert {*script["NAMES"], "cmake_prefix_path"} == set(onnx_grad_ext.__all__)
 
 
+def test_the_messages_on_the_page_of_errors_exist():
+    def squeezed(text):
+        """A message may be split over several string literals."""
+        return re.sub(r'\bf"|["\s]', "", text)
+
+    paths = [*ROOT.glob("python/**/*.py"), *ROOT.glob("csrc/**/*.cpp")]
+    sources = squeezed("".join(path.read_text(encoding="utf-8") for path in paths))
+    cells = re.findall(r"^\| (`[^|]+)", PAGES["docs/errors.md"], re.M)
+    messages = re.findall(r"`(.+?)`", "".join(cells))
+    assert messages and not [each for each in messages if squeezed(each) not in sources]
+
+
 def test_the_changelog_starts_with_this_version():
     assert re.search(r"^## (.+)", PAGES["CHANGELOG.md"], re.M)[1] == onnx_grad_ext._C.VERSION

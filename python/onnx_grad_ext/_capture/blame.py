@@ -88,7 +88,7 @@ def not_followed(error: Exception) -> _C.ExportError:
 
 
 def not_carried(found: Contradiction, plan: Plan, guards: Sequence[Guard]) -> _C.ExportError:
-    strays = f". It changes {', '.join(plan.strays)} in a way that no tensor holds"
+    strays = f". It changes {', '.join(plan.strays)}, which no tensor can hold"
     kinds = sorted({type(x.owner).__name__ for x in plan.places.values() if x.owner})
     line = guards[0].location if guards and not found.line else found.line
     whose = f"of {' and '.join(kinds) or 'this model'}"

@@ -89,7 +89,8 @@ class Search:
 
     def _record(self) -> contextlib.AbstractContextManager[Recording]:
         if self._ledger.recordings - self._first >= MOST_RECORDINGS:
-            self._be_plainer(Reason(f"{MOST_RECORDINGS} recordings have not settled what to stage"))
+            problem = f"{MOST_RECORDINGS} attempts to export the branches and loops have failed"
+            self._be_plainer(Reason(problem))
         self._progress.show(f"recording {self._ledger.recordings + 1}")
         return record_once(self._job, self._lessons, self._names)
 

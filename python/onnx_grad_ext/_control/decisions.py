@@ -76,6 +76,8 @@ def decide(tensor: torch.Tensor, truth: bool, site: Site | None = None, past: An
         )
     innermost = present.active[-1]
     if innermost.site != site or not isinstance(innermost, Path):
-        sites.fail(innermost.site, "a decision inside it needs a larger piece of code")
+        sites.fail(
+            innermost.site, "a branch inside it can only be exported with the code around it"
+        )
     Doubts.now().branches_vary |= _C.varies(tensor)
     return innermost.decide(condition, truth)

@@ -126,7 +126,7 @@ def keep(tensor: torch.Tensor, example: object) -> None:
     elif isinstance(example, int):
         if not sites.ask_for_loop() and not questions.may_help():
             why = sites.why_no_loop() or Reason(*_NEEDS_PLAIN_INT)
-            assume(tensor, example, f"Python's number is {example}, as in the example", why)
+            assume(tensor, example, f"Python gets the number {example}, as in the example", why)
     elif not session.current().is_void:
         refuse(
             "a plain Python number",

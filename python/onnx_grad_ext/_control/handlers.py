@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
+import functools
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from .._base import origin, session, source, syntax
@@ -110,6 +112,14 @@ def _python_may_catch(frame: FrameType, raised: Kinds) -> bool:
     return any(issubclass(each, (StopIteration, AttributeError, *at_end)) for each in raised)
 
 
+@functools.lru_cache(maxsize=1024)
+def _has_handlers(code: CodeType) -> bool:
+    if (table := getattr(code, "co_exceptiontable", None)) is not None:
+        return bool(table)
+    # Python 3.10 has no such table, and starts each `try` and `with` by an instruction.
+    return any(each.opname.startswith("SETUP_") for each in dis.get_instructions(code))
+
+
 def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | None = None) -> bool:
     """Whether the model might go on, if one of these were raised here.
 
@@ -120,7 +130,7 @@ def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | No
     known = _Known.now()
     for frame in origin.frames():
         position, at = at or (frame.f_lasti, frame.f_lineno or 0), None
-        if leaving and getattr(frame.f_code, "co_exceptiontable", True):
+        if leaving and _has_handlers(frame.f_code):
             key = id(frame.f_code), position, leaving, if_unknown
             if key not in known:
                 known[key] = _through_frame(frame, position, leaving, if_unknown), frame.f_code

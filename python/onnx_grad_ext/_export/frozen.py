@@ -40,8 +40,8 @@ class Frozen:
         said = []
         if self.branch and traces:
             said.append(
-                f"PyTorch's own file keeps the example's side of the branch at {self.branch}. To "
-                "export both sides, use onnx_grad_ext.options(always=True)."
+                f"PyTorch's own file keeps only the example's outcome of the branch at "
+                f"{self.branch}. To export both outcomes, use onnx_grad_ext.options(always=True)."
             )
         if self.has_state:
             said.append(

@@ -32,12 +32,10 @@ def about_guards(recording: Recording) -> list[str]:
     first_of_line = {guard.location: guard.text for guard in reversed(recording.guards)}
     if conditions := [f"{text} ({_short(line)})" for line, text in first_of_line.items()]:
         listed = _listed(conditions[::-1])
-        messages.append(
-            f"the graph keeps the example's way, and fails at run time unless {listed}."
-        )
+        messages.append(f"the file fails at run time unless {listed}.")
     if lines := _listed([_short(line) for line in recording.handled_lines]):
         messages.append(
-            f"where the model would catch an error, the graph fails at run time: {lines}."
+            f"where the model would catch an error, the file fails at run time: {lines}."
         )
     if recording.needs_signs:
         messages.append(

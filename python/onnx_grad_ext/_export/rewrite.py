@@ -22,7 +22,7 @@ def rewrite(
 
     Args:
         graph: That of a scripted function, or parsed IR. For a module, use `trace`.
-        args: An example for each of its inputs. A scalar tensor may stand for a number.
+        args: An example for each of its inputs. Pass a number as a scalar tensor.
         dynamic_axes: For each input, the names of the axes whose size may vary.
 
     Raises:

@@ -197,7 +197,7 @@ def _into(name: str, out: Any, result: Any) -> Any:
     if not isinstance(out, TracedArray):
         if fresh.ask_for_traced_arrays():
             return out
-        problem = "it writes a traced value into a NumPy array that is not traced"
+        problem = "it writes a computed value into a NumPy array that the export sees as a constant"
         refuse(name, problem, "Write `a = a + b`, or make the array with numpy.zeros_like.")
     out.writable(name).copy_(to_tensor(result))
     return out
@@ -278,7 +278,9 @@ def escape(tensor: Tensor) -> None:
         return
     if not ask_for_conversion(*_SCALAR_TYPES):
         refuse(
-            name, "it turns a traced value into a plain NumPy array, which is a constant", _ADVICE
+            name,
+            "it turns a computed value into a plain NumPy array, which would be a constant",
+            _ADVICE,
         )
 
 
@@ -358,9 +360,7 @@ class TracedArray(np.lib.mixins.NDArrayOperatorsMixin):
         if name in rules.FUNCTIONS:
             return functools.partial(_method(getattr(np, name)), self)
         if not callable(getattr(np.ndarray, name)) or name in ("tobytes", "dumps"):
-            refuse(
-                f"numpy.ndarray.{name}", "the memory of a traced array is not in a graph", _ADVICE
-            )
+            refuse(f"numpy.ndarray.{name}", "a graph has no access to an array's memory", _ADVICE)
         unbound = getattr(np.ndarray, name)
         return lambda *a, **k: follow(f"numpy.ndarray.{name}", unbound, None, (self, *a), k)
 

@@ -83,7 +83,8 @@ class _Branch:
             sites.fail(path.site, *described(error))
         if isinstance(error, SystemExit) or is_raised_on_purpose(error) or is_pythons_own(error):
             return f"the model raises no {type(error).__name__}"
-        text = f"the example's side is taken, as the other raises {type(error).__name__} for it"
+        name = type(error).__name__
+        text = f"this branch goes as in the example, on which its other outcome raises {name}"
         _C.note_guard(text)
         return text
 
@@ -109,7 +110,7 @@ class _Branch:
                 if not answers:
                     return _NO_FORK
                 if blocked is not None:
-                    _C.note_guard(text := f"the side is not taken that {blocked[0]}")
+                    _C.note_guard(text := f"no branch is taken that {blocked[0]}")
                     return text
                 if failure is not None:
                     return self._raised(failure, path)

@@ -61,7 +61,9 @@ class Carrier:
                 session.ledger().restart("what a first call builds may be a cache")
             why = sites.why_not_staged()
             cause = f": {why.problem}" if why else ""
-            places[0].refuse(f"its form changes, and one graph cannot serve all its forms{cause}")
+            places[0].refuse(
+                f"its structure changes, and one graph cannot serve every variant{cause}"
+            )
 
     def _phase(self) -> Phase:
         phases, present = self._plan.phases.all, Doubts.now()
@@ -189,7 +191,7 @@ class Carrier:
         phase = plan.phases.read(self._carried)
         if plan.phases.index_of(phase) is None:
             plan.phases.learn(self._carried, phase)
-            present.ledger.restart("a call leaves the state in a new form")
+            present.ledger.restart("a call gives the state a new structure")
         if plan.phases.widen(phase) | self._regroup_grads() | self._note_sizes():
             present.ledger.restart("the sizes or the gradients of the state change")
         return readout.next_values(plan, phase) or []
@@ -224,7 +226,7 @@ class Carrier:
         plan, variables = self._plan, list(self._plan.variables.values())
         # The witness shows whether such a change matters, but only on the paths that it takes.
         for _, name in self._strays[False] - self._strays[True]:
-            raise refusal(f"'{name}'", "some calls change it in a way that no tensor holds")
+            raise refusal(f"'{name}'", "some calls change it, and no tensor can hold it")
 
         def program(kept: Any) -> _C.Program:
             more = [f"{variables[i].name}.next" for i in kept]

@@ -154,7 +154,7 @@ class Phases:
             if entries is None and self._is_older(value):
                 return Same(value)
             if entries is None:
-                place.refuse(f"it holds a {type(value).__name__}, which no tensor can stand for")
+                place.refuse(f"it holds a {type(value).__name__}, which no tensor can represent")
             is_free = type(value) is list and not any(
                 layouts.as_number(x) is None for x in entries.values()
             )
@@ -236,7 +236,7 @@ class Phases:
         if len(self.all) == _MOST_PHASES:
             pairs = zip(places, self.all[-1].layouts, phase.layouts, strict=True)
             place = next(place for place, a, b in pairs if a != b)
-            place.refuse(f"it takes more than {_MOST_PHASES} forms")
+            place.refuse(f"it takes more than {_MOST_PHASES} different structures")
         self.widen(phase)
         with paused():
             phase.values = {leaf: x.detach().clone() for leaf, x in phase.values.items()}

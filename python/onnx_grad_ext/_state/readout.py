@@ -76,5 +76,5 @@ def check_settled(plan: Plan, first: dict[Any, Any], second: dict[Any, Any]) -> 
     moving = [key for key in first if first[key] != second[key]]
     for name in (key for key in moving if isinstance(key, str)):
         kind = type(plan.strays[name]).__name__
-        raise refusal(f"'{name}'", f"each call changes it, and no tensor can stand for this {kind}")
+        raise refusal(f"'{name}'", f"each call changes it, and no tensor can represent this {kind}")
     return not plan.distrust(moving)

@@ -223,7 +223,7 @@ def _keep_failure(func: Function, args: Any, kwargs: Any, leaves: Any, error: Ex
     if not all(map(escapes.is_fixed, tensors)) and not _fails_without_data(func, args, kwargs):
         refuse(
             f"torch.{name.replace('linalg_', 'linalg.')}",
-            "it raises for the example's values, and the file would keep the handler's way",
+            "it raises for the example's values, and the file would always run the `except` block",
             "Export with an example for which it does not raise.",
         )
     for x in leaves:
