@@ -1,4 +1,4 @@
-"""What the running code itself says, whatever its source now is and whether or not it has one."""
+"""Questions about the bytecode of running functions. They need no source."""
 
 from __future__ import annotations
 

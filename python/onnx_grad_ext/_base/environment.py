@@ -1,4 +1,4 @@
-"""What every run of the model during an export has in common, recorded or plain."""
+"""The settings and patches that every run of the model during an export shares."""
 
 from __future__ import annotations
 

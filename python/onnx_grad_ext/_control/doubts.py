@@ -1,4 +1,4 @@
-"""What a recording has done that leaves room for a wrong graph, and so needs more care later."""
+"""Notes the events of a recording that could hide a wrong graph, for later checks to act on."""
 
 from __future__ import annotations
 

@@ -1,9 +1,9 @@
 """What happens where Python wants the plain value of something that only run time knows.
 
 In order: an `assert`, or an `if` that raises, becomes a run-time check. A log gets the example's
-value, and is left out. Code that conversion may let
-go on with the dynamic value is noted for the next recording. A branch or a loop is staged.
-Otherwise the file checks at run time that the value is the example's, unless it never would be.
+value, and is left out. If converting the function may keep the value dynamic, the next recording
+does that. A branch or a loop is staged. Otherwise the file checks at run time that the value is the
+example's. A float or a random number would never pass that check, so it is refused.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Which code gets traced arrays from `np.zeros` and its kin, so that it can fill them.
+"""Which code gets traced arrays from `np.zeros` and similar functions, so that it can fill them.
 
     found = np.zeros((2, 3))
     found[0] = gradient.numpy()

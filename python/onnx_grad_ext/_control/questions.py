@@ -1,11 +1,11 @@
-"""Lets a function take the way that it offers to exporters, where its eager way has to decide.
+"""Lets a library function run its export-only code, where its eager code branches on the data.
 
-    if not torch.compiler.is_exporting() and mask.all():     The eager way branches on the mask.
-        return None                                          The other way holds for every mask.
+    if not torch.compiler.is_exporting() and mask.all():     Eager code branches on the mask.
+        return None                                          Skipping this suits every mask.
 
-That is trusted only of installed libraries, whose way for exporters is meant to give the same
-values. The user's own code takes its eager way, and is staged. Only the asking function gets
-another answer. The graph must still match the plain run, or the model is recorded again with the
+That is trusted only of installed libraries, whose export-only code is meant to give the same
+values. The user's own code runs as in eager mode, and is staged. Only the asking function is told
+of the export. The graph must still match the plain run, or the model is recorded again with the
 true answer.
 """
 

@@ -1,7 +1,7 @@
 """Chooses the pieces of code that are staged, over the recordings of one export.
 
 A decision is staged in the smallest piece around it. If that fails, the next recording takes a
-larger one, up to the model's whole call, and in the end a run-time check keeps the example's way:
+larger one, up to the model's whole call, and in the end the decision becomes a guard:
 
     def scaled(x):
         if x.sum() > 0: name = "a"      statement   fails: text cannot differ at run time

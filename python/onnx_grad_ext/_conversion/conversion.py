@@ -1,4 +1,4 @@
-"""Rewrites a function's source, so that converted.py sees what Python tells no number of.
+"""Rewrites a function's source, so that operations which no number can overload call converted.py.
 
     int(n / 2)          H.callee(int)(n / 2)
     table[n]            H.table(table)[n]

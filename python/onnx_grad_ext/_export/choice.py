@@ -1,4 +1,4 @@
-"""Who exports a model: PyTorch's own exporter, or this package.
+"""Decides who exports a model: PyTorch's own exporter, or this package.
 
 A plain run with tripwires decides, and is undone. PyTorch's exporter then gets an ordinary model
 with nothing hooked. Only where that run leaves a doubt does the exporter itself run with them.

@@ -1,4 +1,4 @@
-"""The Python objects that can be reached from some roots, short of the insides of frameworks.
+"""The Python objects that can be reached from some roots, without entering frameworks' objects.
 
 They can be put back as they were, any number of times, and asked how they have changed.
 """

@@ -1,4 +1,4 @@
-"""The ways from PyTorch to NumPy, and back."""
+"""The calls that convert a tensor to a NumPy array, and back."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ways to run part of a model where the recorder, which belongs to one thread, cannot see it."""
+"""Hooks for threads and thread pools. The recorder sees only the thread that it belongs to."""
 
 from __future__ import annotations
 

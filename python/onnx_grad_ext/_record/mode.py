@@ -1,6 +1,6 @@
 """The torch function mode of a recording, which sees each call that Python makes to PyTorch.
 
-A call goes one of three ways. Those that tell Python about a tensor, or hide work from the
+There are three kinds of call. Those that tell Python about a tensor, or hide work from the
 recorder, have a handler. A function that is written in Python is entered, so that its own calls
 are seen. All others are bindings: see bindings.py.
 """

@@ -1,4 +1,4 @@
-"""What stands in Python for a value that the paths of a branch or a loop do not agree on."""
+"""Python's placeholders for values that differ in kind or length between a branch's paths."""
 
 from __future__ import annotations
 

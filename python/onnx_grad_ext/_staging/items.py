@@ -1,7 +1,7 @@
 """From Python values to the stager's items, and back.
 
-The way back needs real tensors and numbers. It takes them from *samples*: the values that stood at
-the same place, in the real run first, and then in the trials.
+Converting back needs real tensors and numbers. It takes them from *samples*: the values at
+the same position, in the real run first, and then in the trials.
 """
 
 from __future__ import annotations

@@ -1,12 +1,12 @@
-"""Goes past a dict that only remembers results under a text made of sizes, as past an lru_cache.
+"""Bypasses a dict that memoises results under a key made of sizes, as an lru_cache is bypassed.
 
     key = f"{x.shape}"
-    if key not in PLANS:                 This is always so, and the dict stays as it is.
+    if key not in PLANS:                 This counts as true, and the dict stays as it is.
         PLANS[key] = plan_for(x.shape)
     return PLANS[key](x)
 
 The function must store in the dict once, where it has not found the key, and otherwise only look
-that key up. A result that holds data or that may change is no mere memory, and its key is guarded.
+that key up. A result that holds data or that may change is not just a cache, so its key is guarded.
 """
 
 from __future__ import annotations

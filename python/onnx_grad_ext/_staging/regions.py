@@ -1,4 +1,4 @@
-"""Stages the decisions that a piece of code takes, by running it once for each way through it.
+"""Stages the decisions that a piece of code takes, by running it once for each path through it.
 
     y = a(x) if p and q else b(x)       run:            stops at p
                                         If(p) run:      p is true, stops at q

@@ -1,4 +1,4 @@
-"""Names a part of a model by the shortest way to it, as in `schedule.last_epoch`."""
+"""Names a part of a model by its shortest attribute path, as in `schedule.last_epoch`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The layouts that a model's carried places take together, and the room that their values need."""
+"""The phases of a model's state: which layouts occur together, and their dtypes and sizes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A slot of the model that a call changes."""
+"""A *place*: an attribute, variable or entry of the model that a call changes."""
 
 from __future__ import annotations
 

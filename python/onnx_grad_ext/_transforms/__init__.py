@@ -1,1 +1,1 @@
-"""torch.func, Jacobians and forward mode, said with plain gradients and maps."""
+"""torch.func, Jacobians and forward mode, written with plain gradients and maps."""

@@ -1,4 +1,4 @@
-"""What the derivatives of torch.func mean, said with torch.autograd.grad on plain tensors."""
+"""The derivatives of torch.func, written with torch.autograd.grad on plain tensors."""
 
 from __future__ import annotations
 

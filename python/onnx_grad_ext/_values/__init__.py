@@ -1,1 +1,1 @@
-"""Python's numbers and text, where only run time knows them, and their way into PyTorch's calls."""
+"""Python numbers and text that only run time knows, and how they are passed to PyTorch."""

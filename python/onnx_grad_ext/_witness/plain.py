@@ -1,4 +1,4 @@
-"""A plain run of a model, which leaves no trace."""
+"""Runs a model without recording it, and then undoes what the run has changed."""
 
 from __future__ import annotations
 
