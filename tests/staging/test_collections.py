@@ -89,6 +89,14 @@ def starts_as_a_number(x):
     return x.sin() * scale + 1 / best
 
 
+def best_so_far(x):
+    best, name = {"row": None}, None
+    for row in x:
+        if row.sum() > 1 and (best["row"] is None or row.sum() > best["row"].sum()):
+            best["row"], name = row, "found"
+    return (x[0] if best["row"] is None else best["row"] * 2) * (2 if name is None else 3)
+
+
 def tokens_from_a_tensor(x):
     tokens = x.argmax(1).tolist()
     while len(tokens) < 5:
@@ -204,7 +212,7 @@ PROGRAMS = [
     *(kept_or_default, best_of_few, starts_as_a_number, tokens_from_a_tensor, ranges_and_repeats),
     *(picks_a_function, leaves_its_functions_early, from_an_endless_generator),
     *(from_a_finite_generator, from_an_iterator, with_a_progress_bar, from_a_data_loader),
-    matches_and_tries,
+    *(matches_and_tries, best_so_far),
 ]
 
 

@@ -63,6 +63,8 @@ class Ledger:
         #: For each subject that has left its first option: its position, and why it last moved.
         self._positions: dict[Question[Any], dict[Any, tuple[int, Reason | None]]] = {}
         self._pending: dict[Question[Any], set[Any]] = {}
+        #: For a subject, what may take its place if all its options fail.
+        self.successors: dict[Any, Any] = {}
 
     def begin_recording(self) -> None:
         self.recordings += 1

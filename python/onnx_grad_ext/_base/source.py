@@ -101,6 +101,8 @@ def _file_of(code: CodeType, name: str) -> File | None:
     running = originals.get(code, code)
     if (file := _file(name, text)) and file.counterpart(running):
         return file
+    if name.startswith("<"):
+        return None
     # The module may have been reloaded, or have a loader that reads it from an archive.
     linecache.checkcache(name)
     namespaces = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))

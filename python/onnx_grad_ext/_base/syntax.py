@@ -114,10 +114,15 @@ def jumps(nodes: Iterable[ast.AST], in_loop: bool = False) -> set[type]:
     return found
 
 
+@functools.lru_cache(maxsize=4096)
+def _can_move(node: ast.AST) -> bool:
+    asks = reads([node]) & {"locals", "vars", "eval", "exec"}
+    return not asks and not any(isinstance(each, _UNMOVABLE) for each in own_nodes([node]))
+
+
 def can_move(nodes: Sequence[ast.AST]) -> bool:
     """Whether code means the same in a nested function. For `yield`, see producers.py."""
-    asks = reads(nodes) & {"locals", "vars", "eval", "exec"}
-    return not asks and not any(isinstance(node, _UNMOVABLE) for node in own_nodes(nodes))
+    return all(map(_can_move, nodes))
 
 
 def yields(nodes: Iterable[ast.AST]) -> list[Any]:

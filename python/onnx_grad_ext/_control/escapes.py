@@ -8,6 +8,10 @@ example's. A float or a random number would never pass that check, so it is refu
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+from typing import Any
+
 import torch
 
 from .. import _C
@@ -92,6 +96,21 @@ def note_truth() -> None:
     Doubts.now().has_impostors |= frame is None or not bytecode.only_branches_on_result(frame)
 
 
+@dataclasses.dataclass
+class _Branches(session.Part):
+    #: The instructions whose decisions have been staged.
+    staged: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
+
+
+def _instruction() -> tuple[Any, ...]:
+    return tuple((id(x.f_code), x.f_lasti) for x in itertools.islice(origin.frames(), 3))
+
+
+def _is_staged_already() -> bool:
+    """Trials come to one decision many times. Staging a log too would only cost time."""
+    return _instruction() in _Branches.now().staged
+
+
 def decide(tensor: torch.Tensor, truth: bool) -> bool:
     """For the condition of a branch."""
     if not _C.listening() or is_fixed(tensor):
@@ -104,13 +123,15 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
         return answer
     doubts = Doubts.now()
     settled = doubts.settled
-    if is_only_logged():
+    if not _is_staged_already() and is_only_logged():
         doubts.branches_vary |= _C.varies(tensor) if doubts.settled > settled else 0
         return truth
     if (declared := present.ranges.settle(tensor)) is not None:
         return declared
     if ask_for_conversion("bool") or questions.may_help():
         return truth
+    if present.depth:
+        _Branches.now().staged.add(_instruction())
     answer = decisions.decide(tensor, truth)
     if answer is None:
         assume(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 import operator
 from collections.abc import Mapping
 from types import CodeType, FrameType
@@ -72,7 +73,8 @@ def look_for_long_loops(unroll: int) -> None:
     stands at the same call while its callee goes back.
     """
     seen, went_back = _Seen.now(), False
-    for frame in origin.frames():
+    # Trials repeat their calls many times, far down a stack whose top has been searched.
+    for frame in itertools.islice(origin.frames(), 8 if session.current().depth else None):
         code, position = frame.f_code, frame.f_lasti
         if origin.is_framework(code.co_filename):
             continue

@@ -15,7 +15,7 @@ import ast
 import dataclasses
 import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -53,6 +53,8 @@ class Way(NamedTuple):
     peels: bool
 
 
+#: A site, the further ones that it needs, and the code that has them.
+Candidate = tuple[tuple[Site, ...], CodeType | None]
 ROOT = Site("", 0, 0, "value")
 WAYS = (Way(0, False), Way(0, True), Way(1, False), Way(1, True), Way(2, True))
 MOST_TRIALS = 5000
@@ -129,7 +131,11 @@ def fail(site: Site, problem: str, advice: str = "", *, for_good: bool = True) -
         ledger.reject(READ, site, reason)
     if site.is_loop and not for_good and ledger.choice(WAY, site) != WAYS[-1]:
         ledger.reject(WAY, site, reason)
-    ledger.reject(STAGE, site, reason, Stage.GIVEN_UP)
+    if not ledger.is_void:
+        ledger.advance(STAGE, site, reason, Stage.GIVEN_UP)
+        # This spares the recording that would only come to the same decision again.
+        _first_open(ledger.successors.get(site, []))
+    ledger.restart()
 
 
 def try_with(question: Question[bool], site: Site, problem: str) -> NoReturn:
@@ -262,7 +268,7 @@ def end_recursion(site: Site) -> NoReturn:
     session.ledger().restart()
 
 
-def _candidates() -> Iterator[tuple[tuple[Site, ...], CodeType | None]]:
+def _candidates() -> Iterator[Candidate]:
     """The sites that could take the decision at hand, the smallest first."""
     in_next = False
     for frame, path in _places():
@@ -280,13 +286,20 @@ def _reason_to_guard() -> Reason | None:
     return found
 
 
-def for_decision(past: Site | None = None) -> Site | None:
-    """The site that is to take the decision at hand. With `past`, any but that."""
-    for needed, code in _candidates() if _reason_to_guard() is None else ():
+def _first_open(candidates: Iterable[Candidate], past: Site | None = None) -> Site | None:
+    ledger, rest = session.ledger(), iter(candidates)
+    for needed, code in rest:
         if not any(map(is_given_up, needed)) and needed[0] != past:
-            stage(needed, code, "a branch depends on the inputs")
+            if not all(map(is_staged, needed)):
+                stage(needed, code, "a branch depends on the inputs")
+                ledger.successors[needed[0]] = list(rest)
             return needed[0]
     return None
+
+
+def for_decision(past: Site | None = None) -> Site | None:
+    """The site that is to take the decision at hand. With `past`, any but that."""
+    return _first_open(_candidates() if _reason_to_guard() is None else (), past)
 
 
 def why_not_staged() -> Reason | None:

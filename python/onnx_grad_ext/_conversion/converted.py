@@ -20,7 +20,7 @@ from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
 from .._staging import displays, listing, mixed, partitions, runs, tables
-from .._staging.absent import UNSET, load
+from .._staging.absent import UNSET, Unsure, load
 from .._staging.history import History
 from .._staging.loops import collected, each, emit, emit_all, ended_by, loop
 from .._staging.producers import Producer
@@ -180,7 +180,7 @@ def identical(a: Any, b: Any) -> bool:
 def _with_known_length(value: Any) -> Any:
     """A dict holds a stand-in for what only some paths or calls put in it."""
     if issubclass(type(value), dict) and session.is_open() and session.current().converts_all:
-        for entry in dict.values(value):
+        for entry in (x for x in dict.values(value) if type(x) is not Unsure):
             load(entry)
     return value
 

@@ -225,9 +225,14 @@ class Heap:
         return self._containers.is_foreign(slot.key[0])
 
     def restore(self) -> None:
-        with contextlib.ExitStack() as stack:  # One that fails does not stop the others.
-            for step in self._undo:
-                stack.callback(step)
+        failure: BaseException | None = None
+        for step in reversed(self._undo):
+            try:
+                step()
+            except BaseException as error:  # One that fails does not stop the others.
+                failure = failure or error
+        if failure is not None:
+            raise failure
 
     def changed_slots(self) -> Iterator[tuple[Slot, Any]]:
         """Each with its value from before. A tensor's `.data` has none."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 
 from .. import _compat
-from .._base import session
+from .._base import origin, session, source
 from .._control import sites
 from .._control.sites import Site
 
@@ -66,6 +67,51 @@ iter le len lt ne neg setitem""".split():
 for _name in "add and floordiv matmul mod mul or pow sub truediv".split():
     setattr(Lost, f"__{_name}__", Lost.trip)
     setattr(Lost, f"__r{_name}__", Lost.trip)
+
+
+class Unsure(Lost):
+    """A Maybe in an attribute or an entry. Converted code decides which it is at each use."""
+
+    __slots__ = ("maybe",)
+    holds = ("maybe",)
+
+    def __init__(self, site: Site, what: str, maybe: Maybe) -> None:
+        super().__init__(site, what)
+        self.maybe = maybe
+
+    def decided(self) -> Any:
+        """Other code may have taken the stand-in for something that is not None."""
+        frame = next(origin.frames(), None) if session.is_open() else None
+        return load(self.maybe) if frame and frame.f_code in source.originals else self.trip()
+
+    __class__ = property(lambda self: self.decided().__class__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.decided(), name)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = _compat.pytree.tree_map(
+            lambda x: load(x) if type(x) is Unsure else x, (args, kwargs or {}), is_absent
+        )
+        return func(*args, **kwargs)
+
+
+def _deciding(function: Any, *, is_reflected: bool = False) -> Any:
+    return lambda self, *others: (
+        function(*others, self.decided()) if is_reflected else function(self.decided(), *others)
+    )
+
+
+for _name in "abs eq ge getitem gt invert le lt ne neg setitem".split():
+    setattr(Unsure, f"__{_name}__", _deciding(getattr(operator, _name)))
+for _function in (bool, iter, hash):
+    setattr(Unsure, f"__{_function.__name__}__", _deciding(_function))
+for _name in "add and floordiv matmul mod mul or pow sub truediv".split():
+    _function = getattr(operator, f"__{_name}__")
+    setattr(Unsure, f"__{_name}__", _deciding(_function))
+    setattr(Unsure, f"__r{_name}__", _deciding(_function, is_reflected=True))
+    setattr(Unsure, f"__i{_name}__", _deciding(getattr(operator, f"__i{_name}__")))
 
 
 @dataclasses.dataclass(eq=False)
@@ -135,12 +181,14 @@ def pieces(run: Run | Records, count: int | None = None) -> list[Any]:
 
 
 def is_absent(value: Any) -> bool:
-    return type(value) in (Lost, Piece, Maybe)
+    return type(value) in (Lost, Piece, Maybe, Unsure)
 
 
 def load(value: Any) -> Any:
     if type(value) is Maybe:
         return value.value if value.present else None
+    if type(value) is Unsure:
+        return value.decided()
     return value.trip() if type(value) in (Lost, Piece) else value
 
 

@@ -26,7 +26,7 @@ from .._heap.containers import same
 from .._heap.heap import MISSING, Heap, is_frameworks
 from .._values import numbers
 from . import bridges, columns, mixed
-from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, grouped, is_absent, pieces
+from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, Unsure, grouped, is_absent, pieces
 from .grads import GradNotes
 from .history import History
 from .joins import Join
@@ -117,6 +117,7 @@ class Translator:
         """Without a path, it is a number that is not joined with anything else."""
         if value is None or value is UNSET:
             return Item.of_nothing(value is UNSET)
+        value = value.maybe if type(value) is Unsure else value
         if type(value) is Maybe:
             present = self.item_of(value.present)
             known = session.current().facts.get(present.identity())
@@ -365,17 +366,19 @@ class Translator:
     ) -> Any:
         """For a variable, the result may be a Maybe. With `is_shared`, each path has a sample."""
         condition = item.condition()
-        if item.kind == Kind.UNKNOWN or (condition is not None and not is_variable):
+        samples = [x.maybe if type(x) is Unsure else x for x in samples]
+        if item.kind == Kind.UNKNOWN:
             if not is_variable:
                 session.current().note_absent()
             return self._lost(path, samples, _difference(samples))
-        if item.kind in (Kind.NONE, Kind.UNSET, Kind.OBJECT):
-            plain = {Kind.NONE: None, Kind.UNSET: UNSET}
-            return plain[item.kind] if item.kind in plain else self._objects[item.identity()]
+        if item.kind in (Kind.NONE, Kind.UNSET):
+            return None if item.kind == Kind.NONE else UNSET
         there = [x.present if type(x) is Maybe else x is not None for x in samples]
         samples = [x.value if type(x) is Maybe else x for x in samples]
         with _compat.no_torch_function():
-            if item.kind == Kind.NUMBER:
+            if item.kind == Kind.OBJECT:
+                value = self._objects[item.identity()]
+            elif item.kind == Kind.NUMBER:
                 value = self._number(item, samples)
             elif item.kind == Kind.TENSOR:
                 with paused():
@@ -390,7 +393,11 @@ class Translator:
             key = tuple(map(id, there))
             if not is_shared or key not in self._conditions:
                 self._conditions[key] = self._number(condition, there), there
-            return Maybe(self._conditions[key][0], value)
+            maybe = Maybe(self._conditions[key][0], value)
+        if is_variable:
+            return maybe
+        session.current().note_absent()
+        return Unsure(self._site, "None on some paths", maybe)
 
 
 def _change_test(value: Any) -> Callable[[], bool]:

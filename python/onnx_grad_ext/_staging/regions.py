@@ -27,7 +27,7 @@ from .._control.decisions import Fork, Path, inside
 from .._control.handlers import would_catch
 from .._control.sites import Site
 from .._sandbox.state import Blocked, take_blocked
-from .absent import load
+from .absent import Maybe, load
 from .construct import Construct
 
 _MOST_PATHS, _MOST_ANSWERS = 128, 12
@@ -136,7 +136,10 @@ def run(site: Site, piece: Callable[[], Any], construct: Construct) -> Any:
                 sites.fail(site, "it does not do the same when it runs a second time")
     if isinstance(outcome, str):
         sites.fail(site, "all of its paths raise an error")
-    return load(construct.finish(outcome, piece))
+    result = construct.finish(outcome, piece)
+    if type(result) is Maybe and site.kind in ("value", "tail"):
+        sites.fail(site, "its result is None on only some of its paths")
+    return load(result)
 
 
 def is_staging(site: Site) -> bool:

@@ -17,7 +17,7 @@ from .._control import sites
 from .._values.numbers import Whole, compute, example_of, is_number
 from .._values.text import Text
 from . import columns, memos, partitions, runs
-from .absent import grouped, is_absent, load
+from .absent import Lost, grouped, is_absent
 
 KINDS = (dict, set, frozenset)
 #: Those whose first argument is a key.
@@ -206,5 +206,7 @@ class Table:
             and not holds_number(key)
             and type(key) is not Text
         ):
-            load(dict.get(self._container, key))  # Only some paths may have the entry.
+            entry = dict.get(self._container, key)
+            if type(entry) is Lost:
+                entry.trip()  # Only some paths may have it.
         return found
