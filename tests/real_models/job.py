@@ -24,6 +24,8 @@ class Job:
     tolerance: float = 1e-3
     #: So many outputs come first. The rest are gradients of weights, and share a scale.
     leading: int | None = None
+    #: If not, it is exported with `always=True`.
+    takes_gradients: bool = True
 
 
 def job(package):

@@ -16,6 +16,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import layers  # noqa: F401
 import learning  # noqa: F401
 import networks  # noqa: F401
 import numpy as np
@@ -23,6 +24,7 @@ import onnx
 import onnxruntime
 import science  # noqa: F401
 import signals  # noqa: F401
+import simulators  # noqa: F401
 import solvers  # noqa: F401
 import torch
 from job import JOBS, restore_torchscript
@@ -72,7 +74,8 @@ def export(job, path, names, legacy):
         declared = {"dynamic_shapes": (tuple(job.dynamic),)}
     with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always")
-        torch.onnx.export(job.model, job.inputs[0], path, input_names=names, **declared)
+        with onnx_grad_ext.options(always=not job.takes_gradients):
+            torch.onnx.export(job.model, job.inputs[0], path, input_names=names, **declared)
     onnx.checker.check_model(path, full_check=True)
     return [str(x.message) for x in caught if re.match("onnx_grad_ext.*run time", str(x.message))]
 
