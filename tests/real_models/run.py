@@ -16,7 +16,6 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import layers  # noqa: F401
 import learning  # noqa: F401
 import networks  # noqa: F401
 import numpy as np
@@ -30,6 +29,7 @@ import torch
 from job import JOBS, restore_torchscript
 from torch.utils import _pytree as pytree
 
+import layers  # noqa: F401
 import onnx_grad_ext
 from onnx_grad_ext._export.verify import zeros_for
 

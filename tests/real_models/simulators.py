@@ -102,12 +102,12 @@ def conjugate_gradients():
 
 @job("pfhedge")
 def hedging_loss():
-    """The gradient of a delta hedge's risk over simulated prices, for the first price"""
+    """The gradient of a learnt hedge's risk over simulated prices, for the first price"""
     from pfhedge.instruments import BrownianStock, EuropeanOption
-    from pfhedge.nn import BlackScholes, Hedger
+    from pfhedge.nn import Hedger
 
     option = EuropeanOption(BrownianStock(cost=1e-4), maturity=6 / 250)
-    hedger = Hedger(BlackScholes(option), BlackScholes(option).inputs())
+    hedger = Hedger(mlp(3, 8, 1), ["log_moneyness", "time_to_maturity", "prev_hedge"])
 
     def risk(self, price):
         torch.manual_seed(0)

@@ -77,7 +77,7 @@ RECALLING = whether("carrying a list's length and last item")
 UNROLLED = whether("putting each iteration of a loop in a branch")
 #: For a value that is a number on some paths: whether it becomes a tensor, and where it does not.
 MIXING, UNMIXED = whether("joining numbers with tensors"), whether("keeping a site's numbers")
-#: For a list that is an older one on some paths, and is then changed. The older one is given up.
+#: For a list or a dict that may be an older one, and is then changed. The older one is given up.
 MOVED = whether("replacing an older list")
 #: For a call of `tolist` whose result is changed, or gone through outside a loop's header.
 LISTED = whether("making a list of dynamic length from a tensor")

@@ -82,7 +82,9 @@ def _follow(values: Any) -> Any:
         # A frozen wrapper, such as a quantised weight, is followed through the tensors inside it.
         is_frozen_wrapper = hasattr(value, "__tensor_flatten__") and not value.requires_grad
         if isinstance(value, torch.Tensor) and not is_frozen_wrapper and _C.listening():
-            _C.follow(value)
+            with _compat.no_torch_function():
+                if value.layout is torch.strided or value.requires_grad:
+                    _C.follow(value)
     return values
 
 

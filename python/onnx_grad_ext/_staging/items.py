@@ -217,11 +217,15 @@ class Translator:
     def begin_values(self) -> None:
         #: The lists, dicts and objects that have been made, by the ids of their samples.
         self._made: dict[frozenset[int], Any] = {}
-        self._moved: list[list[Any]] = []
+        self._moved: list[Any] = []
 
     def end_values(self) -> None:
         for each in self._moved:
-            each[:] = [Lost(self._site, "a list that another may have replaced")]
+            lost = Lost(self._site, "in a list or a dict that another may have replaced")
+            if type(each) is list:
+                each[:] = [lost]
+            else:
+                each.update(dict.fromkeys(each, lost))
 
     def _number(self, item: Item, samples: Sequence[Any]) -> Any:
         kind = type(item.number_type())
@@ -342,14 +346,19 @@ class Translator:
 
     def _keep_apart(self, made: Any, older: list[Any], twins: list[Any]) -> None:
         """On some path these are one object, so none may change, unless only one is used."""
-        site, can_move = self._site, type(made) is list and not twins
+        site, can_move = (
+            self._site,
+            type(made) in (list, dict) and not twins and all(x or type(x) is list for x in older),
+        )
         if can_move and session.ledger().choice(sites.MOVED, site):
             self._moved += older
             return
 
         def check(has_changed: Callable[[], bool]) -> bool:
             if has_changed() and can_move:
-                sites.try_with(sites.MOVED, site, "a list that may be an older one is changed")
+                sites.try_with(
+                    sites.MOVED, site, "a list or a dict that may be an older one is changed"
+                )
             return has_changed()
 
         for each in (made, *older, *twins) if older or twins else ():

@@ -6,6 +6,7 @@ csrc/frontends/eager/rehearsal.h shows how those are found.
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping
 from types import MethodDescriptorType, MethodWrapperType
 from typing import Any
@@ -18,7 +19,7 @@ from .._base.patches import Function, paused, refuse
 from .._control import escapes
 from .._control.doubts import Doubts
 from .._control.handlers import would_catch
-from . import numbers
+from . import bounds, numbers
 from .numbers import Truth, Whole, is_number
 
 #: These take a bool as they take a tensor.
@@ -169,9 +170,13 @@ def _call_with(func: Function, args: Any, kwargs: Any, scalars: list[Any], leave
         not is_number(x) and x.is_floating_point() for x in leaves
     )
 
+    has_windows = bool(re.search("pool[123]d|conv", getattr(func, "__name__", "")))
+
     def prepared(x: Any) -> Any:
         if type(x) is Truth:
             return x.tensor if is_arithmetic else bool(x)
+        if type(x) is Whole and has_windows and bounds.is_within(x.bounds.possible, (0, 1)):
+            return int(bool(x))  # A window's padding is fixed in the graph, so this is a branch.
         return x.as_argument(among_floats=among_floats) if type(x) is Whole else x
 
     args, kwargs = replacing(prepared, (args, dict(kwargs)))
