@@ -32,6 +32,8 @@ constexpr double kSmallestRegion = 48 << 20;
 /// A tile is at least this share of a weight that it reads.
 constexpr double kShareOfWeight = 0.75;
 constexpr double kFewestTiles = 4;
+/// The fewest elements of a tile that lie side by side. Runtimes are slow on shorter runs.
+constexpr double kShortestRun = 64;
 /// Values that are this share of the largest, or more, count as large.
 constexpr double kLargeShare = 1.0 / 8;
 /// What the loop reads or hands on whole may be this share of the largest value.
@@ -117,7 +119,10 @@ std::optional<Tiled> tiledByOperand(const Node& n, size_t i, const Place& place)
 class Region {
  public:
   Region(const Body& body, Expr largest, const Place& place)
-      : body_(&body), rows_(place.extent), largest_(exampleBytes(largest)) {
+      : body_(&body),
+        rows_(place.extent),
+        largest_(exampleBytes(largest)),
+        stride_(exampleSize(strideOf(place, largest.shape()))) {
     grow(largest.node(), place);
     keepWhatLeadsToLargeValues();
     dropWhatWaitsForAllRows();
@@ -156,6 +161,7 @@ class Region {
       }
     }
     const double rows = exampleSize(rows_), rowBytes = largest_ / rows;
+    tile = std::max(tile, rowBytes * kShortestRun / stride_);
     if (ends.empty() || total < kSmallestRegion || kept > kMostKeptShare * largest_ ||
         kFewestTiles * std::max(tile, rowBytes) > largest_) {
       return {};
@@ -288,7 +294,7 @@ class Region {
 
   const Body* body_;
   Expr rows_;
-  double largest_;
+  double largest_, stride_;
   std::unordered_map<const Node*, Tiled> tiled_;
   Nodes nodes_;
 };

@@ -62,6 +62,53 @@ std::optional<Seed> seedAt(const Node& n) {
   return Seed{source, axis, *position.integer(), *size.integer()};
 }
 
+/// What the operand of n is a reshape of, if that keeps the axes before n's own, and goes along it.
+Expr innerStep(const Node& n, Expr operand) {
+  const Expr inner = unreshaped(operand);
+  const int64_t axis = n.integer("axis");
+  const bool fits =
+      inner.is(*n.op) && inner.node().integer("axis") == axis &&
+      std::equal(inner.shape().begin(), inner.shape().begin() + axis, operand.shape().begin());
+  return fits ? inner : Expr();
+}
+
+/// In nested loops, the seed for slope[:, i, k] is a pad of a pad. This gives one pad at i * K + k.
+Expr flatSeed(const Node& n, const Exprs& in) {
+  const int64_t axis = n.integer("axis");
+  const Expr inner = innerStep(n, in[0]), size = n.result().size(axis);
+  const std::optional<Seed> seed = inner ? seedAt(inner.node()) : std::nullopt;
+  if (!seed || !isAll(in[3], 0) || !isAll(in[0].size(axis), 1) || !staticSizes({in[1], size}))
+    return {};
+  const Expr flat =
+      embedSlice(seed->source, axis, size * seed->size, in[1] * seed->size + seed->position);
+  return reshape(flat, withSize(in[0].shape(), axis, size));
+}
+
+/// The same for the slice of a slice that reads x[:, i, k].
+Expr flatSlice(const Node& n, const Exprs& in) {
+  const int64_t axis = n.integer("axis");
+  const Expr inner = innerStep(n, in[0]), size = in[0].size(axis);
+  if (!inner || !isAll(in[2], 1) || !isAll(inner.size(axis), 1)) return {};
+  const Expr x = inner.node()[0], first = inner.node()[1];
+  if (!staticSizes({in[1], first, size, x.size(axis)})) return {};
+  const Expr flat = reshape(x, withSize(in[0].shape(), axis, x.size(axis) * size));
+  return slice(flat, axis, first * size + in[1], 1);
+}
+
+Exprs withNestedLoopsFlat(const Exprs& results) {
+  const auto isNested = [](const Node* n) {
+    return n->op == &prim::pad && flatSeed(*n, n->inputs);
+  };
+  if (std::ranges::none_of(Body(results).nodes(), isNested)) return results;
+  Rewriter rewriter([](const Node& old, const Exprs& inputs) {
+    const Expr flat = old.op == &prim::pad                          ? flatSeed(old, inputs)
+                      : old.op == &prim::slice && isPrecise(old[0]) ? flatSlice(old, inputs)
+                                                                    : Expr();
+    return flat ? Exprs{flat} : Exprs{};
+  });
+  return rebuilt(results, rewriter);
+}
+
 Seeds longestLoop(const Body& body) {
   std::map<std::tuple<int64_t, int64_t, int64_t>, Seeds> loops;
   for (const Node* node : body.nodes()) {
@@ -238,14 +285,15 @@ class Roller {
 }  // namespace
 
 Exprs rollLoops(const Exprs& results) {
-  Exprs current = results;
+  const Exprs flat = withNestedLoopsFlat(results);
+  Exprs current = flat;
   for (int loop = 0; loop < kMostLoops; ++loop) {
     const Body body(current);
     const Seeds seeds = longestLoop(body);
     if (seeds.size() < kFewestSteps) break;
     current = body.resultsWith(Roller(body, seeds).forms());
   }
-  return current;
+  return current == flat ? results : current;
 }
 
 }  // namespace oge

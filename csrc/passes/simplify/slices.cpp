@@ -10,7 +10,8 @@ namespace {
 
 /// How far one pass moves a slice, and how many parts it looks at. These keep the time linear.
 constexpr int kFurthest = 24;
-constexpr size_t kMostParts = 256;
+constexpr size_t kMostParts = 256, kMostPartsAcross = 4;
+constexpr int kFurthestAcross = 3;
 
 struct Cut {
   int64_t axis = 0;
@@ -59,9 +60,29 @@ Expr cutOfPieces(Expr x, const Cut& cut) {
   return parts.is(prim::concat) ? Expr{} : parts;
 }
 
+/// The cut of something that was moved along other axes, if it needs only pieces that are at hand.
+Expr cutAcross(Expr x, const Cut& cut, int reach) {
+  const Node& n = x.node();
+  if (x.number()) return cut.of(x);
+  if (isAlong(x, prim::concat, cut.axis) || isAlong(x, prim::pad, cut.axis)) {
+    const Expr piece = cutOfPieces(x, cut);
+    return piece && (piece.number() || std::ranges::count(n.inputs, piece) != 0) ? piece : Expr();
+  }
+  if (reach == 0 || !isOneOf(n, {&prim::concat, &prim::pad, &prim::slice}) ||
+      n.integer("axis") == cut.axis || n.inputs.size() > kMostPartsAcross) {
+    return {};
+  }
+  Exprs inputs = n.inputs;
+  for (size_t i = 0; i < (n.op == &prim::concat ? inputs.size() : 1); ++i) {
+    if (!(inputs[i] = cutAcross(n[i], cut, reach - 1))) return {};
+  }
+  return emitLike(n, inputs).front();
+}
+
 /// The cut of x, made before the work that gives x. Nothing if that would save no arithmetic.
 Expr cutEarlier(Expr x, const Cut& cut, const Usage& usage, int reach) {
   if (const Expr pieces = cutOfPieces(x, cut)) return pieces;
+  if (const Expr across = cutAcross(x, cut, kFurthestAcross)) return across;
   if (reach == 0 || !usage.single(x)) return {};
   const Node& n = x.node();
   const auto cutOf = [&](Expr operand, int64_t axis) {
