@@ -1,12 +1,16 @@
 """Times single features and their gradients: python benchmarks/features.py [PATTERN]"""
 
-import io
+import contextlib
 import re
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -14,10 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, linalg
 
-import onnx_grad_ext  # noqa: F401
+import onnx_grad_ext
 
 #: The function, the sizes of its input with 0 for the dynamic one, and two values for that.
 Feature = tuple[Callable[[Tensor], Tensor], tuple[int, ...], int, int]
+Run = Callable[[Tensor], Sequence[Any]]
 
 
 def regular(a: Tensor) -> Tensor:
@@ -107,48 +112,99 @@ class WithGradient(torch.nn.Module):
 
 
 def least_time(call: Callable[[], object]) -> float:
-    """The CPU time of the fastest call within a fifth of a second."""
+    """The CPU time of the fastest call within a tenth of a second."""
     spans: list[float] = []
-    while len(spans) < 3 or sum(spans) < 0.2:
+    while len(spans) < 3 or sum(spans) < 0.1:
         start = time.process_time()
         call()
         spans.append(time.process_time() - start)
     return min(spans)
 
 
-def ratio(model: WithGradient, session: onnxruntime.InferenceSession, x: Tensor) -> float:
-    """The file's time as a share of eager's, once its values have proved to be eager's."""
-    feeds = {"x": x.numpy()}
-    for got, want in zip(session.run(None, feeds), model(x), strict=True):
+def from_file(path: Path) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda x: session.run(None, {"x": x.numpy()})
+
+
+def by_export(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:
+    axes = {"x": dict.fromkeys(dynamic, "n")}
+    path = folder / "export.onnx"
+    torch.onnx.export(model, (x,), path, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    return from_file(path)
+
+
+def by_trace(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:
+    module: Run = onnx_grad_ext.trace(model, (x,))
+    return module
+
+
+def by_export_aten(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:
+    shapes = (dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC),)
+    module: Run = onnx_grad_ext.export_aten(model, x, dynamic_shapes=shapes).module()
+    return module
+
+
+def by_command(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:
+    """The C++ API, on the module that trace() has saved."""
+    saved, path = folder / "model.pt", folder / "command.onnx"
+    onnx_grad_ext.trace(model, (x,)).save(str(saved))
+    sizes = ",".join(f"n={size}" if i in dynamic else str(size) for i, size in enumerate(x.shape))
+    command = ["onnx-grad-export", str(saved), str(path), "--input", f"x:float32:{sizes}"]
+    if subprocess.run(command, capture_output=True).returncode:
+        raise onnx_grad_ext.ExportError("the command has refused it")
+    return from_file(path)
+
+
+ROUTES = {
+    "ONNX file": by_export,
+    "`trace`": by_trace,
+    "`export_aten`": by_export_aten,
+    "C++ command": by_command,
+}
+
+
+def ratio(model: WithGradient, run: Run, x: Tensor) -> float:
+    """Its time as a share of eager's, once its values have proved to be eager's."""
+    for got, want in zip(run(x), model(x), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=2e-3 * want.abs().max().item())
-    return least_time(lambda: session.run(None, feeds)) / least_time(lambda: model(x))
+    return least_time(lambda: run(x)) / least_time(lambda: model(x))
 
 
-def ratios_of(feature: Feature) -> list[float]:
+def ratios_of(feature: Feature, folder: Path) -> dict[str, list[float]]:
+    """For each route that takes the feature, its ratios at the two sizes."""
     function, sizes = feature[:2]
     torch.manual_seed(0)
     inputs = [torch.randn([size or length for size in sizes]) for length in feature[2:]]
-    model, file = WithGradient(function).eval(), io.BytesIO()
-    axes = {"x": {axis: "n" for axis, size in enumerate(sizes) if size == 0}}
-    torch.onnx.export(model, (inputs[0],), file, dynamo=False, input_names=["x"], dynamic_axes=axes)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
-    return [ratio(model, session, x) for x in inputs]
+    model, found = WithGradient(function).eval(), {}
+    dynamic = [axis for axis, size in enumerate(sizes) if size == 0]
+    for route, build in ROUTES.items():
+        with contextlib.suppress(onnx_grad_ext.ExportError):
+            run = build(model, inputs[0], dynamic, folder)
+            found[route] = [ratio(model, run, x) for x in inputs]
+    return found
 
 
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    pattern = sys.argv[1] if len(sys.argv) > 1 else ""
-    found = {name: ratios_of(each) for name, each in FEATURES.items() if re.search(pattern, name)}
-    print("| Feature | Input | Small n | Ratio | Large n | Ratio |\n|---|---|---:|---:|---:|---:|")
-    for name in sorted(found, key=lambda name: -max(found[name])):
-        (_, sizes, small, large), (first, second) = FEATURES[name], found[name]
-        shape = " x ".join(str(size or "n") for size in sizes)
-        print(f"| {name} | {shape} | {small} | {first:.1f} | {large} | {second:.1f} |")
-    mean = statistics.geometric_mean(each for pair in found.values() for each in pair)
-    print(f"\nThe geometric mean is {mean:.2f}.")
+    names = [name for name in FEATURES if re.search(sys.argv[1] if sys.argv[1:] else "", name)]
+    with tempfile.TemporaryDirectory() as folder:
+        found = {name: ratios_of(FEATURES[name], Path(folder)) for name in names}
+    print(f"| Feature | Input | n | {' | '.join(ROUTES)} |\n|---|---|---:|{'---:|' * len(ROUTES)}")
+    for name in sorted(found, key=lambda name: -max(found[name]["ONNX file"])):
+        _, sizes, small, large = FEATURES[name]
+        shape = " × ".join(str(size or "n") for size in sizes)
+        cells = [" / ".join(f"{x:.1f}" for x in found[name].get(each, ())) for each in ROUTES]
+        cells = [cell or "refused" for cell in cells]
+        print(f"| {name} | {shape} | {small} / {large} | {' | '.join(cells)} |")
+    means = [
+        statistics.geometric_mean(x for row in found.values() for x in row.get(route, ()))
+        for route in ROUTES
+        if any(route in row for row in found.values())
+    ]
+    print(f"| Geometric mean | | | {' | '.join(f'{mean:.2f}' for mean in means)} |")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,10 @@ class Slots {
   /// Each target gets at least `fewest`.
   Slots(Expr given, Expr size, int64_t fewest)
       : index(nonNegative(given, size)), rest(iota(index.size(0))), size_(size) {
+    if (isStored(index) && isStored(size)) {
+      assignBySorting(fewest);
+      return;
+    }
     const Expr targets = largerSize(size, 1);
     for (int round = 0; round < kRounds; ++round) {
       const Expr count = rest.size(0), each = divideSizes(count + targets - 1, targets);
@@ -66,6 +70,20 @@ class Slots {
 
  private:
   static constexpr int kRounds = 4;
+
+  /// A runtime does this once, when it loads the file, which it does not do behind a NonZero. Each
+  /// target gets as many slots as the busiest needs, up to twice the rows' memory.
+  void assignBySorting(int64_t fewest) {
+    const Expr count = index.size(0), order = topIndices(index, 0, count, false);
+    const Expr sizes =
+        addRowsByElements(zeros({size_}, DType::Int64), fullLike(index, 1), 0, index);
+    const Expr starts = cumsum(sizes, 0) - sizes, most = divideSizes(2 * count, size_ + 1) + 1;
+    const Expr slots = amax(minimum(pad(sizes, 0, 0, 1, fewest), most), {0});
+    const Expr places =
+        where(iota(slots) < unsqueeze(sizes, 1), unsqueeze(starts, 1) + iota(slots), count);
+    tables_ = {gather(pad(order, 0, 0, 1, count), 0, places)};
+    rest = gather(order, 0, nonzero(rest - gather(starts, 0, gather(index, 0, order)) >= slots));
+  }
 
   /// Neighbouring rows that take slots `inTurn` never meet if the index is sorted. Otherwise they
   /// take the same slot, which suits an index that counts through the targets again and again.
