@@ -6,12 +6,14 @@ Beside each X.onnx lies X.pickle, with the first state, and for each call its in
 PyTorch's outputs. Where those are None, the file must fail, or at least give NaN.
 """
 
+import base64
 import importlib
 import json
 import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -25,6 +27,8 @@ MOST_SECONDS = 15
 MODULES = {
     "onnxruntime": "onnxruntime",
     "webgpu": "onnxruntime",
+    "one_thread": "onnxruntime",
+    "web": "",
     "openvino": "openvino",
     "tract": "tract",
     "optimize": "onnxruntime onnxscript.optimizer",
@@ -42,6 +46,15 @@ def in_onnxruntime(model, options=None):
     return lambda feeds: session.run(None, feeds)
 
 
+def in_one_thread(path):
+    """qemu cannot start a thread in a forked process."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return in_onnxruntime(path, options)
+
+
 def in_webgpu(path):
     import onnxruntime
     import onnxruntime_ep_webgpu as provider
@@ -51,6 +64,27 @@ def in_webgpu(path):
     options = onnxruntime.SessionOptions()
     options.add_provider_for_devices([gpu], {})
     return in_onnxruntime(path, options)
+
+
+def in_web(path):
+    library = Path(os.environ["ONNX_GRAD_EXT_WEB_RUNTIME"]).resolve()
+    command = ["node", Path(__file__).with_name("web.mjs"), library, path]
+    node = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def run(feeds):
+        encoded = {
+            name: (x.dtype.name, x.shape, base64.b64encode(x.tobytes()).decode())
+            for name, x in feeds.items()
+        }
+        print(json.dumps(encoded), file=node.stdin, flush=True)
+        answer = json.loads(node.stdout.readline())
+        if isinstance(answer, str):
+            raise RuntimeError(answer)
+        return [
+            np.frombuffer(base64.b64decode(x), kind).reshape(sizes) for kind, sizes, x in answer
+        ]
+
+    return run
 
 
 def in_openvino(path):

@@ -29,6 +29,10 @@ import onnx_grad_ext  # noqa: E402
 from helpers import as_in_file, eager, export, session, tensors, zero_state  # noqa: E402
 
 PAGE = HERE.parents[1] / "docs" / "runtimes.md"
+ARM_CORE = (
+    "Features\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\n"
+    "CPU part\t: 0xd08\nCPU revision\t: 3\n"
+)
 OPTIONS = {"default": {}, "portable": {"portable": True}, "gpu": {"target": "gpu"}}
 
 
@@ -38,11 +42,13 @@ class Runtime:
     # The function in consumers.py. Without one, the export's reading of its table is all there is.
     consumer: str | None
     # The first has the version. One that is pinned is installed, and the others must be there.
+    # For a runtime that is no Python package, just the version.
     packages: str
     files: str = "default"
     # A file whose export's warning matches this is not promised to be right.
     warned: str = "run time"
     may_fail: bool = False
+    on_arm: bool = False
 
 
 def onnxruntime(version):
@@ -55,6 +61,11 @@ RUNTIMES = {
     "onnxruntime-1.26": onnxruntime("1.26.0"),
     "onnxruntime-1.29": onnxruntime("1.29.0"),
     "onnxruntime": Runtime("ONNX Runtime, CPU", "onnxruntime", "onnxruntime"),
+    "arm": Runtime(
+        "ONNX Runtime, ARM in qemu", "one_thread", "onnxruntime==1.32.0 numpy==2.4.6", on_arm=True
+    ),
+    "web": Runtime("ONNX Runtime Web, WebAssembly", "web", "1.29"),
+    "web-portable": Runtime("ONNX Runtime Web, WebAssembly", "web", "1.29", "portable"),
     "gpu-files": Runtime("ONNX Runtime, CPU", "onnxruntime", "onnxruntime", "gpu"),
     "optimize": Runtime("After `ONNXProgram.optimize()`", "optimize", "onnxscript"),
     "onnxsim": Runtime("After onnxsim", "onnxsim", "onnxsim==0.8.1"),
@@ -98,12 +109,31 @@ def export_all(folder, files):
     return said
 
 
+def arm_python(folder):
+    """The command that starts Python for ARM. It needs micromamba and Debian's packages qemu-user
+    and libc6-arm64-cross."""
+    prefix, root = folder / "python", folder / "root"
+    if not root.exists():
+        create = ["micromamba", "create", "-qy", "--platform=linux-aarch64", "-c", "conda-forge"]
+        environment = {**os.environ, "CONDA_OVERRIDE_GLIBC": "2.36"}
+        subprocess.run([*create, "-p", prefix, "python=3.11"], env=environment, check=True)
+        (root / "proc").mkdir(parents=True)
+        (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+        # ONNX Runtime would read the host's.
+        cores = (f"processor\t: {i}\n{ARM_CORE}\n" for i in range(os.cpu_count()))
+        (root / "proc" / "cpuinfo").write_text("".join(cores))
+    return ["qemu-aarch64", "-cpu", "cortex-a72", "-L", root, prefix / "bin" / "python3.11"]
+
+
 def verdicts_of(name, folder):
     runtime, installed = RUNTIMES[name], HERE.parents[1] / "build" / "runtimes" / name
     if "==" in runtime.packages:
         install = ["uv", "pip", "install", "--quiet", "--system-certs", "--no-deps", "--target"]
-        subprocess.run([*install, installed, *runtime.packages.split()], check=True)
-    command = [sys.executable, HERE / "consumers.py", runtime.consumer, folder / runtime.files]
+        for_arm = ["--python-platform=aarch64-manylinux_2_28", "--python-version=3.11"]
+        packages = [*runtime.packages.split(), *(for_arm if runtime.on_arm else [])]
+        subprocess.run([*install, installed, *packages], check=True)
+    python = arm_python(installed) if runtime.on_arm else [sys.executable]
+    command = [*python, HERE / "consumers.py", runtime.consumer, folder / runtime.files]
     environment = {**os.environ, "PYTHONPATH": str(installed)}
     return json.loads(
         subprocess.run(command, env=environment, capture_output=True, check=True).stdout
@@ -136,7 +166,7 @@ def row_of(name, folder):
         for word in ("right", "fails", "wrong")
     )
     package, _, version = runtime.packages.split()[0].partition("==")
-    version = version or importlib.metadata.version(package)
+    version = version or (package if package[0].isdigit() else importlib.metadata.version(package))
     holds = not wrong and (runtime.may_fail or not fails)
     return [runtime.title, version, runtime.files, *counts, right, fails, wrong], holds
 
