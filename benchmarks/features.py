@@ -142,8 +142,9 @@ def by_trace(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -
 
 def by_export_aten(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:
     shapes = (dict.fromkeys(dynamic, torch.export.Dim.DYNAMIC),)
-    module: Run = onnx_grad_ext.export_aten(model, x, dynamic_shapes=shapes).module()
-    return module
+    example = torch.cat([x, x]) if len(x) == 1 else x  # torch.export fixes a size of 1.
+    module = onnx_grad_ext.export_aten(model, example, dynamic_shapes=shapes).module()
+    return lambda x: module(x)[0]
 
 
 def by_command(model: WithGradient, x: Tensor, dynamic: list[int], folder: Path) -> Run:

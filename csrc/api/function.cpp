@@ -53,7 +53,7 @@ void refuseOutsideState(const api::Function& function, const api::Inputs& inputs
 
 template <class Emit>
 auto record(const api::Function& function, const api::Inputs& inputs, const api::Options& options,
-            api::State state, const Emit& emit) {
+            api::State state, const Emit& emit, Runner runner = Runner::Any) {
   checkInputs(inputs);
   const c10::InferenceMode withAutograd(false);
   Run first(function, inputs, {});
@@ -66,7 +66,7 @@ auto record(const api::Function& function, const api::Inputs& inputs, const api:
   Run& run = withState ? *withState : first;
   Stateful& made = run.made;
   nameOutputs(made, inputs, options);
-  made.program = optimise(made.program);
+  made.program = optimise(made.program, runner);
   if (options.check) {
     checkAgainstEager(made.withoutNext(), made.firstInputs(examplesOf(inputs)), first.outputs);
     const auto second = withState ? secondResults(function, inputs, run.carried) : std::nullopt;
@@ -86,9 +86,10 @@ auto record(const api::Function& function, const api::Inputs& inputs, const api:
 namespace onnx_grad_ext {
 
 torch::jit::Module trace(const Function& function, const Inputs& inputs, const Options& options) {
-  return oge::record(function, inputs, options, State::Drop, [&](const oge::Stateful& made) {
-    return oge::toFlatModule(made.program, inputs, options);
-  });
+  return oge::record(
+      function, inputs, options, State::Drop,
+      [&](const oge::Stateful& made) { return oge::toFlatModule(made.program, inputs, options); },
+      oge::Runner::Libtorch);
 }
 
 Model lower(const Function& function, const Inputs& inputs, const Options& options) {

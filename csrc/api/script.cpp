@@ -74,7 +74,7 @@ Exprs declareInputs(const api::Inputs& inputs) {
 
 template <class Emit>
 auto convert(const Script& script, const api::Inputs& inputs, const api::Options& options,
-             const Emit& emit) {
+             const Emit& emit, Runner runner = Runner::Any) {
   checkInputs(inputs);
   const c10::InferenceMode withAutograd(false);
   Builder builder;
@@ -84,7 +84,7 @@ auto convert(const Script& script, const api::Inputs& inputs, const api::Options
   const api::Tensors expected = options.check ? script.run(examplesOf(inputs), 1) : api::Tensors();
   Stateful made = script.import(declared);
   nameOutputs(made, inputs, options);
-  made.program = optimise(made.program);
+  made.program = optimise(made.program, runner);
   if (options.check) {
     const Program own = made.withoutNext();
     expect(expected.size() == own.outputs.size(), "the graph has the outputs of the script");
@@ -177,7 +177,8 @@ torch::jit::Module rewrite(const torch::jit::Module& module, const Inputs& input
   if (!needsRewriting(*oge::methodOf(module, options.method).graph())) return module;
   return oge::convert(
       oge::scriptOf(module, options.method, State::Drop), inputs, options,
-      [&](const oge::Stateful& made) { return oge::toFlatModule(made.program, inputs, options); });
+      [&](const oge::Stateful& made) { return oge::toFlatModule(made.program, inputs, options); },
+      oge::Runner::Libtorch);
 }
 
 Models lowerMethods(const torch::jit::Module& module, const std::vector<Method>& methods,

@@ -1,5 +1,6 @@
 #include "ops/blocked.h"
 
+#include "ir/aten_emitter.h"
 #include "ops/formulas.h"
 #include "ops/matrices.h"
 #include "ops/positions.h"
@@ -145,6 +146,39 @@ const Primitive substitution = {
           return emitLike(b.node, {b.aligned(0, b.node[1].rank()), b.whole(1)});
         },
     .expand = expandSubstitution,
+    .aten =
+        [](const Node& n, AtenEmitter& out) {
+          return out.call("aten::linalg_solve_triangular",
+                          {n[0], n[1], n.integer("lower") == 0, true, n.integer("unit") != 0});
+        },
+    .takesComplex = true,
+    .composite = true,
+};
+
+Exprs expandCholesky(const Node& n) {
+  const Expr a = n[0];
+  const Expr l = branch(
+      a.size(-1) > kBlock, [&] { return Exprs{choleskyByBlocks(a)}; },
+      [&] { return Exprs{choleskyByColumns(a)}; })[0];
+  return {reshape(l, a.shape())};
+}
+
+/// From the column at which it fails, the factor is NaN.
+AtenValues choleskyInAten(const Node& n, AtenEmitter& out) {
+  const AtenValues found = out.call("aten::linalg_cholesky_ex", {n[0]});
+  const AtenValue failed = out.call("aten::reshape", {found[1], withMatrices(n[0], 1, 1)})[0];
+  const AtenValue isLost = out.call(
+      "aten::logical_and", {out.call("aten::gt.Scalar", {failed, int64_t{0}})[0],
+                            out.call("aten::le.Tensor", {failed, iota(n[0].size(-1)) + 1})[0]})[0];
+  return out.call("aten::masked_fill.Scalar", {found[0], isLost, kNan});
+}
+
+const Primitive kCholesky = {
+    .name = "cholesky",
+    .infer = [](const Node& n) -> Types { return {typeOf(n[0])}; },
+    .batch = [](const Batch& b) { return emitLike(b.node, b.inputs); },
+    .expand = expandCholesky,
+    .aten = choleskyInAten,
     .takesComplex = true,
     .composite = true,
 };
@@ -159,11 +193,6 @@ Expr substitute(Expr a, Expr b, bool lower, bool unit) {
   return emit(substitution, {a, b}, {{"lower", lower ? 1 : 0}, {"unit", unit ? 1 : 0}});
 }
 
-Expr choleskyTriangle(Expr a) {
-  const Expr l = branch(
-      a.size(-1) > kBlock, [&] { return Exprs{choleskyByBlocks(a)}; },
-      [&] { return Exprs{choleskyByColumns(a)}; })[0];
-  return reshape(l, a.shape());
-}
+Expr choleskyTriangle(Expr a) { return emit(kCholesky, {a}); }
 
 }  // namespace oge::matrices

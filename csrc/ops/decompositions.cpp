@@ -33,12 +33,14 @@ Expr conventionFor(Expr vectors) {
 }
 
 Exprs expandEigensystem(const Node& n) {
+  if (!n.has("any_signs")) {
+    const Exprs found = marked(n, "any_signs");
+    return {found[0], found[1] * conventionFor(found[1])};
+  }
   const Expr a = withRealDiagonal(lowerPart(n[0])) + adjoint(lowerPart(n[0], -1));
   const auto [values, rotation] = diagonalise(a);
   const Expr order = topIndices(values, -1, values.size(-1), false);
-  const Expr vectors = adjoint(rowsInOrder(rotation, order));
-  return {gatherElements(values, -1, order),
-          n.has("any_signs") ? vectors : vectors * conventionFor(vectors)};
+  return {gatherElements(values, -1, order), adjoint(rowsInOrder(rotation, order))};
 }
 
 /// Orthonormal columns along these rows, which are orthogonal and have descending lengths.
@@ -82,6 +84,11 @@ Types inferSingularSystem(const Node& n) {
 }
 
 Exprs expandSingularSystem(const Node& n) {
+  if (!n.has("any_signs")) {
+    const Exprs found = marked(n, "any_signs");
+    const Expr phases = conventionFor(found[2]);
+    return {found[0] * phases, found[1], found[2] * phases};
+  }
   const Types types = inferSingularSystem(n);
   const auto side = [&](bool isTall) {
     return [&, isTall] {
@@ -91,10 +98,7 @@ Exprs expandSingularSystem(const Node& n) {
       return found;
     };
   };
-  Exprs found = branch(n[0].size(-2) >= n[0].size(-1), side(true), side(false));
-  if (n.has("any_signs")) return found;
-  const Expr phases = conventionFor(found[2]);
-  return {found[0] * phases, found[1], found[2] * phases};
+  return branch(n[0].size(-2) >= n[0].size(-1), side(true), side(false));
 }
 
 /// 1 for each vector on which, and on whose value, nothing depends. Two such may have one value:
@@ -145,6 +149,19 @@ Exprs pullBackSingularSystem(const Node& n, const Exprs& g, const std::vector<bo
   return {ofV ? most + matmul(u, adjoint(ofV)) : most};
 }
 
+// libtorch's vectors have signs of their own, so it serves only where those are left open.
+
+AtenValues eigensystemInAten(const Node& n, AtenEmitter& out) {
+  return n.has("any_signs") ? out.call("aten::linalg_eigh", {n[0]}) : AtenValues{};
+}
+
+AtenValues singularSystemInAten(const Node& n, AtenEmitter& out) {
+  if (!n.has("any_signs")) return {};
+  AtenValues found = out.call("aten::linalg_svd", {n[0], false});
+  found[2] = out.call("aten::transpose.int", {found[2], int64_t{-2}, int64_t{-1}})[0];
+  return found;
+}
+
 Exprs batchMatrices(const Batch& b) { return emitLike(b.node, b.inputs); }
 
 const Primitive kEigensystem = {
@@ -155,6 +172,7 @@ const Primitive kEigensystem = {
     .pullback = pullBackEigensystem,
     .batch = batchMatrices,
     .expand = expandEigensystem,
+    .aten = eigensystemInAten,
     .takesComplex = true,
     .composite = true,
 };
@@ -165,6 +183,7 @@ const Primitive kSingularSystem = {
     .pullback = pullBackSingularSystem,
     .batch = batchMatrices,
     .expand = expandSingularSystem,
+    .aten = singularSystemInAten,
     .takesComplex = true,
     .composite = true,
 };

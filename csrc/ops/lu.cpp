@@ -1,5 +1,6 @@
 #include "ops/lu.h"
 
+#include "ir/aten_emitter.h"
 #include "ops/blocked.h"
 #include "ops/formulas.h"
 #include "ops/matrices.h"
@@ -83,12 +84,25 @@ Exprs expandFactors(const Node& n) {
       n[0].size(-1) > kBlock, [&] { return shaped(factorByBlocks(n[0])); }, byRows));
 }
 
+AtenValues factorsInAten(const Node& n, AtenEmitter& out) {
+  const AtenValues found = out.call("aten::linalg_lu_factor_ex", {n[0]});
+  const AtenValue swaps = out.call("aten::to.dtype", {found[1], DType::Int64})[0];
+  // Column k of the permutation has its 1 in the row that ends up as row k.
+  const AtenValue ones = out.call("aten::lu_unpack", {found[0], found[1], false, true})[0];
+  const AtenValue rows = out.call(
+      "aten::mul.Tensor",
+      {out.call("aten::to.dtype", {ones, DType::Int64})[0], unsqueeze(iota(n[0].size(-1)), 1)})[0];
+  return {found[0], out.call("aten::sub.Scalar", {swaps, int64_t{1}})[0],
+          out.call("aten::sum.dim_IntList", {rows, Ints{-2}})[0]};
+}
+
 /// (a). As one node, it is shared by a solve, its gradient and a determinant of the same matrix.
 const Primitive kLuFactors = {
     .name = "lu_factors",
     .infer = inferFactors,
     .batch = [](const Batch& b) { return emitLike(b.node, b.inputs); },
     .expand = expandFactors,
+    .aten = factorsInAten,
     .takesComplex = true,
     .composite = true,
 };

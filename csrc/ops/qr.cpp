@@ -1,5 +1,6 @@
 #include "ops/qr.h"
 
+#include "ir/aten_emitter.h"
 #include "ops/blocked.h"
 #include "ops/formulas.h"
 #include "ops/matrices.h"
@@ -93,6 +94,7 @@ const Primitive kReducedQr = {
       const Expr count = q.scales.size(-1);
       return {columnsOfQ(q, 0, count), upperPart(rowsOf(q.packed, 0, count))};
     },
+    .aten = [](const Node& n, AtenEmitter& out) { return out.call("aten::linalg_qr", {n[0]}); },
     .takesComplex = true,
     .composite = true,
 };

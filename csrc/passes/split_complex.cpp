@@ -41,14 +41,24 @@ Exprs together(const Exprs& parts, const Exprs& like) {
   return values;
 }
 
+bool needsExpanding(const Node& node, bool keepsKernels) {
+  if (!node.op->composite) return false;
+  const auto hasKernels = [](Expr x) {
+    return x.dtype() == DType::Float || x.dtype() == DType::Double;
+  };
+  return !keepsKernels || node.op->aten == nullptr || !std::ranges::all_of(node.inputs, hasKernels);
+}
+
 /// One rewriting, of the program or of a block's copy.
 class Split {
  public:
+  explicit Split(bool keepsKernels) : keepsKernels_(keepsKernels) {}
+
   Rewriter rewriter{[this](const Node& old, const Exprs& inputs) { return rewrite(old, inputs); }};
 
  private:
   Exprs inlined(const Block& block, const Exprs& arguments) {
-    Split inner;
+    Split inner(keepsKernels_);
     for (const Expr x : block.captures) inner.rewriter.substitute(x, rewriter(x));
     return inner.rewriter.inlineBlock(block, arguments);
   }
@@ -74,12 +84,12 @@ class Split {
   }
 
   /// The expansion is built in a block, which keeps it apart from what is already split.
-  static Exprs expanded(const Node& old, const Exprs& inputs) {
+  Exprs expanded(const Node& old, const Exprs& inputs) const {
     Node node = old;
     node.inputs = inputs;
     const Block* block =
         Builder::current().makeBlock({}, [&](const Exprs&) { return old.op->expand(node); });
-    return Split().rewriter.inlineBlock(*block, {});
+    return Split(keepsKernels_).rewriter.inlineBlock(*block, {});
   }
 
   static Exprs onEachPart(const Node& old, const Exprs& inputs) {
@@ -96,24 +106,26 @@ class Split {
     if (old.op == &prim::branch) return splitBranch(old, inputs[0]);
     if (old.op == &prim::loop) return splitLoop(old, inputs);
     if (old.op == &prim::size_of) return {inputs[0].size(old.integer("axis"))};
-    if (old.op->composite) return expanded(old, inputs);
+    if (needsExpanding(old, keepsKernels_)) return expanded(old, inputs);
     if (!hasParts(old.result()) || old.op == &prim::complex) return {};
     if (isOneOf(old, {&prim::conj, &prim::from_pairs})) return emitLike(old, inputs);
     return onEachPart(old, inputs);
   }
+
+  bool keepsKernels_;
 };
 
 }  // namespace
 
-Program splitComplex(const Program& program) {
-  const auto needsIt = [](const Node* node) {
-    return node->op->composite || std::ranges::any_of(node->outputs, hasParts);
+Program splitComplex(const Program& program, bool keepsKernels) {
+  const auto needsIt = [&](const Node* node) {
+    return needsExpanding(*node, keepsKernels) || std::ranges::any_of(node->outputs, hasParts);
   };
   // An expansion may share nodes with the old graph, which a second round then splits.
   Program split = program;
   for (int round = 0; std::ranges::any_of(reachableNodes(split.outputs), needsIt); ++round) {
     expect(round < 2, "complex values can be split");
-    split = Split().rewriter(split);
+    split = Split(keepsKernels).rewriter(split);
     for (Expr& x : split.outputs) x = hasParts(x) ? asPairs(x) : x;
   }
   return split;

@@ -42,8 +42,8 @@ Program prune(const Program& recorded) {
 /// Batching builds with functions that attach gradient rules.
 Program batchSamples(const Program& program) { return stripAutograd(batchMaps(program)); }
 
-Program splitIntoParts(const Program& program) {
-  const Program parts = splitComplex(program);
+Program splitIntoParts(const Program& program, Runner runner) {
+  const Program parts = splitComplex(program, runner == Runner::Libtorch);
   return parts.outputs == program.outputs ? program : neededPart(parts);
 }
 
@@ -61,11 +61,11 @@ Program checkpoint(const Program& program) {
 
 Program neededPart(const Program& recorded) { return pruneControl(stripAutograd(recorded)); }
 
-Program optimise(const Program& recorded) {
+Program optimise(const Program& recorded, Runner runner) {
   const std::vector<Pass> passes = {
       {"batch", batchSamples},
       {"narrow", [](const Program& p) { return narrowTransforms(shareLstmSteps(p)); }},
-      {"split", splitIntoParts},
+      {"split", [&](const Program& p) { return splitIntoParts(p, runner); }},
       {"summarise", storeSummaries},
       {"simplify", [](const Program& p) { return simplify(p); }},
       {"contract", contractProducts},

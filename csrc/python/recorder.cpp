@@ -73,7 +73,12 @@ void bindProgram(py::module_& module) {
   module.def("finish", [](const Tensors& outputs, const std::vector<std::string>& names) {
     return recorder().finish(outputs, names);
   });
-  module.def("optimise", &optimise);
+  module.def(
+      "optimise",
+      [](const Program& program, bool forLibtorch) {
+        return optimise(program, forLibtorch ? Runner::Libtorch : Runner::Any);
+      },
+      py::arg("program"), py::arg("for_libtorch") = false);
   module.def("live_state", &liveState);
   module.def("earlier_gradients", &earlierGradients);
 }

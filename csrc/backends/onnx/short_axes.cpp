@@ -19,7 +19,7 @@
 namespace oge {
 namespace {
 
-constexpr int64_t kLongestShortAxis = 12, kMostShortElements = 144;
+constexpr int64_t kLongestShortAxis = 16, kMostShortElements = 144;
 
 // Nanoseconds, measured in ONNX Runtime on one thread.
 constexpr double kPerNode = 600, kPerInnerLoop = 5, kPerMatrixProduct = 100, kPerElement = 0.2;
