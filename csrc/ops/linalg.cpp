@@ -124,7 +124,7 @@ Expr inverseFromCholesky(const Call& c) {
 Exprs packedLu(const Call& c) {
   if (!c.flag("pivot")) refuse("LU factors without pivoting are not supported", "Use pivot=True.");
   const Expr a = c.at(0);
-  const LuFactors lu = a.size(-2) == a.size(-1) ? factorSquare(a) : factorLu(a);
+  const LuFactors lu = a.size(-2) == a.size(-1) ? factorWithGradient(a) : factorLu(a);
   return {lu.packed, cast(lu.pivots + 1, DType::Int32), singularity(lu)};
 }
 

@@ -161,6 +161,20 @@ LuFactors factorSquare(Expr a) {
   return {found[0], found[1], found[2]};
 }
 
+LuFactors factorWithGradient(Expr a) {
+  LuFactors lu = factorSquare(a);
+  // For a = P L U it is P L^-H (tril(L^H gL, -1) + triu(gU U^H)) U^-H.
+  lu.packed = withGradient(lu.packed, {a, lu.order}, [](const Exprs& in, Expr packed, Expr g) {
+    const Expr toL = lowerPart(g, -1);
+    const Expr middle = toL + lowerPart(matmul(adjoint(lowerPart(packed, -1)), toL), -1) +
+                        upperPart(matmul(upperPart(g), adjoint(upperPart(packed))));
+    const Expr half = adjoint(solveTriangular(packed, adjoint(middle), Triangle::Upper));
+    const Expr moved = solveTriangular(adjoint(packed), half, Triangle::Upper, true);
+    return Exprs{rowsInOrder(moved, placesIn(in[1])), Expr()};
+  });
+  return lu;
+}
+
 Expr orderAfterSwaps(Expr pivots, Expr rows) {
   const Expr places = iota(rows), initial = expand(places, withSize(pivots.shape(), -1, rows));
   return iterate(pivots.size(-1), {initial}, [&](Expr k, const Exprs& order) {

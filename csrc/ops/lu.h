@@ -17,6 +17,8 @@ struct LuFactors {
 LuFactors factorLu(Expr a);
 /// The same for square matrices, without a gradient. It works in blocks, and equal calls are one.
 LuFactors factorSquare(Expr a);
+/// The same with a gradient.
+LuFactors factorWithGradient(Expr a);
 /// The order that these swaps leave `rows` rows in.
 Expr orderAfterSwaps(Expr pivots, Expr rows);
 

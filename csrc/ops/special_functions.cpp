@@ -186,7 +186,8 @@ Expr halfNearZero(Expr x, const std::function<Expr(Expr)>& slope) {
 
 Expr erfc(Expr x) {
   const Expr tail = exp(-square(x)) * scaledTail(abs(x));
-  return withSlope(where(x < 0, 2 - tail, tail), x,
+  const Expr twice = cast(x < 0, x.dtype()) * 2;
+  return withSlope(twice + (1 - twice) * tail, x,
                    [](Expr x, Expr) { return -2 * inv_sqrtpi * exp(-square(x)); });
 }
 

@@ -180,8 +180,10 @@ Expr avgPool(Expr x, const Ints& kernel, const Window& window) {
 Expr winnerAlongLast(Expr x) {
   const Expr first = argmax(stopGradient(x), -1);
   if (!isFloating(x.dtype())) return first;
-  const Expr lastNan = amax(where(isNan(x), iota(x.size(-1)), -1), {-1});
-  return maximum(first, lastNan);
+  // Positions are compared fastest as floats, which hold those of all but huge windows.
+  const DType dtype = provablyAtLeast(1 << 24, x.size(-1)) ? DType::Float : DType::Int64;
+  const Expr lastNan = amax(cast(isNan(x), dtype) * cast(iota(x.size(-1)), dtype), {-1});
+  return maximum(first, cast(lastNan, DType::Int64));
 }
 
 Expr indicesOfMaxima(Expr x, const Exprs& positions) {

@@ -65,7 +65,7 @@ Expr prodGradient(const Node& n, size_t, Expr g) {
   const auto sumOfOthers = [&](Expr x) { return sum(x, axes, true) - x; };
   const Expr isZero = eq(n[0], 0);
   const Expr safe = where(isZero, 1, n[0]), zero = masked(n[0], isZero);
-  const Expr count = sumOfOthers(cast(isZero, DType::Int32));
+  const Expr count = sumOfOthers(cast(isZero, DType::Float));
   const Expr single = sumOfOthers(zero), pair = (square(single) - sumOfOthers(square(zero))) * 0.5;
   const Expr factor =
       where(eq(count, 0), 1, where(eq(count, 1), single, masked(pair, eq(count, 2))));

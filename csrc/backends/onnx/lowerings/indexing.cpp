@@ -8,6 +8,22 @@
 namespace oge {
 namespace {
 
+/// Gather copies one number in the time of a whole row. So the lines of x are laid side by side.
+Exprs legaliseGather(const Node& n, const Target& target) {
+  constexpr double kFewestLines = 16, kFewestElements = 1 << 14;
+  const Expr x = n[0], index = n[1], size = x.size(-1);
+  const Expr lines = numel({x.shape().begin(), x.shape().end() - 1});
+  Estimate estimate;
+  if (!supports(target, can::tuneForCpu) || x.dtype() != DType::Float || isStored(n.result()) ||
+      n.integer("axis") != x.rank() - 1 || estimate.size(lines) < kFewestLines ||
+      estimate.elements(n.result()) < kFewestElements ||
+      2 * estimate.elements(index) < estimate.size(size)) {
+    return {};
+  }
+  const Expr rows = gather(transpose(reshape(x, {lines, size})), 0, flatten(index));
+  return {reshape(transpose(rows), n.result().shape())};
+}
+
 Exprs legaliseScatterAdd(const Node& n, const Target& target) {
   const int64_t axis = n.integer("axis");
   const Expr updates = n[0], index = n[1];
@@ -109,6 +125,7 @@ Names topIndicesInOnnx(const Node& n, OnnxEmitter& out) {
 
 void lowerIndexing(Lowerings& table) {
   table[&prim::gather] = {
+      .legalise = legaliseGather,
       .onnx = [](const Node& n, OnnxEmitter& out) -> Names {
         return {out.node("Gather", {n[0], n[1]}, {{"axis", n.integer("axis")}})};
       },

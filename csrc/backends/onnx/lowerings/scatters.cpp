@@ -55,9 +55,9 @@ class Slots {
     const Expr targets = largerSize(size, 1);
     for (int round = 0; round < kRounds; ++round) {
       const Expr count = rest.size(0), each = divideSizes(count + targets - 1, targets);
-      // Rounding down spares a slot for all targets that only a few rows would use.
-      const Expr nearest = divideSizes(2 * count + targets, 2 * targets);
-      addRound(round == 0 ? largerSize(each, fewest) : nearest, round % 2 == 0);
+      // A few rows are not worth one more slot for every target.
+      const Expr fewer = divideSizes(4 * count + 3 * targets, 4 * targets);
+      addRound(round == 0 ? largerSize(each, fewest) : fewer, round % 2 == 0);
     }
   }
 
