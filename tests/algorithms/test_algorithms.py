@@ -70,6 +70,13 @@ def laplacian(f, x):
     return sum(grad(slope[:, i].sum(), x, retain_graph=True)[0][:, i] for i in range(x.shape[1]))
 
 
+def nested_laplacian(f, x):
+    x = leaf(x)
+    slope = grad(f(x.flatten(1)).sum(), x, create_graph=True)[0]
+    places = itertools.product(range(x.shape[1]), range(x.shape[2]))
+    return sum(grad(slope[:, i, k].sum(), x, retain_graph=True)[0][:, i, k] for i, k in places)
+
+
 def by_rows(f, x):
     x = leaf(x)
     y = f(x)
@@ -205,6 +212,11 @@ PROGRAMS = {
         frozen(lambda m, x: laplacian(m.net, x), particles()),
         rows(18, counts=(32, 1, 0)),
         {"roll", "diagonals", "colours"},
+    ),
+    "particles by nested loops": lambda: (
+        frozen(lambda m, x: nested_laplacian(m.net, x), particles()),
+        rows(6, 3, counts=(32, 1, 0)),
+        {"roll"},
     ),
     "band": lambda: (
         frozen(lambda m, u: jacrev(of_grid(m.net))(u), stencil()),
@@ -405,6 +417,18 @@ def test_tiles_where_rows_meet(mix, checked):
         return grad(mix(self.net(x).tanh()).sin().sum(), x)
 
     checked(frozen(slope, nn.Linear(4, 3000)), rows(4, counts=(700, 37)))
+
+
+def test_no_tiles_of_a_few_columns(checked):
+    """Only the columns of a sparse product do not mix, and copying a few of them is slow."""
+    entries = torch.randint(2000, (2, 200_000)), torch.randn(200_000)
+    matrix = torch.sparse_coo_tensor(*entries, check_invariants=True).coalesce()
+
+    def slope(x):
+        x = leaf(x)
+        return grad(torch.sparse.mm(matrix, x).sin().sum(), x)
+
+    assert "tiles" not in checked(Fn(slope), [(torch.randn(2000, 64) / 10,)], {}, 1e-3)
 
 
 def simulation(speed, u, source):

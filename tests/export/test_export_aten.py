@@ -96,6 +96,28 @@ def test_dynamic_length(layer):
     check_step(Sequence(layer()), batches((3, 5, 4), (2, 7, 4)), shapes)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: torch.linalg.solve(a, a.cos()),
+        lambda a: torch.linalg.slogdet(a)[1],
+        lambda a: torch.linalg.qr(a)[1],
+        torch.linalg.cholesky,
+        torch.linalg.eigvalsh,
+        torch.linalg.svdvals,
+    ],
+)
+def test_factorisations_of_a_dynamic_size(function):
+    def step(x):
+        x = leaf(x)
+        y = function(x @ x.T + torch.eye(x.shape[0], dtype=x.dtype))
+        return y.detach(), torch.autograd.grad(y.square().sum(), x)[0]
+
+    small, large = torch.randn(5, 3).double(), torch.randn(20, 3).double()
+    module = reloaded(export_aten(step, small, dynamic_shapes=[{0: BATCH}])).module()
+    assert_close(module(large)[0], step(large))
+
+
 def test_frozen_and_unused_parameters_have_no_gradient():
     model = mlp()
     model[0].bias.requires_grad_(False)

@@ -1,7 +1,12 @@
 """Exports programs.py, and tries the files in other runtimes and optimisers.
 
 With no argument it tries all of them, and rewrites the table in docs/runtimes.md. Each is installed
-in a folder of its own under build/runtimes.
+in a folder of its own under build/runtimes. Three kinds of row need more:
+
+- arm: micromamba, and Debian's qemu-user and libc6-arm64-cross.
+- web: Node, and the `dist` folder of onnxruntime-web in ONNX_GRAD_EXT_WEB_RUNTIME.
+- webgpu, without a GPU: conda-forge's mesa-lavapipe and libvulkan-loader in a folder PREFIX, with
+  LD_LIBRARY_PATH=PREFIX/lib and VK_ICD_FILENAMES=PREFIX/share/vulkan/icd.d/lvp_icd.x86_64.json.
 """
 
 import argparse
@@ -110,8 +115,7 @@ def export_all(folder, files):
 
 
 def arm_python(folder):
-    """The command that starts Python for ARM. It needs micromamba and Debian's packages qemu-user
-    and libc6-arm64-cross."""
+    """The command that starts Python for ARM."""
     prefix, root = folder / "python", folder / "root"
     if not root.exists():
         create = ["micromamba", "create", "-qy", "--platform=linux-aarch64", "-c", "conda-forge"]

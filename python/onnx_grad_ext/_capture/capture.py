@@ -41,6 +41,7 @@ def capture(
     check: bool | None = None,
     loops: bool = True,
     may_fix: bool = True,
+    for_libtorch: bool = False,
 ) -> Result:
     """Records `model(*args, **kwargs)`.
 
@@ -52,6 +53,7 @@ def capture(
         check: Whether to call the witness. By default the option says.
         loops: Whether the graph may hold a loop.
         may_fix: Whether numbers and optional axes become constants where the model needs that.
+        for_libtorch: Whether libtorch runs the result, not an ONNX runtime.
     """
     modules = modules_of(model) if modules is None else modules
     for module in (each for root in modules.values() for each in root.modules()):
@@ -61,7 +63,9 @@ def capture(
                 "Call the model once before the export."
             )
     check_nesting(settings().examples)
-    job = Job(model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, None)
+    job = Job(
+        model, *pytree.tree_flatten((args, dict(kwargs))), inputs, modules, None, for_libtorch
+    )
     check = settings().check if check is None else check
     unroll = settings().unroll if loops else None
     with lock:

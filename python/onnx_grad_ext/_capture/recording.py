@@ -256,7 +256,7 @@ def record_once(
         result = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
         handled = list(doubts.handled_lines)
         unused = sorted(set(declared) - set(state))
-        program = _C.optimise(recorded)
+        program = _C.optimise(recorded, job.for_libtorch)
         shown = doubts.has_shown_memory
         yield Recording(
             program,

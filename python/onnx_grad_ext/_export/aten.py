@@ -55,7 +55,15 @@ def export_aten(fn: Any, *args: Any, dynamic_shapes: Any = None) -> torch.export
             parameter.grad = None
         with disabled():
             recording, routine, stored, device = capture(
-                step, example, {}, inputs, _planned, modules=modules, loops=False, may_fix=False
+                step,
+                example,
+                {},
+                inputs,
+                _planned,
+                modules=modules,
+                loops=False,
+                may_fix=False,
+                for_libtorch=True,
             )
     finally:
         for name, parameter in parameters.items():

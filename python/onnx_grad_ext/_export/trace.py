@@ -47,7 +47,7 @@ def trace(model: Any, args: Any) -> torch.jit.ScriptModule:
         inputs.append(Input(x.position, x.name, axes, optional=set(axes)))
     with disabled():
         module, messages = capture(
-            model, args, {}, inputs, functools.partial(_as_module, model, args)
+            model, args, {}, inputs, functools.partial(_as_module, model, args), for_libtorch=True
         )
     notices.warn(messages)
     return module

@@ -35,6 +35,8 @@ class Job:
     inputs: Sequence[Input]
     modules: Mapping[str, torch.nn.Module]
     plan: Plan | None
+    #: Whether libtorch runs the graph, whose kernels then stand for its factorisations.
+    for_libtorch: bool = False
     #: A file's inputs lie in memory in order, whatever the example does.
     layout: torch.memory_format = torch.contiguous_format
     #: Which eigenvectors and singular vectors are negated, against the graph's convention.
