@@ -178,3 +178,18 @@ def test_small_constants_survive_the_optimiser():
         program = torch.onnx.export(model, (x,))
     program.optimize()
     torch.testing.assert_close(program(x), model(x), rtol=1e-6, atol=0)
+
+
+def test_no_fixed_reshape_follows_a_computed_one():
+    """ONNX Runtime 1.30 fuses the two, and then fails to load the file."""
+
+    def slope(self, x):
+        x = leaf(x)
+        return grad(self.net(x)[0].sin().sum(), x)
+
+    graph = check(Fn(slope, net=nn.GRU(4, 5, 2)), [(torch.randn(6, 2, 4),)]).graph
+    stored = {each.name for each in graph.initializer}
+    reshapes = [node for node in graph.node if node.op_type == "Reshape"]
+    computed = {node.output[0] for node in reshapes if node.input[1] not in stored}
+    assert computed
+    assert not [node for node in reshapes if node.input[0] in computed and node.input[1] in stored]

@@ -175,13 +175,13 @@ def test_as_strided_in_a_contiguous_tensor():
     check_gradients(lambda x: x.as_strided((3, 4), (2, 5), 1), matrices(SIZES[:1]))
 
 
-@pytest.mark.parametrize("function", [lambda x: x.split(2, 1)[0], lambda x: x.squeeze()])
-def test_a_count_or_a_rank_that_depends_on_the_example_is_guarded(function):
-    check_guarded(function, matrices([(1, 6), (2, 9)]), AXES)
+def test_a_rank_that_depends_on_the_example_is_guarded():
+    check_guarded(lambda x: x.squeeze(), matrices([(1, 6), (2, 9)]), AXES)
 
 
-def test_one_of_a_dynamic_number_of_rows():
-    check_gradients(lambda x: x.unbind(0)[0], matrices([(1, 6), (2, 9)]), dynamic=AXES)
+@pytest.mark.parametrize("function", [lambda x: x.unbind(0)[0], lambda x: x.split(2, 1)[0]])
+def test_one_of_a_dynamic_number_of_parts(function):
+    check_gradients(function, matrices([(1, 6), (2, 9)]), dynamic=AXES)
 
 
 def test_strides_at_dynamic_sizes():

@@ -230,6 +230,9 @@ class Emitter final : public OnnxEmitter {
       output = fresh("t");
       depths_[output] = depth;
     }
+    if (node.type == "Reshape" && depths_.contains(node.inputs[1])) {
+      reshapedAtRunTime_.insert(node.outputs[0]);
+    }
     if (!key.empty()) scopes_[depth].shared[key] = node.outputs;
     return scopes_[depth].graph->nodes.emplace_back(std::move(node)).outputs;
   }
@@ -247,7 +250,7 @@ class Emitter final : public OnnxEmitter {
     }
     for (size_t i = 0; rank > 0 && i < inputs.size(); ++i) {
       const auto* x = std::get_if<Expr>(&inputs[i]);
-      if (x == nullptr || x->rank() > 0) continue;
+      if (x == nullptr || x->rank() > 0 || reshapedAtRunTime_.contains(node.inputs[i])) continue;
       node.inputs[i] = hoisted("Reshape", {node.inputs[i], name(integerVector(Ints(rank, 1)))});
     }
   }
@@ -274,10 +277,21 @@ class Emitter final : public OnnxEmitter {
     }
   }
 
+  /// With the Reshape before it. A Flatten between the two prevents that, and copies nothing.
+  bool wouldBeFused(const Node& reshaping) {
+    return avoids(target_, fault::fusedComputedReshape) &&
+           numel(reshaping.result().shape()).integer().value_or(0) > 0 &&
+           reshapedAtRunTime_.contains(name(reshaping[0]));
+  }
+
   Names lower(const Node& node) {
     const Primitive* op = node.op;
     const auto rule = loweringOf(*op).onnx;
     if (!node.blocks.empty()) return safeForOpenVino(node, rule(node, *this), *this);
+    if (op == &prim::reshape && wouldBeFused(node)) {
+      const std::string flat = this->node("Flatten", {node[0]}, {{"axis", 0}});
+      return {this->node("Reshape", {flat, vector(node.result().shape())})};
+    }
     if (rule != nullptr) return rule(node, *this);
     if (op == &prim::constant) return {store(fresh("c"), node.result(), bytesOf(node))};
     if (op == &prim::weight) return {storeWeight(node)};
@@ -415,6 +429,8 @@ class Emitter final : public OnnxEmitter {
   std::unordered_set<std::string> taken_;
   std::unordered_set<std::string> inputNames_;
   std::unordered_set<std::string> weights_;
+  /// The outputs of Reshape nodes whose shape a node computes.
+  std::unordered_set<std::string> reshapedAtRunTime_;
   /// The message of each node that is a check, by its name.
   std::unordered_map<std::string, std::string> checks_;
   int64_t counter_ = 0;

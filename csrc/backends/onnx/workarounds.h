@@ -39,6 +39,9 @@ inline constexpr Fault emptyRecurrentBatch{kOnnxRuntime};
 inline constexpr Fault correlatedDraws{kOnnxRuntime};
 /// It keeps float32 between float16 operators, but rounds a value that it only moves.
 inline constexpr Fault unroundedHalf{kOnnxRuntime};
+/// It fuses a Reshape to a computed shape with a following one to a fixed shape, and then fails to
+/// load the file.
+inline constexpr Fault fusedComputedReshape{"ONNX Runtime 1.30"};
 /// It fuses an Add and a LayerNormalization into a kernel that leaves the last output unwritten.
 inline constexpr Fault fusedLayerNormalization{"ONNX Runtime 1.29"};
 /// It fuses a Transpose into a product that it has no float64 kernel for.
