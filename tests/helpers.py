@@ -183,8 +183,11 @@ def check_values(model, *args, **options):
     return check(BesideAGradient(model), *args, **options)
 
 
-def with_derivatives(function, order):
-    """The function's values, then its derivatives of each order for all floating arguments."""
+def with_derivatives(function, order, dense=False):
+    """The function's values, then its derivatives of each order for all floating arguments.
+
+    With `dense`, zeros stand for None. The number of results then does not depend on the inputs.
+    """
 
     def run_all(*args):
         args = pytree.tree_map_only(
@@ -199,7 +202,9 @@ def with_derivatives(function, order):
                 break
             # Cotangents that differ from element to element, and are themselves differentiable.
             weights = [_weights(y, k) for k, y in enumerate(level)]
-            found = torch.autograd.grad(level, free, weights, create_graph=True, allow_unused=True)
+            found = torch.autograd.grad(
+                level, free, weights, create_graph=True, allow_unused=True, materialize_grads=dense
+            )
             level = [g for g in found if g is not None]
             results += level
         return results
@@ -214,8 +219,8 @@ def _weights(y, offset):
     return (steps % 7 - 2.5 + offset) / 4 + y.nan_to_num(0, 0, 0).clamp(-30, 30).sigmoid()
 
 
-def check_gradients(function, inputs, dynamic=None, order=2, **options):
-    return check(with_derivatives(function, order), inputs, dynamic, **options)
+def check_gradients(function, inputs, dynamic=None, order=2, dense=False, **options):
+    return check(with_derivatives(function, order, dense), inputs, dynamic, **options)
 
 
 def operator_types(graph, while_finite=False):

@@ -59,7 +59,7 @@ class RecordingEngine<autograd::variable_list (autograd::Engine::*)(
     }
 
     autograd::variable_list results;
-    const std::vector<at::Tensor> recorded = recordEngine(recorder, request, [&] {
+    const auto [recorded, presences] = recordEngine(recorder, request, [&] {
       results = realEngine.load()->execute(roots, seeds, keepGraph, createGraph, accumulate,
                                            targets, rest...);
       std::vector<at::Tensor> asked;

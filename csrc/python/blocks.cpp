@@ -38,8 +38,13 @@ Item containerOf(Items items, const std::optional<Ints>& keys) {
 /// All the elements of a list as one run.
 Item runOf(const Items& items) {
   const Expr stacked = script::stackPieces(memory().piecesOf(items));
+  Variable* rows = recorder().functionaliser().create(stacked);
+  // The rows are copies, while in eager PyTorch a write to an item shows in the list.
+  for (const Item& item : items) {
+    if (item.tensor != nullptr) memory().mayShare(rows, item.tensor);
+  }
   return {.kind = Item::Kind::Steps,
-          .tensor = recorder().functionaliser().create(stacked),
+          .tensor = rows,
           .ofNumbers = items.front().number || items.front().ofNumbers};
 }
 
@@ -214,6 +219,21 @@ void bindConstructs(py::module_& module) {
   });
   module.def("carried_lists", [] { return recorder().stager().detourCount(); });
   module.def("note_read_by_index", [] { memory().noteReadByIndex(); });
+  module.def("memories_of", [](const at::Tensor& x) {
+    std::vector<size_t> serials;
+    for (const Variable* root : memory().rootsOf(recorder().variableOf(x))) {
+      serials.push_back(root->serial);
+    }
+    return serials;
+  });
+  module.def("is_read_by_index", [] { return memory().isReadByIndex(); });
+  module.def("placeholders", [](const std::string& op) {
+    std::vector<std::pair<Item, at::Tensor>> found;
+    for (const auto& [variable, zeros] : recorder().placeholders(op)) {
+      found.emplace_back(Item::ofTensor(variable), zeros);
+    }
+    return found;
+  });
   module.def("may_share", [](const at::Tensor& copy, const at::Tensor& source) {
     memory().mayShare(recorder().variableOf(copy), recorder().variableOf(source));
   });

@@ -300,8 +300,10 @@ void bindAutograd(py::module_& module) {
   module.def("record_engine", [](const Tensors& outputs, const OptionalTensors& seeds,
                                  const Tensors& inputs, bool createGraph, bool accumulate,
                                  const std::function<OptionalTensors()>& run) {
-    return recordEngine(recorder(), {outputs, toTensors(seeds), inputs, createGraph, accumulate},
-                        [&] { return toTensors(run()); });
+    const EngineResult result =
+        recordEngine(recorder(), {outputs, toTensors(seeds), inputs, createGraph, accumulate},
+                     [&] { return toTensors(run()); });
+    return std::pair(result.gradients, result.presences);
   });
 }
 

@@ -73,6 +73,8 @@ class Memory {
   const Container::Contents& look(Container* container);
   Container::Contents& change(Container* container);
 
+  bool isReadByIndex() const { return *isReadByIndex_; }
+
   /// Notes that only run time knows whether two tensors share memory.
   void mayShare(Variable* a, Variable* b);
   /// The tensor's root, and the roots that it may share memory with.

@@ -6,12 +6,14 @@ import contextlib
 import copy
 import functools
 import importlib
+import io
 import itertools
 import re
 import sys
 import warnings
 import zipfile
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -117,7 +119,44 @@ def tracked_on_one_side(x):
     return y.detach() + y.requires_grad
 
 
+def unused_by_a_loop_of_no_steps(x):
+    w = leaf(x[:1] + 1)
+    loss = leaf(x).sum()
+    while loss > 50:
+        loss = loss / w.sum()
+    (slope,) = grad(loss, w, allow_unused=True)
+    return w.detach() if slope is None else slope.detach()
+
+
+def padded_only_if_long(x):
+    return torch.cat([x, torch.ones(len(x) - 20)])[:45] if len(x) > 20 else x
+
+
+def reshaped_only_at_one_length(x):
+    return x.reshape(5, 8).t().softmax(0).flatten() if len(x) == 40 else x
+
+
+def type_of_a_size_on_the_other_side(x):
+    return halved_for_an_int(x, len(x)) if x.sum() > 50 else x + 1
+
+
+def halved_for_an_int(x, n):
+    return x / 2 if type(n) is int else x
+
+
+def break_after_a_change_of_rank(x):
+    total = x.new_zeros(1, 1)
+    for _ in range(15):
+        new = total.sum() + x.sum()
+        if new > 50_000:
+            break
+        total, x = new, x + 1
+    return x
+
+
 RIGHT = [
+    *(unused_by_a_loop_of_no_steps, padded_only_if_long, reshaped_only_at_one_length),
+    *(type_of_a_size_on_the_other_side, break_after_a_change_of_rank),
     *(method_with_a_tensors_name, sorted_in_place, matched, cut_unless_compiling, reordered),
     *(entry_deleted, recognised_by_identity, walrus_in_a_generator),
     *(unused_on_one_side, tracked_on_one_side),
@@ -310,3 +349,58 @@ def test_a_loop_in_a_zipped_module(tmp_path, monkeypatch):
         archive.writestr("zipped_loop.py", LOOP)
     monkeypatch.syspath_prepend(tmp_path / "models.zip")
     check_values(importlib.import_module("zipped_loop").run, [NEAR, FAR], ROWS)
+
+
+def test_a_stored_built_in_is_still_that_built_in():
+    model = Fn(lambda self, x: x + (self.best is max) + self.best(len(x), 5), best=max)
+    check_values(model, [NEAR, FAR], ROWS)
+    assert model.best is max
+
+
+def test_a_write_to_the_last_item_of_a_list_is_never_lost():
+    def cleared(x, steps):
+        h, path = x.clone(), [x]
+        for _ in range(steps):
+            path.append(h := h + 1)
+        h.zero_()
+        return torch.stack(path)
+
+    with pytest.warns(UserWarning, match="run time.*this write also changes another tensor"):
+        runtime = session(export_values(cleared, (*NEAR, torch.tensor(0))))
+    with pytest.raises(Exception, match="the number 0"):
+        run(runtime, (*NEAR, torch.tensor(2)))
+
+
+def test_state_that_shares_memory_after_a_rare_call_is_refused():
+    def keep_the_best(self, x):
+        self.weight += x
+        if x.sum() > 50:
+            self.best = self.weight.data
+        return self.best.clone()
+
+    with pytest.raises(ExportError, match="'.*best'.*shares memory.*clone"):
+        export_values(Fn(keep_the_best, weight=torch.ones(3), best=torch.ones(3)), NEAR)
+
+
+def test_the_older_call_trains_in_the_models_own_mode():
+    def step(self, x):
+        self.optimizer.zero_grad()
+        (loss := self.net(x[:, None]).sin().mean()).backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    net = nn.Sequential(nn.Linear(1, 2), nn.BatchNorm1d(2))
+    model = Fn(step, net=net, optimizer=torch.optim.SGD(net.parameters(), 0.1)).train()
+    with pytest.warns(UserWarning, match="state"):
+        torch.onnx.export(model, NEAR, file := io.BytesIO(), dynamo=False, input_names=["in0"])
+    assert all(module.training for module in model.modules())
+    assert_close(run(session(onnx.load_from_string(file.getvalue())), NEAR)[0], model(*NEAR))
+
+
+def test_trace_says_that_it_drops_a_count():
+    def counted(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    with pytest.warns(UserWarning, match="changes calls"):
+        onnx_grad_ext.trace(Fn(counted, calls=0), NEAR)

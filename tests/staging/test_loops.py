@@ -78,7 +78,7 @@ def returns(x):
 
 
 def zipped(x):
-    total = x.new_zeros(3)
+    total = x.sum(0)
     for i, (a, b) in enumerate(zip(x, reversed(x), strict=True), 1):
         total = (total + a * b / i).sin()
     return total
@@ -185,7 +185,9 @@ LOOPS = {
 def test_values_and_two_derivatives(name, first):
     inputs = INPUTS[first:] + INPUTS[:first]
     with onnx_grad_ext.options(strict=True):
-        proto = check_gradients(LOOPS[name], inputs, ROWS, route=ROUTES[first], tolerance=1e-6)
+        proto = check_gradients(
+            LOOPS[name], inputs, ROWS, dense=True, route=ROUTES[first], tolerance=1e-6
+        )
     assert "Loop" in operator_types(proto)
 
 

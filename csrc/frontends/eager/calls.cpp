@@ -158,7 +158,9 @@ void matchExample(Expr value, const at::Tensor& tensor) {
     const int64_t real = tensor.sizes()[axis];
     // In a block, a real tensor may be from another step, or may only stand in.
     if (Builder::current().block() != Builder::current().root()) {
-      matches = value.size(axis).integer().value_or(real) == real;
+      const Recorder* recorder = Recorder::current();
+      matches = value.size(axis).integer().value_or(real) == real ||
+                (recorder != nullptr && recorder->hasPlaceholders);
       if (!exampleOf(value.size(axis))) value.size(axis).value()->example = real;
       continue;
     }
@@ -195,6 +197,7 @@ std::unique_ptr<at::ObserverContext> CallListener::beforeCall(const at::RecordFu
   if (!schema || Modes::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) return nullptr;
   auto call = std::make_unique<OpenCall>(std::move(*schema));
   call->listener = self;
+  self->failed_.reset();
   self->setListening(false);
   ++self->openCalls_;
   try {
@@ -217,6 +220,8 @@ void CallListener::afterCall(const at::RecordFunction& function, at::ObserverCon
       const c10::ArrayRef<c10::IValue> outputs = function.outputs();
       const size_t count = std::min(outputs.size(), call.schema.returns().size());
       call.listener->close(call, outputs.slice(outputs.size() - count));
+    } else if (call.followed && call.listener->recorder_.bindings().savepoint != nullptr) {
+      call.listener->failed_ = std::make_unique<OpenCall>(call);
     }
   } catch (const Refusal& refusal) {
     call.listener->recorder_.fail(refusal);
@@ -225,6 +230,48 @@ void CallListener::afterCall(const at::RecordFunction& function, at::ObserverCon
   }
   --call.listener->openCalls_;
   call.listener->setListening(true);
+}
+
+std::vector<std::pair<Variable*, at::Tensor>> CallListener::placeholders(const std::string& op) {
+  const std::unique_ptr<OpenCall> call = std::move(failed_);
+  if (!call || call->call.name != op || call->refusal || !call->written.empty() ||
+      !hasRule(call->call)) {
+    return {};
+  }
+  for (const c10::Argument& result : call->schema.returns()) {
+    if (result.type()->kind() != c10::TypeKind::TensorType) return {};
+  }
+  const at::Tensor first = call->tensors.empty() ? at::Tensor() : call->tensors.front();
+  if (first.defined() && at::autocast::is_autocast_enabled(first.device().type())) return {};
+  const bool isView = !copiesIfNeeded(call->call) || liesInOrder(first, recorder_.valueOf(first));
+  if (isView && first.defined() && call->schema.arguments().front().alias_info() != nullptr) {
+    markUndeclaredAlias(call->call, recorder_.bindings().find(first));
+  }
+  const OriginScope scope(call->origin);
+  const auto notes = call->call.notes = std::make_shared<Call::Notes>();
+  call->call.exampleResults = call->schema.returns().size();
+  std::vector<std::pair<Variable*, at::Tensor>> found;
+  try {
+    const std::vector<Argument> made =
+        recorder_.functionaliser().call(call->call, call->gradMode, [&](size_t) { return isView; });
+    for (const Argument& result : made) {
+      if (result.variable == nullptr) return {};
+      const Expr value = recorder_.functionaliser().read(result.variable);
+      // Python would read a constant's elements from the zeros.
+      if ((value.value()->varies & ~unsigned{kWithWeights}) == 0) return {};
+      std::vector<int64_t> sizes;
+      for (const Expr size : value.shape()) sizes.push_back(size.integer().value_or(1));
+      if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) return {};
+      const at::TensorOptions options(first.defined() ? first.device() : at::Device(at::kCPU));
+      found.emplace_back(result.variable,
+                         at::zeros(sizes, options.dtype(toScalarType(value.dtype()))));
+    }
+    squeezes_.follow(call->call, isPointwise(call->schema), made, recorder_.assumptions());
+  } catch (const Refusal&) {
+    return {};
+  }
+  for (const auto& [holds, reason] : notes->assumed) recorder_.assumptions().add(holds, reason);
+  return found;
 }
 
 void CallListener::willUse(const Variable* tensor) const {

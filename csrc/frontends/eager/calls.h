@@ -24,6 +24,9 @@ class CallListener {
   /// Whatever asks for a tensor, other than a call, may depend on its rank.
   void willUse(const Variable* tensor) const;
 
+  /// See Recorder::placeholders.
+  std::vector<std::pair<Variable*, at::Tensor>> placeholders(const std::string& op);
+
   /// The numbers among the arguments of the next call.
   std::optional<Places> announced;
 
@@ -51,6 +54,8 @@ class CallListener {
   bool listening_ = false;
   int openCalls_ = 0;
   Squeezes squeezes_;
+  /// The latest call, if its kernel has failed inside a branch or a loop.
+  std::unique_ptr<OpenCall> failed_;
 };
 
 /// Refuses a value whose type contradicts the real tensor's, and notes the example's sizes.

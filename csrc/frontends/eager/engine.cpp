@@ -8,6 +8,7 @@
 #include "frontends/eager/blocks.h"
 #include "frontends/eager/user_code.h"
 #include "primitives/all.h"
+#include "primitives/presence.h"
 
 namespace oge {
 namespace {
@@ -78,8 +79,8 @@ class OnThisThread {
 
 }  // namespace
 
-std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& request,
-                                     const std::function<std::vector<at::Tensor>()>& run) {
+EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
+                          const std::function<std::vector<at::Tensor>()>& run) {
   const Recorder::Pause pause(recorder);
   const OriginScope origin(
       recorder.originOf(request.accumulate ? "backward" : "torch.autograd.grad"));
@@ -88,7 +89,7 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
   torch::autograd::edge_list roots;
   for (size_t i = 0; i < request.outputs.size(); ++i) {
     const at::Tensor& output = request.outputs[i];
-    if (!output.requires_grad()) return run();  // PyTorch has its own message for this.
+    if (!output.requires_grad()) return {run(), {}};  // PyTorch has its own message for this.
     outputs.push_back(recorder.variableOf(output)->state.edge);
     const bool given = i < request.seeds.size() && request.seeds[i].defined();
     seeds.push_back(given ? recorder.valueOf(request.seeds[i]) : fullLike(outputs.back(), 1));
@@ -128,15 +129,20 @@ std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& re
              request.createGraph);
   }
   const at::AutoGradMode mode(request.createGraph);
+  std::vector<at::Tensor> presences(results.size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].defined()) continue;
     const Expr g = userCode.capturedGradient(targets[i], results[i]);
+    if (!presenceOf(g).integer()) {
+      presences[i] = at::ones({}, at::TensorOptions(at::kBool).device(at::kCPU));
+      recorder.bind(presences[i], presenceOf(g));
+    }
     results[i] = results[i].is_sparse() ? results[i].to_dense() : results[i].clone();
     recorder.bind(results[i], !g                    ? zerosLike(targets[i])
                               : request.createGraph ? g
                                                     : stopGradient(g));
   }
-  return results;
+  return {results, presences};
 }
 
 }  // namespace oge

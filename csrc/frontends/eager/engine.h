@@ -20,9 +20,17 @@ struct EngineRequest {
   bool accumulate = false;
 };
 
+struct EngineResult {
+  /// The tensors to give to the caller in place of the real engine's.
+  std::vector<at::Tensor> gradients;
+  /// For each, a bool scalar if only run time knows whether it is None, as after a branch that uses
+  /// the input on one side. Otherwise undefined.
+  std::vector<at::Tensor> presences;
+};
+
 /// `run` calls the real engine, and returns its results for `inputs` unless it accumulates. It is
-/// called with the recorder paused. Returns the tensors to give to the caller in their place.
-std::vector<at::Tensor> recordEngine(Recorder& recorder, const EngineRequest& request,
-                                     const std::function<std::vector<at::Tensor>()>& run);
+/// called with the recorder paused.
+EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
+                          const std::function<std::vector<at::Tensor>()>& run);
 
 }  // namespace oge

@@ -150,6 +150,13 @@ bool Recorder::announce(std::optional<Places> places) {
   return std::exchange(state_->listener.announced, std::move(places)).has_value();
 }
 
+std::vector<std::pair<Variable*, at::Tensor>> Recorder::placeholders(const std::string& op) {
+  const Pause pause(*this);
+  auto found = state_->listener.placeholders(op);
+  hasPlaceholders = hasPlaceholders || !found.empty();
+  return found;
+}
+
 void Recorder::fail(const Refusal& refusal) {
   if (!state_->failure) state_->failure = refusal;
 }

@@ -76,6 +76,11 @@ class Recorder {
   /// Says which arguments of the next call stand for numbers. Returns whether the call that was
   /// last announced has failed to come.
   bool announce(std::optional<Places> places);
+  /// If the latest call was of this operator, and its kernel has failed: what its rule gives, each
+  /// with zeros of that type. A side that the example does not take can go on with those.
+  std::vector<std::pair<Variable*, at::Tensor>> placeholders(const std::string& op);
+  /// The sizes of a placeholder are arbitrary, and so are those of all that is computed from it.
+  bool hasPlaceholders = false;
   /// Makes finish() raise this, whatever the outputs need.
   void fail(const Refusal& refusal);
   /// Raises that at once.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import builtins
 import dis
-import functools
 import sys
 from collections.abc import Collection
 from types import CodeType, FrameType
 from typing import Any
+
+from . import caches
 
 _FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "RESUME", "TO_BOOL", "NOT_TAKEN")
 _LEAVING = ("RETURN_", "YIELD_", "RERAISE")
@@ -85,7 +86,7 @@ class Listing:
         ]
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.per_export
 def listing(code: CodeType) -> Listing:
     return Listing(code)
 
@@ -119,7 +120,7 @@ def only_branches_on_result(frame: FrameType) -> bool:
     return bool(code.successors(min(code.running(frame) + 1, len(code.steps) - 1)))
 
 
-@functools.lru_cache(maxsize=16384)
+@caches.per_export
 def tests_identity(code: CodeType) -> bool:
     """Whether it has an `is`, or a `case True`, other than for None. No object sees those."""
     if dis.opmap["IS_OP"] not in code.co_code[::2]:
@@ -129,3 +130,9 @@ def tests_identity(code: CodeType) -> bool:
         step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None)
         for before, step in zip(steps, steps[1:], strict=False)
     )
+
+
+@caches.per_export
+def calls_type(code: CodeType) -> bool:
+    steps = listing(code).steps if "type" in code.co_names else ()
+    return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in steps)

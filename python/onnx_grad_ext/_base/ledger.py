@@ -19,6 +19,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any, Generic, NoReturn, TypeVar
 
+from .._C import ExportError
 from . import origin
 
 Option = TypeVar("Option")
@@ -27,6 +28,10 @@ _NEXT: Any = object()
 
 class Restart(BaseException):
     """Ends a recording that another will replace. Models catch Exception, so it is not one."""
+
+
+class FinalError(ExportError):
+    """A refusal that no other choice can mend. It ends the search at once."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,10 +72,8 @@ class Session:
     def convert(self, codes: Iterable[CodeType], problem: str) -> bool:
         """Whether the next recording will run any of these converted, and this one does not."""
         fresh = [code for code in codes if not self.is_converted(code)]
-        if fresh:
-            self.ledger.make_void(f"{len(fresh)} more functions are converted", Reason(problem))
-            for code in fresh:
-                self.ledger.advance(CONVERTED, source.key_of(code), None)
+        if count := sum(self.ledger.advance(CONVERTED, source.key_of(x), None) for x in fresh):
+            self.ledger.make_void(f"{count} more functions are converted", Reason(problem))
         return bool(fresh)
 
     def note_absent(self, *, is_run: bool = False) -> None:

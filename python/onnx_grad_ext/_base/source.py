@@ -13,17 +13,16 @@ import linecache
 import re
 import sys
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from . import bytecode, origin
+from . import bytecode, caches, origin
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 #: What a name stands for if that cannot be told without running code.
 UNKNOWN: Any = object()
-#: Each recording goes through all of the model's files, so with more it would find none cached.
-MOST_CACHED_FILES = 1024
 
 
 def key_of(code: CodeType) -> tuple[str, CodeType]:
@@ -78,7 +77,7 @@ class File:
         return next((code for code in found if outline(code) == outline(running)), None)
 
 
-@functools.lru_cache(maxsize=MOST_CACHED_FILES)
+@caches.per_file
 def _file(name: str, text: str) -> File | None:
     try:
         return File(name, text) if text else None
@@ -87,12 +86,12 @@ def _file(name: str, text: str) -> File | None:
 
 
 #: For converted code, the code that it was made from.
-originals: dict[CodeType, CodeType] = {}
+originals: weakref.WeakKeyDictionary[CodeType, CodeType] = weakref.WeakKeyDictionary()
 #: The converted code that is a piece of a function, and has its name.
-pieces: set[CodeType] = set()
+pieces: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
-@functools.lru_cache(maxsize=64 * MOST_CACHED_FILES)
+@caches.per_export
 def _file_of(code: CodeType, name: str) -> File | None:
     if name == "<string>" and "-c" in sys.orig_argv[:-1]:
         text = sys.orig_argv[sys.orig_argv.index("-c") + 1]
@@ -128,7 +127,7 @@ def _parts(node: ast.AST) -> Iterator[Any]:
             yield from _parts(child)
 
 
-@functools.lru_cache(maxsize=16384)
+@caches.per_export
 def _path(code: CodeType, name: str, offset: int, line: int) -> tuple[ast.AST, ...]:
     file = file_of(code)
     if file is None:
@@ -163,11 +162,16 @@ class Place:
         return collections.ChainMap(self.frame.f_locals, self.frame.f_globals)
 
 
+def has_columns(code: CodeType) -> bool:
+    """Python 3.10 has none, and `-X no_debug_ranges` takes them from later releases."""
+    return sys.version_info >= (3, 11) and any(x[2] is not None for x in code.co_positions())
+
+
 def is_comprehension(code: CodeType) -> bool:
     return code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.per_export
 def _loop_lines(name: str) -> frozenset[int]:
     return frozenset(
         i
@@ -195,7 +199,7 @@ def place_of(frame: FrameType, offset: int | None = None, line: int = 0) -> Plac
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.per_export
 def definition_of(code: CodeType) -> Any:
     """The node of a function, or None."""
     file = file_of(code)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+from . import caches
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)
@@ -40,7 +41,7 @@ def assigned(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.per_export
 def declared(function: Any, kind: Any) -> set[str]:
     body = [] if isinstance(function, ast.Lambda) else function.body
     found: list[Any] = [node for node in own_nodes(body) if type(node) is kind]
@@ -114,7 +115,7 @@ def jumps(nodes: Iterable[ast.AST], in_loop: bool = False) -> set[type]:
     return found
 
 
-@functools.lru_cache(maxsize=4096)
+@caches.per_export
 def _can_move(node: ast.AST) -> bool:
     asks = reads([node]) & {"locals", "vars", "eval", "exec"}
     return not asks and not any(isinstance(each, _UNMOVABLE) for each in own_nodes([node]))

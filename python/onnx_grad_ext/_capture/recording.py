@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import dataclasses
 import functools
@@ -21,6 +22,7 @@ from .._control import questions, sites
 from .._control.doubts import Doubts
 from .._conversion.conversion import Conversions
 from .._heap import generators
+from .._heap.heap import Heap
 from .._heap.snapshot import Snapshot
 from .._record import concurrency, draws, mode
 from .._record.layers import Modules
@@ -28,6 +30,7 @@ from .._sandbox.run import sandboxed
 from .._staging import regions
 from .._staging.grads import GradNotes
 from .._state.carrier import Carrier
+from .._state.names import Names
 from .._state.weights import Weights
 from .._values import numbers
 from .._witness.job import Input, Job
@@ -69,6 +72,8 @@ class Recording:
     unused: list[str]
     #: Python has got the memory of a computed tensor, and may have read it unseen.
     has_shown_memory: bool
+    #: The call writes to a parameter.
+    trains: bool
     #: The graph's inputs, for each call on which it has been checked.
     checked: list[list[torch.Tensor]] = dataclasses.field(default_factory=list)
     errors: list[tuple[str, dict[int, float]]] = dataclasses.field(default_factory=list)
@@ -134,6 +139,13 @@ def _not_returned(state: Mapping[str, torch.Tensor], outputs: Sequence[torch.Ten
     return [name for name, x in state.items() if (x.shape, x.data_ptr()) not in returned]
 
 
+def _counts(heap: Heap, job: Job) -> list[str]:
+    """The names of the whole numbers that the call has changed."""
+    slots = [slot for slot, before in heap.changed_slots() if type(before) is int]
+    names = Names(heap, job.modules) if slots else None
+    return [names.of_slot(slot) for slot in slots] if names else []
+
+
 @contextlib.contextmanager
 def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> Iterator[None]:
     """A first recording finds out whether the model draws from Python or NumPy at all."""
@@ -171,6 +183,11 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
             raise Restart
     finally:
         lessons.codes.update(snapshot.codes)
+        if present.is_void and sites.staged(lessons.ledger):
+            # Elsewhere the witness shows that `type(size)` is not int, but it takes few sides.
+            own = (x for x in lessons.codes if not origin.is_library(x.co_filename))
+            asking = filter(bytecode.calls_type, {*own, *snapshot.running})
+            present.convert(asking, "a branch may ask for the type of a dynamic number")
 
 
 def _run(
@@ -180,7 +197,10 @@ def _run(
     args, kwargs = pytree.tree_unflatten(job.leaves, job.structure)
     with _learning(lessons, snapshot), environment.exporting(), Patches() as patches:
         lessons.conversions.apply(patches, lessons.ledger, snapshot.heap)
+        stored = {x.__name__: x for x in (len, min, max) if snapshot.heap.has(x)}
         hooks.install(patches)
+        for name, function in stored.items():  # So that `self.best is max` still holds.
+            snapshot.heap.replace(function, vars(builtins)[name])
         if told := questions.told(lessons.ledger):
             questions.answer_yes(patches, set(told))
         patches.callback(_C.stop)
@@ -246,6 +266,9 @@ def record_once(
             state = [declared[i] for i in plan.live] if plan else []
             names += [f"{name}.next" for name in state]
             dropped = [] if state else _not_returned(weights.changed(), outputs)
+            written = (weights.before.get(name) for name in weights.changed())
+            trains = any(isinstance(x, torch.nn.Parameter) for x in written)
+            dropped += [] if plan else _counts(snapshot.heap, job)
         guards = [Guard(*each) for each in _C.assumptions()]
         growing = _C.growing_integers(recorded, numbers.FITS)
         guards += [Guard(numbers.FITS, line, False, []) for line in growing]
@@ -270,4 +293,5 @@ def record_once(
             state,
             unused,
             shown,
+            trains,
         )

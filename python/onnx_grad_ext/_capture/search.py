@@ -15,12 +15,11 @@ from typing import TypeVar
 import torch
 
 from .. import _C
-from .._base import environment, origin, session, source
-from .._base.ledger import Reason, Restart
+from .._base import caches, environment, origin, session, source
+from .._base.ledger import FinalError, Reason, Restart
 from .._base.patches import problem_and_advice
 from .._control import questions, sites
 from .._options import settings
-from .._sandbox.run import EffectError
 from .._state.plan import Plan
 from .._witness.comparison import Contradiction, Witness
 from .._witness.examples import jobs_for
@@ -53,7 +52,9 @@ class Search:
         self._take_inputs()
 
     def run(self, finish: Callable[[Recording], Result]) -> Result:
-        with contextlib.closing(self._progress), contextlib.ExitStack() as pool:
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as pool:
+            stack.callback(self._progress.close)
+            stack.callback(caches.clear)
             pool.enter_context(_C.TensorPool())
             while True:
                 recording, is_finishing = None, False
@@ -63,13 +64,15 @@ class Search:
                         self._settle_inputs(recording)
                         is_finishing = True
                         pool.close()
+                        if settings().strict:
+                            blame.refuse_guards(recording)
                         self._progress.show("writing the graph")
                         return finish(recording)
                 except Restart:
                     continue
                 except Exception as error:
                     is_ours = isinstance(error, Contradiction | _C.ExportError)
-                    if isinstance(error, EffectError) or (recording and not is_ours):
+                    if isinstance(error, FinalError) or (recording and not is_ours):
                         raise
                     failure = error
                 refusal = failure if is_finishing else self._mend(failure, recording)
@@ -115,8 +118,6 @@ class Search:
         if self._may_fix and axes.after_success(self._ledger, self._job.inputs, recording.guards):
             self._take_inputs()
             raise Restart
-        if settings().strict:
-            blame.refuse_guards(recording)
 
     def _fix_inputs(self, refusal: Exception) -> bool:
         reason = Reason(*problem_and_advice(refusal))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
-import functools
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from .._base import origin, session, source, syntax
+from .._base import caches, origin, session, source, syntax
 
 Kinds = tuple[type, ...]
 
@@ -112,7 +111,7 @@ def _python_may_catch(frame: FrameType, raised: Kinds) -> bool:
     return any(issubclass(each, (StopIteration, AttributeError, *at_end)) for each in raised)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.per_export
 def _has_handlers(code: CodeType) -> bool:
     if (table := getattr(code, "co_exceptiontable", None)) is not None:
         return bool(table)

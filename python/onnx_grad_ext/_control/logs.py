@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import functools
 import inspect
 import itertools
 import logging
@@ -28,7 +27,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base import origin, source
+from .._base import caches, origin, source
 from .._base.syntax import declared, reads
 from .doubts import Doubts
 from .handlers import final_raises, kinds_of, would_catch
@@ -70,7 +69,7 @@ def _with_rest(node: ast.AST, rest: Sequence[ast.stmt] = ()) -> Iterator[tuple[A
                 yield from _with_rest(part)
 
 
-@functools.lru_cache(maxsize=1024)
+@caches.per_export
 def _tried(function: Any) -> set[ast.AST]:
     """The nodes in the body of a `try` that may go on after an error."""
     tries = [node for node in ast.walk(function) if isinstance(node, ast.Try)]

@@ -85,6 +85,8 @@ LISTED = whether("making a list of dynamic length from a tensor")
 LONG = whether("staging a loop of many iterations")
 #: For a place of the model's state that has a stand-in.
 READ = whether("carrying state that a call reads")
+#: State that changes its form needs the whole call staged, so that is not given up at once.
+_STATE_ONLY = whether("staging the whole call for its state alone")
 QUESTIONS = (
     *(STAGE, WAY, GUARDS_ONLY, GUARDED, RECURSIVE, HOOKED, JOINED, JOIN_AXIS, RECALLING, LONG),
     *(UNROLLED, MIXING, UNMIXED, MOVED, LISTED),
@@ -129,6 +131,8 @@ def fail(site: Site, problem: str, advice: str = "", *, for_good: bool = True) -
     reason = Reason(problem, advice or (_LOOP_ADVICE if site.is_loop else _BRANCH_ADVICE))
     if site.kind == "state":
         ledger.reject(READ, site, reason)
+    if site == ROOT and session.current().phases > 1 and not ledger.choice(_STATE_ONLY):
+        ledger.reject(_STATE_ONLY, None, reason)
     if site.is_loop and not for_good and ledger.choice(WAY, site) != WAYS[-1]:
         ledger.reject(WAY, site, reason)
     if not ledger.is_void:
@@ -275,7 +279,8 @@ def _candidates() -> Iterator[Candidate]:
         for needed in _in_function(frame.f_code.co_filename, path, in_next):
             yield needed, frame.f_code
         in_next = frame.f_code.co_name == "__next__"
-    yield (ROOT,), None
+    if not session.ledger().choice(_STATE_ONLY):
+        yield (ROOT,), None
 
 
 def _reason_to_guard() -> Reason | None:
@@ -313,6 +318,15 @@ def why_not_staged() -> Reason | None:
 def _loop_at_hand() -> tuple[Site, Any, FrameType] | None:
     """The `for` or the comprehension whose header is running."""
     frame, path = next(_places(), (None, ()))
+    if frame and path and not source.has_columns(frame.f_code):
+        # Only the line is known. To stage another comprehension on it costs only a recording.
+        name, line = frame.f_code.co_filename, frame.f_lineno
+        nodes = (x for x in ast.walk(path[-1]) if isinstance(x, syntax.COMPREHENSIONS))
+        for x in (x for x in nodes if x.lineno <= line <= (x.end_lineno or 0) and can_loop(x)):
+            site = site_of(name, x, "each")
+            is_new = session.ledger().choice(STAGE, site) is Stage.UNTRIED
+            if is_new or site in session.ledger().pending(STAGE):
+                return site, x, frame
     for node, inner in reversed(list(itertools.pairwise([*path, None]))):
         if frame and isinstance(node, (ast.For, *syntax.COMPREHENSIONS)):
             if _is_in_header(node, inner):

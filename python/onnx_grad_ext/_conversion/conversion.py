@@ -11,14 +11,13 @@ during a recording.
 from __future__ import annotations
 
 import ast
-import functools
 import gc
 import itertools
 from collections.abc import Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from .._base import source
+from .._base import caches, source
 from .._base.ledger import Ledger
 from .._base.origin import is_framework
 from .._base.patches import Patches
@@ -121,11 +120,11 @@ def _by_place(codes: Iterable[CodeType]) -> dict[tuple[str, int], list[CodeType]
     return found
 
 
-@functools.lru_cache(maxsize=source.MOST_CACHED_FILES)
-def _convert(file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeType]:
+@caches.per_file
+def _convert(name: str, file: source.File, sites: frozenset[Site]) -> dict[CodeType, CodeType]:
     """For each function of a file, its converted code."""
     try:
-        tree = _Converter().visit(stage(file.parse(), file.name, sites))
+        tree = _Converter().visit(stage(file.parse(), name, sites))
         module = _finished(source.compile_quietly(tree, file.name), "", sites)
     except (SyntaxError, RecursionError):
         return {}
@@ -148,9 +147,9 @@ def _converted(code: CodeType, sites: Collection[Site]) -> CodeType | None:
     counterpart = file.counterpart(code) if file else None
     if file is None or counterpart is None:
         return None
-    return _convert(file, frozenset(each for each in sites if each.file == file.name)).get(
-        counterpart
-    )
+    return _convert(
+        file.name, file, frozenset(each for each in sites if each.file == file.name)
+    ).get(counterpart)
 
 
 def _identity(code: CodeType) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from .._capture.capture import capture, modules_of
 from .._capture.recording import Recording
 from .._capture.signature import axis_names
 from .._options import settings
+from .._witness.job import Input
 from . import notices, symbolics
 from .model import Lowered, to_onnx_program
 from .request import Request
@@ -99,15 +99,32 @@ def lower_quietly(request: Request, translated: Collection[str] = ()) -> tuple[L
     leaves = _compat.pytree.tree_leaves((request.args, request.kwargs))
     ranges.check_example(inputs, [leaves[each.position] for each in inputs])
     table = request.given.get("custom_translation_table")
-    with request.mode(), symbolics.translations(table, translated):
-        return capture(
+    with symbolics.translations(table, translated):
+        return _captured(request, inputs)
+
+
+def _captured(request: Request, inputs: list[Input]) -> tuple[Lowered, Recording]:
+    """dynamo=False asks for evaluation mode by default, which is not meant for a training step."""
+    roots = modules_of(request.model if request.owner is None else request.owner)
+    is_switched = getattr(request.given.get("training"), "name", "") == "EVAL" and any(
+        getattr(module, "training", False) for root in roots.values() for module in root.modules()
+    )
+
+    def finish(recording: Recording) -> tuple[Lowered, Recording] | None:
+        return None if is_switched and recording.trains else _finish(request, recording)
+
+    with request.mode():
+        made = capture(
             request.model,
             request.args,
             request.kwargs,
             inputs,
-            functools.partial(_finish, request),
+            finish,
             output_names=request.given["output_names"],
-            modules=None if request.owner is None else modules_of(request.owner),
+            modules=roots,
             state=request.plan or settings().state,
             check=request.given.get("verify") or None,
         )
+    if made is None:
+        request.given = {**request.given, "training": None}
+    return made or _captured(request, inputs)

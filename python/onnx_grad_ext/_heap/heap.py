@@ -352,11 +352,14 @@ class Heap:
 
         def replace() -> None:
             if clone is not None and has_moved():
-                fresh = iterators.clone(clone)
-                for put in self._setters_of(iterator):
-                    put(fresh)
+                self.replace(iterator, iterators.clone(clone))
 
         self._undo.insert(0, replace)  # It runs last.
+
+    def replace(self, old: Any, new: Any) -> None:
+        """In each slot that held `old` at the start."""
+        for put in self._setters_of(old):
+            put(new)
 
     def _setters_of(self, value: Any) -> Iterator[Callable[[Any], object]]:
         yield from (slot.set for slot, before in self._slots if before is value)

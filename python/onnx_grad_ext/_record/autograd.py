@@ -11,9 +11,9 @@ import torch
 import torch.utils.checkpoint
 
 from .. import _C, _compat
-from .._base import session
+from .._base import origin, session
 from .._base.patches import Function, Patches, paused, refuse, unrecorded
-from .._control import sites
+from .._control import escapes, sites
 from .._control.tripwires import tripwire
 from .._heap.heap import Heap
 from .._staging import grads
@@ -26,15 +26,34 @@ def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
         grads.check_not_lost(getattr(node, "variable", None))
 
 
-def _restage_partly_unused(inputs: Sequence[torch.Tensor]) -> None:
-    """Under `allow_unused`, a gradient is None on the paths that do not use its input.
+def grad_or_zeros(*args: Any, **kwargs: Any) -> Any:
+    """`torch.autograd.grad` for a caller that takes None for zeros, and so needs no decision."""
+    return torch.autograd.grad(*args, **kwargs, allow_unused=True)
 
-    The call is then staged together with the branch, so that each path gets its own answer.
-    """
+
+def _wants_none() -> bool:
+    """Whether the caller of `torch.autograd.grad` tells an unused input's None from zeros."""
+    calls = [x for x in origin.frames() if x.f_code is torch.autograd.grad.__code__]
+    # The mode enters that function, so each call has two frames, and the outer shows the caller.
+    call = calls[:2][-1] if calls else None
+    if call is None or call.f_back is None:
+        return True
+    is_dense = call.f_back.f_code is grad_or_zeros.__code__ or call.f_locals["materialize_grads"]
+    return not is_dense
+
+
+def _unless_unused(x: torch.Tensor, gradient: Any, is_present: torch.Tensor | None) -> Any:
+    """Under `allow_unused`, a gradient is None on the paths that do not use its input."""
+    if is_present is None:
+        return gradient
+    if not _C.is_read_by_index():
+        return gradient if escapes.decide(is_present, True) else None
+    # The graph then takes zeros for absent too. So the call is staged together with the branch.
     for tensor, site in History.now().partly_used.values():
         leaves = [getattr(node, "variable", None) for node in nodes_behind([tensor])]
-        if any(x is each for x in inputs for each in (tensor, *leaves)):
+        if any(x is each for each in (tensor, *leaves)):
             sites.fail(site, "a gradient is None on only some of its paths")
+    return gradient
 
 
 def _run_engine(
@@ -58,8 +77,6 @@ def _run_engine(
     accumulates = kwargs["accumulate_grad"]
     if accumulates:
         _refuse_lost_grads(outputs)
-    if not accumulates and History.now().partly_used and any(args):
-        _restage_partly_unused(inputs)
     if accumulates and GradNotes.now().optional_grads:
         behind = (getattr(node, "variable", None) for node in nodes_behind(outputs))
         leaves = [x for x in (*behind, *outputs) if x is not None and x.is_leaf]
@@ -71,9 +88,11 @@ def _run_engine(
         results = original(outputs, seeds, retain_graph, create_graph, inputs, *args, **kwargs)
         return list(results or ())
 
-    results = _C.record_engine(
+    results, presences = _C.record_engine(
         list(outputs), list(seeds), list(inputs), bool(create_graph), accumulates, run
     )
+    if any(args) and any(each is not None for each in presences) and _wants_none():
+        results = list(map(_unless_unused, inputs, results, presences))
     return None if accumulates else tuple(results)
 
 

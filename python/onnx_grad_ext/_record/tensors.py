@@ -187,13 +187,13 @@ def _einsum(_: Function, equation: str, *operands: Any) -> Any:
 
 _data: Any = Tensor.data
 _grad: Any = Tensor.grad
-_tracked: Any = Tensor.requires_grad
+_OF_HISTORY = "requires_grad", "grad_fn", "is_leaf"
 
 HANDLERS: dict[Any, Function] = {
     _data.__get__: _get_data,
     _data.__set__: _set_data,
     _grad.__get__: _get_grad,
-    _tracked.__get__: _requires_grad,
+    **{getattr(Tensor, name).__get__: _requires_grad for name in _OF_HISTORY},
     _grad.__set__: _set_grad,
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 
 from .. import _C, _compat
 from .._base import origin
+from .._base.ledger import FinalError
 from .._base.patches import Patches
 from . import commands, files, libraries
 from .state import current, inside, outside, take_blocked, when_inside
 from .threads import Threads
 
 
-class EffectError(_C.ExportError):
+class EffectError(FinalError):
     """The model's own call has an effect that cannot be left out."""
 
 

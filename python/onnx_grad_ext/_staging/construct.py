@@ -23,15 +23,18 @@ from .._control import sites
 from .._control.doubts import Doubts
 from .._control.sites import Site
 from .._heap.heap import MISSING, Heap, Slot, cell_slot
-from . import bridges, grads, lists
+from .._values import bridges
+from . import grads, lists
 from .absent import UNSET, Earlier, Lost, Maybe, is_absent
 from .grads import GradNotes
 from .history import History, refuse_overwritten
 from .items import Translator
 from .joins import StartAgain
 
+#: Each `elif` and each early return is one level. Protobuf reads about 30.
+_DEEPEST = 24
 #: A recursion would go on without end along the side that recurs.
-_DEEPEST, _MOST_RECURRENCES = 8, 3
+_MOST_RECURRENCES = 3
 _ONLY_SOME = "only some of its iterations change a variable"
 
 

@@ -24,8 +24,8 @@ from .._control.doubts import Doubts
 from .._control.sites import Site
 from .._heap.containers import same
 from .._heap.heap import MISSING, Heap, is_frameworks
-from .._values import numbers
-from . import bridges, columns, mixed
+from .._values import bridges, numbers
+from . import columns, mixed
 from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, Unsure, grouped, is_absent, pieces
 from .grads import GradNotes
 from .history import History
@@ -75,7 +75,7 @@ def _difference(samples: Sequence[Any]) -> str:
     def described(value: Any) -> str:
         if _is_tensor(value):
             with _compat.no_torch_function():
-                return f"a {str(value.dtype).removeprefix('torch.')} tensor of rank {value.dim()}"
+                return f"a tensor of rank {value.dim()} and {value.dtype}"
         if value is None or value is UNSET or value is MISSING:
             return "None" if value is None else "unset"
         return f"a Python {type(numbers.example_of(value)).__name__}"

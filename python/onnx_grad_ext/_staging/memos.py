@@ -12,14 +12,13 @@ that key up. A result that holds data or that may change is not just a cache, so
 from __future__ import annotations
 
 import ast
-import functools
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
 from .. import _C
-from .._base import origin, session, source
+from .._base import caches, origin, session, source
 from .._compat import pytree
 from .._control import sites
 from .._values.numbers import is_number
@@ -42,7 +41,7 @@ def _after_a_miss(node: ast.AST, uses: list[ast.AST]) -> list[ast.stmt]:
     return []
 
 
-@functools.lru_cache(maxsize=256)
+@caches.per_export
 def _only_remembers(function: ast.AST, table: str, key: str) -> bool:
     nodes = list(ast.walk(function))
     uses = [x for x in nodes if tuple(map(ast.unparse, _look_up_in(x) or ())) == (table, key)]

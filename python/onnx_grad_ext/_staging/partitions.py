@@ -19,8 +19,9 @@ from .. import _C
 from .._base import session
 from .._base.patches import Function, paused
 from .._control import sites
+from .._values import bridges
 from .._values.numbers import DTYPES, example_of, is_number
-from . import bridges, columns, runs, steps
+from . import columns, runs, steps
 from .absent import Run, grouped, pieces
 
 

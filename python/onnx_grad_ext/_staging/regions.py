@@ -30,7 +30,7 @@ from .._sandbox.state import Blocked, take_blocked
 from .absent import Maybe, load
 from .construct import Construct
 
-_MOST_PATHS, _MOST_ANSWERS = 128, 12
+_MOST_PATHS, _MOST_ANSWERS = 128, 24
 _ABOUT_OBJECTS = re.compile(
     r"^(unsupported operand|'\S+' not supported between).*'NoneType'|^'NoneType' object|"
     r"^(cannot access|local variable|free variable) |^(list|tuple|deque) index out of range|"

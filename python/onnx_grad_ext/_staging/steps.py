@@ -26,7 +26,7 @@ from .absent import UNSET
 from .displays import Display
 from .producers import Producer
 
-_VIEWS = (dict, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (dict, type({}.keys()), type({}.values()), type({}.items()))
 
 
 @dataclasses.dataclass

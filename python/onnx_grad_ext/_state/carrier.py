@@ -11,12 +11,13 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._base import session
+from .._base.ledger import FinalError
 from .._base.patches import Patches, paused
 from .._control import decisions, sites
 from .._control.doubts import Doubts
 from .._heap.heap import MISSING, Heap, Slot
 from .._numpy.array import TracedArray, TracedScalar
-from .._staging.absent import Lost
+from .._staging.absent import Lost, Unsure, is_absent
 from .._staging.grads import as_maybe, check_not_lost, made_optional
 from .._values import numbers
 from . import changes, layouts, readout
@@ -43,6 +44,10 @@ class Carrier:
         self._postponed = changes.Changes()
         #: What has changed and cannot be carried: on other paths, and on the example's.
         self._strays: tuple[set[tuple[int, str]], ...] = set(), set()
+        #: What stands for each leaf in the running call, with its count of writes at the start.
+        self._given: dict[Leaf, tuple[Tensor, int]] = {}
+        #: The leaves that may share memory with other state that is written to.
+        self._aliased: set[Leaf] = set()
         for key, each in plan.variables.items():
             # The recorder keeps this as the first value. Only what is rolled back is written to.
             x = self._inputs[key] = each.initial if key in plan.written else _copy(each.initial)
@@ -90,6 +95,7 @@ class Carrier:
             x = torch.nn.Parameter(x, x.requires_grad) if leaf.kind == "parameter" else x
             example = x.item() if leaf.kind == "number" else None
         _C.bind_like(x, given)
+        self._given[leaf] = x, _C.write_count(x)
         if leaf.kind in ("numbers", "rows", "joined"):
             session.current().note_absent(is_run=True)
             return as_list(place, leaf, x)
@@ -102,6 +108,7 @@ class Carrier:
     def _enter(self) -> None:
         plan, present = self._plan, session.current()
         phase = self._phase()
+        self._given.clear()
         present.depth_of_call = present.depth
         for place in plan.with_role(Role.HIDDEN):
             present.note_absent(is_run=place.slot.is_list)
@@ -194,7 +201,25 @@ class Carrier:
             present.ledger.restart("a call gives the state a new structure")
         if plan.phases.widen(phase) | self._regroup_grads() | self._note_sizes():
             present.ledger.restart("the sizes or the gradients of the state change")
+        if doubts.branches_vary:
+            self._note_aliases(phase)
         return readout.next_values(plan, phase) or []
+
+    def _note_aliases(self, phase: Phase) -> None:
+        """In the file each piece of state has its own memory. The witness would show where that
+        matters, but only on the paths that it takes."""
+        owned = self._plan.phases.owned
+        written: dict[Any, Tensor] = {k: x for k, x in self._plan.written.items() if k not in owned}
+        for leaf, (x, count) in self._given.items():
+            if leaf in phase.values and _C.write_count(x) != count:
+                written[leaf] = phase.values[leaf]
+        writers: dict[int, set[Any]] = {}
+        for key, x in written.items():
+            for memory in _C.memories_of(x):
+                writers.setdefault(memory, set()).add(key)
+        for leaf, x in phase.values.items() if writers else ():
+            if any(writers.get(memory, {leaf}) != {leaf} for memory in _C.memories_of(x)):
+                self._aliased.add(leaf)
 
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
@@ -219,6 +244,10 @@ class Carrier:
                 self._enter()
             result = model()
             with _compat.no_torch_function():
+                # Joined with other calls, a stand-in would no longer show where it came from.
+                for leaf in _compat.pytree.tree_leaves(result, is_absent):
+                    if type(leaf) in (Lost, Unsure):
+                        leaf.trip()
                 return result, self._leave()
 
     def finish(self, outputs: list[Tensor], names: list[str], nexts: list[Tensor]) -> _C.Program:
@@ -243,6 +272,10 @@ class Carrier:
         kept = [x.is_weight or key in plan.written for key, x in plan.variables.items()]
         live = _C.live_state(whole, kept) if is_wanted else []
         plan.live = [i for i, is_live in enumerate(live) if is_live]
+        keys = list(plan.variables)
+        for name in (variables[i].name for i in plan.live if keys[i] in self._aliased):
+            problem = "after some calls it shares memory with a tensor that later calls write to"
+            raise FinalError(*refusal(f"'{name}'", f"{problem}, so keep a clone()").args)
         if not Doubts.now().branches_vary and plan.leave_idle_places():
             session.ledger().restart("no output depends on a part of the state")
         return whole if len(plan.live) == len(variables) else program(plan.live)

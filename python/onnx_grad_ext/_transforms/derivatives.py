@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._base.patches import paused, refuse
 from .._compat import pytree
+from .._record.autograd import grad_or_zeros
 from .._staging.history import nodes_behind
 from .._values.numbers import example_of
 
@@ -85,7 +86,7 @@ def _gradients(
     ys: Any = [y for y, _ in live]
     gs: Any = [g for _, g in live]
     with tracking():
-        return torch.autograd.grad(ys, inputs, gs, True, create_graph, allow_unused=True)
+        return grad_or_zeros(ys, inputs, gs, True, create_graph)
 
 
 def _or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:

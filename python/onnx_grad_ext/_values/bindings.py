@@ -19,7 +19,7 @@ from .._base.patches import Function, paused, refuse
 from .._control import escapes
 from .._control.doubts import Doubts
 from .._control.handlers import would_catch
-from . import bounds, numbers
+from . import bounds, numbers, placeholders
 from .numbers import Truth, Whole, is_number
 
 #: These take a bool as they take a tensor.
@@ -108,6 +108,10 @@ def call(func: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
             _call_with(func, args, kwargs, scalars, leaves) if scalars else func(*args, **kwargs)
         )
     except (RuntimeError, IndexError, ValueError) as error:
+        if session.current().depth and not would_catch(type(error)):
+            operands = [x for x in leaves if not is_number(x)]
+            if (results := placeholders.for_failed(func, operands)) is not None:
+                return results
         if session.current().depth and any(map(_is_empty_here, leaves)):
             args, kwargs = _compat.pytree.tree_map_only(torch.Tensor, _filled, (args, dict(kwargs)))
             return call(func, args, kwargs)
