@@ -149,6 +149,8 @@ def _low_bits(value: Any, modulus: Any) -> Any:
 
 def _remainder(a: Any, b: Any) -> Any:
     options: dict[str, Any] = {"raises": ZeroDivisionError, "interval": bounds.remainder}
+    if isinstance(a, int) and type(b) is int and b > 0:
+        options["interval"] = lambda *_: (0, b - 1)
     return compute(operator.mod, torch.remainder, _low_bits(a, b), b, **options)
 
 
