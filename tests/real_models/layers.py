@@ -137,3 +137,105 @@ def cox_loss():
     times = 1 + torch.rand(8), torch.randint(1, 5, (13,)).float()
     inputs = [(torch.randn(len(t), 1), torch.arange(len(t)) % 3 > 0, t) for t in times]
     return Job(with_slope(loss), inputs, [BATCH] * 3)
+
+
+def _sensitivity(net, inputs, dynamic):
+    return Job(with_slope(lambda self, x: self.net(x).square(), net=net), inputs, [dynamic])
+
+
+@job("prodigyopt")
+def adaptive_rate_training():
+    """Successive steps of Prodigy, which finds its own learning rate"""
+    from prodigyopt import Prodigy
+
+    return _trainer(net := mlp(4, 6, 2), Prodigy(net.parameters(), d0=1e-2))
+
+
+@job("lion-pytorch")
+def sign_momentum_training():
+    """Successive steps of Lion"""
+    from lion_pytorch import Lion
+
+    return _trainer(net := mlp(4, 6, 2), Lion(net.parameters(), lr=0.01, weight_decay=0.01))
+
+
+@job("julius")
+def resampled_bands():
+    """The gradient through resampling and a split into bands"""
+    import julius
+
+    net = nn.Sequential(julius.ResampleFrac(3, 2), julius.SplitBands(8000, n_bands=3))
+    inputs = [(torch.randn(n, length),) for n, length in ((2, 300), (3, 451))]
+    return _sensitivity(net, inputs, {0: "batch", 1: "samples"})
+
+
+@job("pytorch-tcn")
+def causal_convolutions():
+    """A temporal convolutional network's sensitivity to its time series"""
+    from pytorch_tcn import TCN
+
+    inputs = [(torch.randn(n, 3, length),) for n, length in ((2, 10), (3, 25))]
+    return _sensitivity(TCN(3, [4, 4], causal=True), inputs, {0: "batch", 2: "time"})
+
+
+@job("efficientnet-pytorch")
+def same_padding():
+    """The gradient of EfficientNet's first features, with padding for any image size"""
+    from efficientnet_pytorch import EfficientNet
+    from efficientnet_pytorch.utils import get_model_params
+
+    blocks, settings = get_model_params("efficientnet-b0", {"image_size": None, "num_classes": 4})
+    inputs = [(torch.randn(n, 3, h, w),) for n, h, w in ((2, 32, 32), (1, 45, 38))]
+    return _sensitivity(EfficientNet(blocks[:2], settings), inputs, IMAGES)
+
+
+@job("pytorch-tabnet")
+def table_sensitivity():
+    """TabNet's sensitivity to its columns"""
+    from pytorch_tabnet.tab_network import TabNet
+
+    net = TabNet(5, 2, group_attention_matrix=torch.eye(5))
+    return Job(with_slope(lambda self, x: self.net(x)[0], net=net), _rows(5, 6, 300), [BATCH])
+
+
+@job("siren-pytorch")
+def implicit_surface():
+    """The normals of a sinusoidal network's level sets"""
+    from siren_pytorch import SirenNet
+
+    return _sensitivity(SirenNet(3, 16, 1, num_layers=3), _rows(3, 4, 9), {0: "points"})
+
+
+@job("mambapy")
+def selective_scan():
+    """Mamba's sensitivity to its sequence, through its parallel scan"""
+    from mambapy.mamba import Mamba, MambaConfig
+
+    inputs = [(torch.randn(n, 12, 8),) for n in (2, 3)]
+    return _sensitivity(Mamba(MambaConfig(d_model=8, n_layers=1)), inputs, BATCH)
+
+
+@job("perceiver-pytorch")
+def latent_attention():
+    """A Perceiver's saliency, for any image size"""
+    from perceiver_pytorch import Perceiver
+
+    sizes = {"num_latents": 4, "latent_dim": 8, "latent_heads": 2, "num_classes": 3}
+    net = Perceiver(num_freq_bands=2, depth=1, max_freq=10.0, **sizes)
+    inputs = [(torch.randn(n, h, w, 3),) for n, h, w in ((2, 4, 5), (3, 7, 6))]
+    return _sensitivity(net, inputs, {0: "batch", 1: "height", 2: "width"})
+
+
+@job("dsntnn")
+def keypoint_loss():
+    """The gradient of a keypoint's distance and its heat map's divergence"""
+    import dsntnn
+
+    def loss(self, scores, target):
+        heat = dsntnn.flat_softmax(scores)
+        distance = dsntnn.euclidean_losses(dsntnn.dsnt(heat), target)
+        return dsntnn.average_loss(distance + dsntnn.js_reg_losses(heat, target, sigma_t=1.0))
+
+    sizes = (2, 6, 5), (3, 9, 8)
+    inputs = [(torch.randn(n, 2, h, w), torch.rand(n, 2, 2) - 0.5) for n, h, w in sizes]
+    return Job(with_slope(loss), inputs, [IMAGES, BATCH])

@@ -155,3 +155,136 @@ def soft_assignment():
 
     inputs = [(torch.rand(n, 4, 5),) for n in (2, 3)]
     return Job(with_slope(matching), inputs, [BATCH])
+
+
+@job("norse")
+def recurrent_spikes():
+    """The surrogate gradient of a recurrent spiking layer"""
+    from norse.torch import LIFRecurrent
+
+    model = with_slope(lambda self, x: self.net(x)[0], net=LIFRecurrent(3, 4))
+    inputs = [(9 * torch.rand(length, n, 3),) for length, n in ((6, 2), (13, 3))]
+    return Job(model, inputs, [{0: "time", 1: "batch"}])
+
+
+@job("spikingjelly")
+def spiking_steps():
+    """The surrogate gradient of a spiking network in its multi-step mode"""
+    from spikingjelly.activation_based import functional, layer, neuron
+
+    net = torch.nn.Sequential(layer.Linear(3, 4), neuron.LIFNode(tau=2.0))
+    functional.set_step_mode(net, "m")
+
+    def rate(self, x):
+        spikes = self.net(x)
+        functional.reset_net(self.net)
+        return spikes.mean(0)
+
+    inputs = [(5 * torch.randn(length, n, 3),) for length, n in ((6, 2), (13, 3))]
+    return Job(with_slope(rate, net=net).train(), inputs, [{0: "time", 1: "batch"}])
+
+
+@job("azula")
+def diffusion_sampling():
+    """Eight steps of DDIM with a Karras denoiser"""
+    from azula.denoise import KarrasDenoiser
+    from azula.noise import VPSchedule
+    from azula.sample import DDIMSampler
+
+    backbone = Model(lambda self, x, t: self.net(x) * t.cos(), net=mlp(3, 8, 3))
+    sampler = DDIMSampler(KarrasDenoiser(backbone, VPSchedule()).eval(), steps=8)
+    model = Model(lambda self, x: sampler(x), backbone=backbone)
+    return Job(model, [(torch.randn(n, 3),) for n in (2, 5)], [BATCH], takes_gradients=False)
+
+
+@job("denoising-diffusion-pytorch")
+def sequence_sampling():
+    """A sample of a one-dimensional diffusion model, from a seed"""
+    from denoising_diffusion_pytorch import GaussianDiffusion1D, Unet1D
+
+    net = Unet1D(dim=8, dim_mults=(1,), channels=2)
+    diffusion = GaussianDiffusion1D(net, seq_length=8, timesteps=20, sampling_timesteps=3)
+
+    def sample(self, scale):
+        torch.manual_seed(0)
+        return scale * self.diffusion.sample(batch_size=2)
+
+    model = Model(sample, diffusion=diffusion)
+    return Job(model, [(torch.rand(()),) for _ in range(2)], [{}], takes_gradients=False)
+
+
+@job("torchnmf")
+def matrix_factorisation():
+    """Successive fits of a non-negative factorisation, each until it converges"""
+    from torchnmf.nmf import NMF
+
+    def fit(self, target):
+        self.net.fit(target, max_iter=30)
+        return self.net().detach()
+
+    return Job(Model(fit, net=NMF((6, 5), rank=2)), [(torch.rand(6, 5),) for _ in range(2)], [{}])
+
+
+@job("pomegranate")
+def hidden_states():
+    """The posterior and the Viterbi path of a hidden Markov model"""
+    from pomegranate.distributions import Normal
+    from pomegranate.hmm import DenseHMM
+
+    states = [Normal([mean], [1.0], covariance_type="diag") for mean in (-1.0, 1.0)]
+    net = DenseHMM(states, [[0.8, 0.1], [0.2, 0.7]], [0.5, 0.5], [0.1, 0.1])
+    model = Model(lambda self, x: (self.net.predict_proba(x), self.net.viterbi(x)), net=net)
+    inputs = [(torch.randn(n, length, 1),) for n, length in ((2, 5), (3, 12))]
+    return Job(model, inputs, [{0: "batch", 1: "length"}], takes_gradients=False)
+
+
+@job("torchfsm")
+def spectral_burgers():
+    """Burgers' equation by a Fourier method, and the gradient for its first values"""
+    from torchfsm.mesh import MeshGrid
+    from torchfsm.pde import Burgers
+
+    burgers, mesh = Burgers(0.05), MeshGrid([(0, 1, 16)])
+    model = with_slope(lambda self, u: burgers.integrate(u, mesh=mesh, dt=0.01, step=5).square())
+    return Job(model, [(torch.rand(n, 1, 16),) for n in (2, 3)], [BATCH])
+
+
+@job("torch-kmeans")
+def batched_clusters():
+    """Lloyd's iteration on a batch of point sets, from given centres"""
+    from torch_kmeans import KMeans
+
+    def centres(self, x):
+        return self.net(x, centers=x[:, None, :3]).centers
+
+    net = KMeans(n_clusters=3, num_init=1, verbose=False)
+    inputs = [(torch.randn(2, n, 2),) for n in (12, 30)]
+    return Job(Model(centres, net=net), inputs, [{1: "points"}], takes_gradients=False)
+
+
+@job("fast-pytorch-kmeans")
+def cluster_labels():
+    """The labels of k-means, from given centres"""
+    from fast_pytorch_kmeans import KMeans
+
+    model = Model(lambda self, x: KMeans(n_clusters=3).fit_predict(x, centroids=x[:3].clone()))
+    inputs = [(torch.randn(n, 2),) for n in (12, 30)]
+    return Job(model, inputs, [{0: "points"}], takes_gradients=False)
+
+
+@job("torch-fem")
+def cantilever_compliance():
+    """The gradient of a cantilever's compliance for its thickness"""
+    from torchfem import Planar
+    from torchfem.materials import IsotropicElasticityPlaneStress
+
+    nodes = torch.cartesian_prod(torch.arange(2.0), torch.arange(3.0)).flip(1)
+    material = IsotropicElasticityPlaneStress(E=1000.0, nu=0.3)
+    beam = Planar(nodes, torch.tensor([[0, 1, 4, 3], [1, 2, 5, 4]]), material)
+    beam.forces[5, 1], beam.constraints[[0, 3], :] = -1.0, True
+
+    def compliance(self, thickness):
+        beam.thickness = thickness
+        return (beam.solve(differentiable_parameters=thickness)[0] * beam.forces).sum()
+
+    return Job(with_slope(compliance), [(1 + torch.rand(2),) for _ in range(2)], [{}])

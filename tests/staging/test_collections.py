@@ -67,7 +67,8 @@ def sorted_and_popped(x):
 
 def doubled(x):
     rows = [row.sin() for row in x]
-    return torch.vstack(rows + rows)
+    parts = [part.softmax(0) for part in x.chunk(len(x) // 3 + 1)]
+    return torch.vstack(rows + rows) + torch.cat(parts * 2)
 
 
 def kept_or_default(x):

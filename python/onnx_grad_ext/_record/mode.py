@@ -109,6 +109,8 @@ class Mode(TorchFunctionMode):
                 return replacement(*args, **kwargs)
         if func is torch.Tensor.split or func is torch.split:
             sizes.note_split(*args, **kwargs)
+        if func is torch.Tensor.chunk or func is torch.chunk:
+            sizes.note_chunk(*args, **kwargs)
         if is_python:
             assert caller.f_back is not None
             return self._enter(func, caller.f_back.f_globals, args, kwargs)

@@ -76,6 +76,11 @@ def note_split(tensor: Tensor, size: Any, dim: Any = 0) -> None:
         escapes.ask_for_conversion("split", past_pytorch=True)
 
 
+def note_chunk(input: Tensor, chunks: Any, dim: Any = 0) -> None:  # noqa: A002
+    if is_number(chunks):
+        escapes.ask_for_conversion("chunk", past_pytorch=True)
+
+
 def _unbind(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:  # noqa: A002
     """A loop over a tensor starts with this."""
     if _is_dynamic_along(input, *args, **kwargs):

@@ -36,13 +36,23 @@ def _unbind(input: Tensor, dim: int = 0) -> Any:  # noqa: A002 (PyTorch's keywor
     return tuple(_pieces(Run(input.movedim(dim, 0), False, site, True, False), input.shape[dim]))
 
 
+def _parts(tensor: Tensor, size: Any, dim: int) -> Any:
+    """None if their number is fixed."""
+    count = -(-tensor.shape[dim] // size)
+    site = sites.for_run() if is_number(count) else None
+    return site and tuple(_pieces(Run(tensor, False, site, False, True, (size, dim)), count))
+
+
 def _split(tensor: Tensor, size: Any, dim: int = 0) -> Any:
     is_dynamic = type(size) is int and size > 0 and tensor.dim() and is_number(tensor.shape[dim])
-    count = -(-tensor.shape[dim] // size) if is_dynamic else 0
-    site = sites.for_run() if is_number(count) else None
-    if site is None:
-        return tensor.split(size, dim)
-    return tuple(_pieces(Run(tensor, False, site, False, True, (size, dim)), count))
+    return (is_dynamic and _parts(tensor, size, dim)) or tensor.split(size, dim)
+
+
+def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:  # noqa: A002
+    if not is_number(chunks) or not input.dim() or not example_of(input.shape[dim]):
+        return input.chunk(chunks, dim)
+    size = -(-input.shape[dim] // chunks)
+    return _parts(input, size, dim) or input.chunk(chunks, dim)
 
 
 def _to_list(tensor: Tensor) -> Any:
@@ -92,6 +102,7 @@ def _with_keywords(function: Function, *args: Any, **kwargs: Any) -> Any:
 _BY_NAME: dict[str, Function] = {
     "unbind": _unbind,
     "tolist": _to_list,
+    "chunk": _chunk,
     "split": functools.partial(_with_keywords, _split),
 }
 
@@ -99,7 +110,7 @@ _BY_NAME: dict[str, Function] = {
 def replacement(function: Any) -> Function | None:
     if function is range:
         return _range
-    if function is torch.unbind or function is torch.split:
+    if any(function is each for each in (torch.unbind, torch.split, torch.chunk)):
         return _BY_NAME[function.__name__]
     is_method = (
         type(function) in (BuiltinMethodType, MethodType) and type(function.__self__) is Tensor
