@@ -143,14 +143,6 @@ def _sensitivity(net, inputs, dynamic):
     return Job(with_slope(lambda self, x: self.net(x).square(), net=net), inputs, [dynamic])
 
 
-@job("prodigyopt")
-def adaptive_rate_training():
-    """Successive steps of Prodigy, which finds its own learning rate"""
-    from prodigyopt import Prodigy
-
-    return _trainer(net := mlp(4, 6, 2), Prodigy(net.parameters(), d0=1e-2))
-
-
 @job("lion-pytorch")
 def sign_momentum_training():
     """Successive steps of Lion"""

@@ -30,7 +30,10 @@ def path_integral_control():
 
 @job("pytorch-icem")
 def cross_entropy_planning():
-    """Successive commands of the improved cross-entropy method"""
+    """Successive commands of the improved cross-entropy method
+
+    Its coloured noise needs complex NumPy arrays.
+    """
     from pytorch_icem import iCEM
 
     parts = _pendulum, lambda states, actions: states.square().sum((-1, -2)), 2, 1
@@ -86,7 +89,10 @@ def beam_tracking():
 
 @job("torchsparsegradutils")
 def conjugate_gradients():
-    """A sparse system's solution by conjugate gradients, and its gradient"""
+    """A sparse system's solution by conjugate gradients, and its gradient
+
+    Its backward takes the gradient of a sparse tensor inside a custom Function.
+    """
     from torchsparsegradutils import sparse_generic_solve
     from torchsparsegradutils.utils import linear_cg
 
@@ -169,7 +175,10 @@ def recurrent_spikes():
 
 @job("spikingjelly")
 def spiking_steps():
-    """The surrogate gradient of a spiking network in its multi-step mode"""
+    """The surrogate gradient of a spiking network in its multi-step mode
+
+    Its own operator needs a [decomposition](custom-operators.md#a-decomposition).
+    """
     from spikingjelly.activation_based import functional, layer, neuron
 
     net = torch.nn.Sequential(layer.Linear(3, 4), neuron.LIFNode(tau=2.0))
@@ -274,7 +283,10 @@ def cluster_labels():
 
 @job("torch-fem")
 def cantilever_compliance():
-    """The gradient of a cantilever's compliance for its thickness"""
+    """The gradient of a cantilever's compliance for its thickness
+
+    It solves the system in SciPy's compiled code.
+    """
     from torchfem import Planar
     from torchfem.materials import IsotropicElasticityPlaneStress
 

@@ -350,7 +350,9 @@ def replacement(function: Any) -> Function | None:
             args = (steps.gathered(args[0]), *args[1:])
         if args and has_run(args[0]):
             return on_runs(*args, **kwargs)
-        if compares and _C.listening() and (function is sorted or kwargs.get("key")):
+        items = args[0] if len(args) == 1 else args
+        are_tensors = type(items) in (list, tuple) and all(type(x) is Tensor for x in items)
+        if compares and _C.listening() and (function is sorted or kwargs.get("key") or are_tensors):
             return _by_key(function, *args, **kwargs)
         return function(*args, **kwargs)
 
