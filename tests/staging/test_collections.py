@@ -250,6 +250,25 @@ def test_a_write_to_an_item_is_not_lost():
     check_guarded(writes, INPUTS, ROWS)
 
 
+def test_a_list_that_may_be_another_is_changed_in_both():
+    def appends(x):
+        first = [x[0]]
+        second = first if x.sum() > 1 else [x[0] * 2]
+        second.append(x[0])
+        return x * len(first)
+
+    check_values(appends, INPUTS, ROWS)
+
+
+def test_a_generator_expression_with_an_effect_stops_where_its_consumer_does():
+    def counts(x):
+        seen = []
+        found = any(seen.append(row) or row.sum() > 0 for row in x)
+        return x * found * len(seen)
+
+    check_guarded(counts, INPUTS, ROWS)
+
+
 def test_a_history_of_pairs_as_state():
     def step(self, x):
         for row, weight in self.history:

@@ -91,6 +91,9 @@ class Construct:
         """Whether it changes lists, and each only by appending."""
         return bool(self._lists) and not any(slot.is_list for slot in self._slots.values())
 
+    def changes_more_than(self, items: list[Any]) -> bool:
+        return bool(self._written) or any(x[0] != id(items) for x in (*self._slots, *self._lists))
+
     def begin(self) -> None:
         self._samples: list[list[Any]] = []
         self._mirrors = [self.translator.new_mirror((key,)) for key in self._lists]

@@ -221,6 +221,7 @@ class Translator:
 
     def end_values(self) -> None:
         for each in self._moved:
+            session.current().note_absent(is_run=True)
             lost = Lost(self._site, "in a list or a dict that another may have replaced")
             if type(each) is list:
                 each[:] = [lost]

@@ -28,6 +28,7 @@ from .rewrite import BREAK, GO_ON
 from .steps import Steps, opened, steps_of
 
 Signal = tuple[Any, Any]
+_MAY_STOP = "a generator expression changes something, and its consumer may stop early"
 
 
 def _way_of(site: Site) -> sites.Way:
@@ -57,6 +58,8 @@ class _Loop:
     step: Callable[[Any], Signal]
     assigned: Sequence[str]
     live: Sequence[str]
+    #: For a generator expression, whose consumer may stop early: the one list that it may change.
+    elements: list[Any] | None = None
 
     def _construct(self, assigned: Sequence[str], live: Sequence[str]) -> Construct:
         return Construct(self.site, [self.step, self.steps.test, self.steps.item], assigned, live)
@@ -176,6 +179,8 @@ class _Loop:
 
         lists = _C.carried_lists()
         outcome = construct.attempts(attempt)
+        if self.elements is not None and construct.changes_more_than(self.elements):
+            sites.fail(self.site, _MAY_STOP)
         is_needless = _C.carried_lists() != lists and construct.only_appends
         if is_needless and _way_of(self.site) == sites.WAYS[0]:
             # After a first step the items may have one size.
@@ -274,10 +279,13 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
         regions.region(site, lambda: found.extend(map(_as_number, piece(item))))
         return GO_ON, UNSET
 
-    if type(items) is Producer:
+    if steps is not None:
+        made = _Loop(site, steps, step, (), (), None if is_list else found)
+        made.run(0, (GO_ON, UNSET), made.passes_test((GO_ON, UNSET)), _way_of(site))
+    elif is_list:
         regions.region(site, lambda: _consume(items, step))
     else:
-        loop(site, steps, step, (), ())
+        sites.fail(site, _MAY_STOP)
     return found
 
 

@@ -32,6 +32,8 @@ HELPERS = "\0onnx_grad_ext"
 MARK = "<piece>"
 _NAME = "<function>"
 GO_ON, BREAK, RETURN = range(3)
+#: These take all the items of a generator expression before anything else runs.
+_TAKE_ALL = ("list", "max", "min", "sorted", "sum", "tuple")
 _LAZY = "range enumerate zip reversed count itertools.count islice itertools.islice".split()
 
 
@@ -89,8 +91,12 @@ def _lazily(node: Any) -> Any:
 class _Expressions(ast.NodeTransformer):
     def __init__(self, filename: str, sites: Collection[Site]) -> None:
         self._filename, self._sites = filename, sites
+        self._whole: set[ast.AST] = set()
 
     def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Call) and len(node.args) == 1:
+            if getattr(node.func, "id", None) in _TAKE_ALL:
+                self._whole.add(node.args[0])
         node = self.generic_visit(node)
         if isinstance(node, ast.Return | ast.Lambda):
             field, site = (
@@ -107,7 +113,8 @@ class _Expressions(ast.NodeTransformer):
                 piece = ast.Lambda(
                     _parameters("<item>"), _at(ast.ListComp(node.elt, node.generators), node)
                 )
-                return helper("each", node, site, items, piece, isinstance(node, ast.ListComp))
+                is_list = isinstance(node, ast.ListComp) or node in self._whole
+                return helper("each", node, site, items, piece, is_list)
         return node
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _C
+from .. import _C, _compat
 from .._base import session
 from .._base.patches import Function
 from .._control import sites
@@ -114,8 +114,9 @@ def _are_alike(items: list[Any]) -> bool:
         return False
     for column in zip(*(found[0].leaves(x) for x in items if x is not None), strict=True):
         tensors = [x for x in column if not columns.is_scalar(x)]
-        if any(x.is_leaf and x.requires_grad for x in tensors):
-            return False
+        with _compat.no_torch_function():
+            if any(x.is_leaf and x.requires_grad for x in tensors):
+                return False
         types = {(x.dtype, x.device, *_C.Item.of_tensor(x).size_identities()) for x in tensors}
         kinds = {type(example_of(x)) for x in column if columns.is_scalar(x)}
         if (
