@@ -118,6 +118,16 @@ def test_factorisations_of_a_dynamic_size(function):
     assert_close(module(large)[0], step(large))
 
 
+def test_a_loop_whose_count_is_computed():
+    def step(x):
+        return x.cummax(0)[0]
+
+    module = export_aten(step, torch.randn(16, 4), dynamic_shapes=[{0: Dim.DYNAMIC}]).module()
+    for rows in (9, 100):
+        x = torch.randn(rows, 4)
+        assert_close(module(x)[0], step(x))
+
+
 def test_frozen_and_unused_parameters_have_no_gradient():
     model = mlp()
     model[0].bias.requires_grad_(False)

@@ -194,6 +194,7 @@ def _loop(
         return _fresh([*after, *(inner[each][0] for each in lists)])
 
     operands = tuple(registers[each] for each in captures)
+    _compat.check(count > 0)  # As scan demands, which cannot tell for a count that is computed.
     results = _compat.scan_op(combine, _fresh(carried), [torch.arange(count)], operands)
     for each, stacked in zip(lists, results[len(carried) :], strict=True):
         registers[each] = _Stacked([stacked])
