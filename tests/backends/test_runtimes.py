@@ -10,7 +10,17 @@ from torch import nn
 from torch.autograd import grad
 
 import onnx_grad_ext
-from helpers import ExportError, Fn, assert_close, check, eager, export, leaf, operator_types
+from helpers import (
+    ExportError,
+    Fn,
+    assert_close,
+    check,
+    eager,
+    export,
+    leaf,
+    operator_types,
+    script,
+)
 
 BATCH = {0: {0: "n"}}
 
@@ -193,3 +203,21 @@ def test_no_fixed_reshape_follows_a_computed_one():
     computed = {node.output[0] for node in reshapes if node.input[1] not in stored}
     assert computed
     assert not [node for node in reshapes if node.input[0] in computed and node.input[1] in stored]
+
+
+def test_nested_branches_that_a_weight_decides():
+    """The inner one waits for an input, since ONNX Runtime can fail to inline both."""
+
+    @script
+    def curved(x, k):
+        if k.sum() > 5:
+            return x.cos()
+        return (x.sin() if k.min() < -5 else x.tanh()).exp()
+
+    def slope(self, x):
+        x = leaf(x)
+        return grad(curved(x, self.net.bias).square().sum(), x)[0]
+
+    inputs = [(torch.randn(n, 3),) for n in (4, 1, 0)]
+    proto = check(Fn(slope, net=nn.Linear(2, 2)), inputs, BATCH)
+    assert {"If", "Slice"} <= set(operator_types(proto))

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "backends/onnx/after.h"
 #include "backends/onnx/cleanup.h"
 #include "backends/onnx/lowerings/common.h"
 #include "backends/onnx/openvino.h"
@@ -71,6 +72,7 @@ class Emitter final : public OnnxEmitter {
     scopes_.push_back({&model.graph, {}, {}});
     taken_.insert(program.outputNames.begin(), program.outputNames.end());
     for (const Expr x : program.inputs) declareInput(x);
+    if (!program.inputs.empty()) anInput_ = program.inputs.front();
     emitNeeded(program.outputs);
     std::unordered_set<std::string> early;
     for (const Node* node : earlySlopes(program)) early.insert(name(node->result()));
@@ -284,9 +286,29 @@ class Emitter final : public OnnxEmitter {
            reshapedAtRunTime_.contains(name(reshaping[0]));
   }
 
+  /// An If that the weights decide, which a runtime inlines at load. Inside another such If, its
+  /// condition waits for an input, so that only the outer one is inlined.
+  Names fixedBranch(const Node& branch) {
+    const Expr condition = branch[0];
+    const std::string plain = name(condition);
+    if (fixedBranches_ > 0 && anInput_ && avoids(target_, fault::nestedFixedBranches) &&
+        supports(target_, can::orderNodes)) {
+      const std::string waiting = name(after(condition, {anInput_}));
+      names_[condition] = waiting;
+    }
+    ++fixedBranches_;
+    Names outputs = loweringOf(*branch.op).onnx(branch, *this);
+    --fixedBranches_;
+    names_[condition] = plain;
+    return outputs;
+  }
+
   Names lower(const Node& node) {
     const Primitive* op = node.op;
     const auto rule = loweringOf(*op).onnx;
+    if (op == &prim::branch && (node[0].value()->varies & ~kWithWeights) == 0) {
+      return safeForOpenVino(node, fixedBranch(node), *this);
+    }
     if (!node.blocks.empty()) return safeForOpenVino(node, rule(node, *this), *this);
     if (op == &prim::reshape && wouldBeFused(node)) {
       const std::string flat = this->node("Flatten", {node[0]}, {{"axis", 0}});
@@ -429,6 +451,9 @@ class Emitter final : public OnnxEmitter {
   std::unordered_set<std::string> taken_;
   std::unordered_set<std::string> inputNames_;
   std::unordered_set<std::string> weights_;
+  Expr anInput_;
+  /// How many of the open subgraphs belong to an If that the weights decide.
+  size_t fixedBranches_ = 0;
   /// The outputs of Reshape nodes whose shape a node computes.
   std::unordered_set<std::string> reshapedAtRunTime_;
   /// The message of each node that is a check, by its name.

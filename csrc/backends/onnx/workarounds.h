@@ -39,6 +39,8 @@ inline constexpr Fault emptyRecurrentBatch{kOnnxRuntime};
 inline constexpr Fault correlatedDraws{kOnnxRuntime};
 /// It keeps float32 between float16 operators, but rounds a value that it only moves.
 inline constexpr Fault unroundedHalf{kOnnxRuntime};
+/// It fails to load an If with a constant condition that holds another, whose output it reads.
+inline constexpr Fault nestedFixedBranches{kOnnxRuntime};
 /// It fuses a Reshape to a computed shape with a following one to a fixed shape, and then fails to
 /// load the file.
 inline constexpr Fault fusedComputedReshape{"ONNX Runtime 1.30"};
