@@ -95,7 +95,7 @@ def best_so_far(x):
     for row in x:
         if row.sum() > 1 and (best["row"] is None or row.sum() > best["row"].sum()):
             best["row"], name = row, "found"
-    return (x[0] if best["row"] is None else best["row"] * 2) * (2 if name is None else 3)
+    return (x[0] if best["row"] is None else torch.sin(best["row"])) * (2 if name is None else 3)
 
 
 def tokens_from_a_tensor(x):

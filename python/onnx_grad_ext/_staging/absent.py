@@ -92,7 +92,7 @@ class Unsure(Lost):
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _compat.pytree.tree_map(
-            lambda x: load(x) if type(x) is Unsure else x, (args, kwargs or {}), is_absent
+            lambda x: load(x) if type(x) is Unsure else x, (args, kwargs or {}), is_leaf=is_absent
         )
         return func(*args, **kwargs)
 
