@@ -91,7 +91,7 @@ def beam_tracking():
 def conjugate_gradients():
     """A sparse system's solution by conjugate gradients, and its gradient
 
-    Its backward takes the gradient of a sparse tensor inside a custom Function.
+    Its custom Function uses a sparse tensor in its backward.
     """
     from torchsparsegradutils import sparse_generic_solve
     from torchsparsegradutils.utils import linear_cg
