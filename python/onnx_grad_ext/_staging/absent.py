@@ -91,9 +91,9 @@ class Unsure(Lost):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = _compat.pytree.tree_map(
-            lambda x: load(x) if type(x) is Unsure else x, (args, kwargs or {}), is_leaf=is_absent
-        )
+        leaves, structure = _compat.pytree.tree_flatten((args, kwargs or {}), is_leaf=is_absent)
+        leaves = [load(x) if type(x) is Unsure else x for x in leaves]
+        args, kwargs = _compat.pytree.tree_unflatten(leaves, structure)
         return func(*args, **kwargs)
 
 
