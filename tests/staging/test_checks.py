@@ -53,7 +53,8 @@ CHECKS = {
     "_check": lambda x: (torch._check(x.min().item() >= 0), x)[1],
     "_assert_async": lambda x: (torch._assert_async(x.min() >= 0), x)[1],
     "a target": lambda x: F.binary_cross_entropy(torch.full_like(x, 0.5), x),
-    "a distribution": lambda x: torch.distributions.Exponential(x).log_prob(x.abs()),
+    # It validates on request: once anything has been compiled, PyTorch no longer does by default.
+    "a distribution": lambda x: torch.distributions.Exponential(x, True).log_prob(x.abs()),
     "a norm": lambda x: nn.utils.get_total_norm([x.sqrt()], error_if_nonfinite=True),
 }
 

@@ -229,11 +229,26 @@ def _in_function(name: str, path: Sequence[Any], in_next: bool) -> Iterator[tupl
                 yield site_of(name, node, "tail"), site_of(name, parent, "loop")
 
 
+def _by_line(frame: FrameType, path: Sequence[Any]) -> Sequence[Any]:
+    """Python 3.10 tells only the statement. This adds its lambda, or its running comprehension."""
+    if not path and isinstance(node := source.definition_of(frame.f_code), ast.Lambda):
+        path = (node,)
+    if not path:
+        return path
+    running = {each.site for each in session.current().active}
+    for node in ast.walk(path[-1]):
+        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+            if site_of(frame.f_code.co_filename, node, "each") in running:
+                path = (*path, node, node.elt)
+    return path
+
+
 def _places() -> Iterator[tuple[FrameType, Sequence[Any]]]:
     for frame in origin.frames():
         if origin.can_be_staged(frame.f_code.co_filename):
             place = source.place_of(frame)
-            yield frame, place.path if place else ()
+            path = place.path if place else ()
+            yield frame, path if source.has_columns(frame.f_code) else _by_line(frame, path)
 
 
 def stage(needed: Sequence[Site], code: CodeType | None, problem: str) -> None:
