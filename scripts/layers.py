@@ -45,6 +45,7 @@ NOT_PYTORCHS = {
     "_fields",
     "_implementation",
     "_onnx_grad_ext_retired",
+    "_thread",
     "_warn_once",
 }
 

@@ -9,7 +9,7 @@ from .._base.patches import Patches
 from .._control.tripwires import tripwire
 from .._numpy import crossings
 from .._record import autograd, concurrency, layers, lbfgs, script, sizes, tensors
-from .._staging import operators
+from .._staging import likeness, operators
 from .._transforms import functorch
 from .._values import functions
 
@@ -21,6 +21,7 @@ def install(patches: Patches) -> None:
     functions.install(patches)
     layers.install(patches)
     lbfgs.install(patches)
+    likeness.install(patches)
     operators.install(patches)
     script.install(patches)
     sizes.install(patches)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import sys
@@ -17,21 +18,21 @@ class Progress:
     def __init__(self) -> None:
         self._step, self._start = "", time.monotonic()
         self._is_over = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._has_ended = threading.Event()
         with contextlib.suppress(AttributeError, OSError, ValueError):
             if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
                 # A copy of the descriptor, since a recording holds back what goes to sys.stderr.
-                terminal = os.dup(sys.stderr.fileno())
-                self._thread = threading.Thread(target=self._draw, args=(terminal,), daemon=True)
-                self._thread.start()
+                # No threading.Thread, which an export would take for one of the user's.
+                _thread.start_new_thread(self._draw, (os.dup(sys.stderr.fileno()),))
+                return
+        self._has_ended.set()
 
     def show(self, step: str) -> None:
         self._step = step
 
     def close(self) -> None:
         self._is_over.set()
-        if self._thread is not None:
-            self._thread.join()
+        self._has_ended.wait()
 
     def _draw(self, terminal: int) -> None:
         with contextlib.suppress(OSError):
@@ -42,3 +43,4 @@ class Progress:
                 has_drawn = True
             os.write(terminal, _CLEAR.encode() * has_drawn)
         os.close(terminal)
+        self._has_ended.set()

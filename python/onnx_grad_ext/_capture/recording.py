@@ -165,6 +165,12 @@ def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> It
         follower.refuse_unseen(any(earlier.get(key) != state for key, state in moved.items()))
 
 
+def _near(lessons: Lessons, snapshot: Snapshot) -> set[CodeType]:
+    """All of the user's code, and what has run of the libraries', on any path."""
+    own = (x for x in (*lessons.codes, *snapshot.codes) if not origin.is_library(x.co_filename))
+    return {*own, *snapshot.running}
+
+
 @contextlib.contextmanager
 def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
     """If there is code to convert, what this recording has come to does not count."""
@@ -179,14 +185,16 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
         if Doubts.now().has_impostors:
             asking = filter(bytecode.tests_identity, present.codes())
             present.convert(asking, "`is` may be asked of a stand-in")
+            names = Doubts.now().asked_names
+            asking = filter(lambda x: names.intersection(x.co_names), _near(lessons, snapshot))
+            present.convert(asking, "a result of a branch may be asked for its class or identity")
         if present.is_void:
             raise Restart
     finally:
         lessons.codes.update(snapshot.codes)
         if present.is_void and sites.staged(lessons.ledger):
             # Elsewhere the witness shows that `type(size)` is not int, but it takes few sides.
-            own = (x for x in lessons.codes if not origin.is_library(x.co_filename))
-            asking = filter(bytecode.calls_type, {*own, *snapshot.running})
+            asking = filter(bytecode.calls_type, _near(lessons, snapshot))
             present.convert(asking, "a branch may ask for the type of a dynamic number")
 
 

@@ -21,6 +21,8 @@ class Doubts(session.Part):
     has_read_weights: bool = False
     #: The model holds an object for which `is` may answer otherwise than in eager PyTorch.
     has_impostors: bool = False
+    #: The names of further functions that may do so, such as `id`.
+    asked_names: set[str] = dataclasses.field(default_factory=set)
     #: What the conditions of the staged branches vary with, as `_C.varies` says it.
     branches_vary: int = 0
     #: How many conditions have been left out since a plain value beside them settles the branch.

@@ -76,7 +76,7 @@ class _Converter(ast.NodeTransformer):
             (right,) = node.comparators
             if isinstance(node.ops[0], ast.In | ast.NotIn):
                 node.comparators = [helper("table", right, right)]
-            elif isinstance(right, ast.Constant) and isinstance(right.value, bool | None):
+            elif isinstance(right, ast.Constant) and right.value is None:
                 node.left = helper("truth", node.left, node.left)
             elif isinstance(node.ops[0], ast.Eq | ast.NotEq) and not isinstance(
                 right, ast.Constant

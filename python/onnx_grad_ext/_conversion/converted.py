@@ -15,13 +15,11 @@ import torch
 from .. import _C
 from .._base import session
 from .._base.patches import Function, Patches
-from .._control import sites
 from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
-from .._staging import displays, listing, mixed, partitions, runs, tables
+from .._staging import displays, likeness, listing, mixed, partitions, runs, tables
 from .._staging.absent import UNSET, Unsure, load
-from .._staging.history import History
 from .._staging.loops import collected, each, emit, emit_all, ended_by, loop
 from .._staging.producers import Producer
 from .._staging.regions import region
@@ -69,6 +67,11 @@ _REPLACED: dict[int, Function] = {
 
 
 def callee(function: Any) -> Any:
+    found = _replacement(function)
+    return likeness.checking(function, found) if _C.listening() else found
+
+
+def _replacement(function: Any) -> Any:
     if session.is_open() and (on_runs := listing.replacement(function)):
         is_length = function is len
         return (lambda value: on_runs(_with_known_length(value))) if is_length else on_runs
@@ -168,12 +171,8 @@ def subject(value: Any) -> Any:
 
 def identical(a: Any, b: Any) -> bool:
     """For `a is b`. After `best = x if c else y`, only run time knows whether `best is x`."""
-    for one, other in ((a, b), (b, a)) if _C.listening() and a is not b else ():
-        _, twins, site = History.now().twins.get(id(one), (one, (), sites.ROOT))
-        if any(other is each for each in twins):
-            sites.fail(
-                site, "`is` asks which of its paths has given a tensor", "Keep a flag beside it."
-            )
+    if _C.listening():
+        likeness.check_identical(a, b)
     return truth(a) is truth(b)
 
 

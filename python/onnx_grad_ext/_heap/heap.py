@@ -9,8 +9,11 @@ import array
 import contextlib
 import dataclasses
 import functools
+import queue
 import sys
+import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +42,8 @@ _NO_STATE = frozenset(
     io logging lzma multiprocessing os pathlib queue re socket sqlite3 ssl subprocess tempfile
     thread threading typing unittest uuid weakref weakrefset zipfile""".split()
 )
+_OWN_STATE = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_SHARED_STATE = (threading.Event, threading.Semaphore, queue.Queue)
 _CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
 
 
@@ -135,6 +140,10 @@ def is_frameworks(kind: type) -> bool:
 def _may_hold_state(value: Any) -> bool:
     """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
     if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace)):
+        return True
+    # Another thread may wait for these, and what it does to them must not be undone.
+    is_alone = threading.active_count() == 1
+    if isinstance(value, _OWN_STATE) or (is_alone and isinstance(value, _SHARED_STATE)):
         return True
     package = type(value).__module__.partition(".")[0].lstrip("_")
     is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
@@ -400,6 +409,7 @@ class Heap:
         ]
         fixed = [name for name, value in before.items() if type(value) not in _CLASS_STATE]
         self._watch(kind, lambda: [id(vars(kind).get(name)) for name in fixed])
+        self._watch(kind, lambda: [name for name in vars(kind) if not name.startswith("__")])
         return [*kind.__bases__, *before.values()]
 
     def _save_object(self, value: Any) -> list[Any]:
@@ -426,7 +436,8 @@ class Heap:
         self._later(_restore_type, value, kind)
         self._others.append((value, lambda: type(value) is not kind))
         with contextlib.suppress(AttributeError):
-            found.append(object.__getattribute__(value, "__dict__"))
+            owner = threading.local if isinstance(value, threading.local) else object
+            found.append(owner.__getattribute__(value, "__dict__"))
         for base in (each for each in kind.__mro__ if vars(each).get("__slots__")):
             for slot in vars(base).values():
                 if isinstance(slot, types.MemberDescriptorType):

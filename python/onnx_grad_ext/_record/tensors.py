@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 from collections import deque
@@ -46,11 +47,11 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
     return grads.read(tensor, grad)
 
 
-def _requires_grad(func: Function, tensor: Tensor) -> Any:
+def _of_history(name: str, func: Function, tensor: Tensor) -> Any:
     """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
-    entry = History.now().partly_tracked.get(id(tensor))
+    entry = History.now().partly_tracked.get((id(tensor), name))
     if entry and not origin.is_framework(next(origin.frames()).f_code.co_filename):
-        problem = "`requires_grad` is read of a tensor that has it on only some paths"
+        problem = f"`{name}` is read of a tensor for which it differs by the path"
         sites.fail(entry[1], problem, for_good=False)
     return func(tensor)
 
@@ -193,7 +194,7 @@ HANDLERS: dict[Any, Function] = {
     _data.__get__: _get_data,
     _data.__set__: _set_data,
     _grad.__get__: _get_grad,
-    **{getattr(Tensor, name).__get__: _requires_grad for name in _OF_HISTORY},
+    **{getattr(Tensor, name).__get__: functools.partial(_of_history, name) for name in _OF_HISTORY},
     _grad.__set__: _set_grad,
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,

@@ -21,12 +21,10 @@ class History(session.Part):
     data_aliases: list[Tensor] = dataclasses.field(default_factory=list)
     #: The sites whose paths use different weights. In the graph all of those get a gradient.
     uneven: list[Site] = dataclasses.field(default_factory=list)
-    #: By their ids, the tensors that only some paths of a site use, and those that require a
-    #: gradient after only some.
+    #: By their ids, the tensors that only some paths of a site use.
     partly_used: dict[int, tuple[Tensor, Site]] = dataclasses.field(default_factory=dict)
-    partly_tracked: dict[int, tuple[Tensor, Site]] = dataclasses.field(default_factory=dict)
-    #: By its id, each result of a branch or a loop, the tensors that it is on some path, its site.
-    twins: dict[int, tuple[Tensor, list[Tensor], Site]] = dataclasses.field(default_factory=dict)
+    #: By the id of a site's result and a name, such as `requires_grad`, what differs by the path.
+    partly_tracked: dict[Any, tuple[Tensor, Site]] = dataclasses.field(default_factory=dict)
 
 
 def nodes_behind(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:

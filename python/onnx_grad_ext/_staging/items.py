@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,12 +21,11 @@ from .._base import session
 from .._base.patches import paused
 from .._C import Item, Kind
 from .._control import sites
-from .._control.doubts import Doubts
 from .._control.sites import Site
 from .._heap.containers import same
 from .._heap.heap import MISSING, Heap, is_frameworks
 from .._values import bridges, numbers
-from . import columns, mixed
+from . import columns, likeness, mixed
 from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, Unsure, grouped, is_absent, pieces
 from .grads import GradNotes
 from .history import History
@@ -46,6 +46,8 @@ def _entries(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(tuple.__iter__(value)))
     if is_absent(value) or numbers.is_number(value) or callable(value) or is_frameworks(kind):
         return None
+    if issubclass(kind, enum.Enum) or hasattr(kind, "__copy__"):
+        return None  # A copy may be the object itself.
     own = getattr(value, "__dict__", None)
     return None if own is None or isinstance(value, Tensor | dict | list) else dict(own)
 
@@ -234,7 +236,9 @@ class Translator:
         with paused():
             scalar = torch.tensor(example, dtype=numbers.DTYPES[kind], device="cpu")
         item.bind(scalar)
-        return numbers.number(scalar, example)
+        if numbers.is_number(made := numbers.number(scalar, example)):
+            likeness.note(made, self._site, list(filter(_is_number, samples)))
+        return made
 
     def _tensor(self, item: Item, samples: Sequence[Any]) -> Tensor:
         known = self._tensors.get(item.identity())
@@ -247,13 +251,11 @@ class Translator:
         made = bridges.bound_copy(item, value, list(self.sources.values()))
         if any(x.is_leaf and x.grad is not None for x in tensors):
             GradNotes.now().lost_grads[id(made)] = made, self._site
-        present = History.now()
-        if len({each.requires_grad for each in tensors}) > 1:
-            present.partly_tracked[id(made)] = made, self._site
-        twins = [each for each in tensors if self._heap.has(each)]
-        twins += [x for each in twins for x in present.twins.get(id(each), (0, (), 0))[1]]
-        if twins:
-            present.twins[id(made)], Doubts.now().has_impostors = (made, twins, self._site), True
+        history = {(x.requires_grad, x.is_leaf) for x in (made, *tensors)}
+        for name in ("requires_grad", "is_leaf", "grad_fn") if len(history) > 1 else ():
+            if name != "requires_grad" or len({each.requires_grad for each in tensors}) > 1:
+                History.now().partly_tracked[id(made), name] = made, self._site
+        likeness.note(made, self._site, tensors, list(filter(self._heap.has, tensors)))
         self._tensors[item.identity()] = made
         return made
 
@@ -342,6 +344,7 @@ class Translator:
         if not issubclass(kind, tuple):
             twins = [other for ids, other in self._made.items() if ids & key]
             self._made[key] = made
+            likeness.note(made, self._site, samples, older)
             self._keep_apart(made, older, twins)
         return made
 

@@ -21,7 +21,7 @@ _OPERATORS = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 
 def for_failed(func: Function, operands: list[torch.Tensor]) -> Any:
     """None if the call is no single operator, or would fail for all inputs."""
-    name = getattr(func, "__name__", "").strip("_")
+    name = getattr(func, "__name__", "").partition(".")[0].strip("_")
     found = _C.placeholders(f"aten::{_OPERATORS.get(name, name)}")
     tracked = [x for x in operands if x.requires_grad]
     results = [bridges.bound_copy(item, zeros, tracked) for item, zeros in found]

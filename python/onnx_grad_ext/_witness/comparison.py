@@ -17,7 +17,7 @@ from .._state import readout
 from .._state.places import Role
 from .job import Job
 from .plain import Run, TooLong, run_in_turn, run_plainly
-from .probes import FOR_BRANCHES, Probe, probes_for, shortened
+from .probes import FOR_BRANCHES, Probe, outgrowing, probes_for, shortened
 
 
 @dataclasses.dataclass
@@ -216,7 +216,8 @@ class Witness:
             jobs.append(job)
             is_guessed = any(x.role is not Role.CARRIED for x in plan.places.values())
             if has_branches or plan.strays or is_guessed:
-                probes = (probe.of(job, 0) for probe in probes_for(job)[:1])
+                chosen = [*probes_for(job)[:1], *(outgrowing(job) if has_branches else ())]
+                probes = (probe.of(job, 0) for probe in chosen)
                 jobs += [*itertools.filterfalse(self._is_unsafe, probes), job]
         with environment.quiet() if job.said else environment.heard():
             job.said.append(True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._state.places import Role
 from .job import Job
 
 _LARGE_COUNT, _MANY_CALLS = 256, 10_000
@@ -102,3 +103,16 @@ FOR_BRANCHES = (
     Probe(lambda n: 1, is_bold=False, factor=-1),
     Probe(lambda n: n, is_bold=False, factor=1 / 16),
 )
+
+
+#: A larger cache would make the probe cost far more than the example.
+_LARGEST_CACHE = 512
+
+
+def outgrowing(job: Job) -> list[Probe]:
+    """A probe that is too long for the model's caches, to see whether larger ones are the same."""
+    values = [x.value() for x in job.plan.with_role(Role.CACHE)] if job.plan else []
+    sizes = [n for x in values if isinstance(x, torch.Tensor) for n in x.shape]
+    size = 1 + max((n for n in sizes if n <= _LARGEST_CACHE), default=0)
+    is_dynamic = any(each.dynamic for each in job.inputs)
+    return [Probe(lambda n: max(n, size), is_bold=False)] if size > 1 and is_dynamic else []
