@@ -46,6 +46,8 @@ def _unless_unused(x: torch.Tensor, gradient: Any, is_present: torch.Tensor | No
     """Under `allow_unused`, a gradient is None on the paths that do not use its input."""
     if is_present is None:
         return gradient
+    if session.current().has_runs and _C.varies(is_present) == _C.WITH_SIZES:
+        return gradient  # It is absent only for an empty list, which PyTorch does not stack.
     if not _C.is_read_by_index():
         return gradient if escapes.decide(is_present, True) else None
     # The graph then takes zeros for absent too. So the call is staged together with the branch.
