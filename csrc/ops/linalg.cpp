@@ -157,7 +157,7 @@ Expr solveWithFactors(const Call& c) {
 
 Exprs qr(const Call& c) {
   const Expr a = c["A"], height = a.size(-2);
-  const Exprs factors = reducedQr(a);
+  Exprs factors = reducedQr(a);
   if (c.text("mode") == "r") return {zeros(Shape(1, 0), a.dtype()), factors[1]};
   const Expr count = factors[0].size(-1);
   if (c.text("mode") != "complete" || count == height) return factors;

@@ -139,6 +139,7 @@ class Costs {
       if (!broadcasts && !staysInPlace(axis)) break;
       if (!broadcasts || isAll(whole[axis], 1)) continue;
       std::vector<bool> spans;
+      spans.reserve(shapes.size());
       for (const Shape& shape : shapes) spans.push_back(!isAll(shape[axis], 1));
       if (inner && *inner != spans) break;
       inner = spans;

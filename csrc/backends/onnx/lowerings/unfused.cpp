@@ -65,7 +65,7 @@ std::string matmulOperand(OnnxEmitter& out, Expr x) {
   const bool scaled = avoids(out.target(), fault::roundedProductFactor) &&
                       (source.is(prim::multiply) || source.is(prim::divide)) &&
                       (isFixedFactor(source.node()[0]) || isFixedFactor(source.node()[1]));
-  const std::string name = scaled ? copyNode(out, x) : out.name(x);
+  std::string name = scaled ? copyNode(out, x) : out.name(x);
   if (isStored(x) || !avoids(out.target(), fault::fusedFloat64Transpose)) return name;
   return barrierNode(out, name, x.rank());
 }
