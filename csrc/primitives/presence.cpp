@@ -1,5 +1,7 @@
 #include "primitives/presence.h"
 
+#include <unordered_map>
+
 #include "primitives/all.h"
 #include "primitives/nodes.h"
 
@@ -8,6 +10,40 @@ namespace {
 
 struct Watch : Payload {
   bool isPassed = false;
+};
+
+/// A formula's value for each of the 64 cases of six conditions, one bit a case.
+class TruthTable {
+ public:
+  uint64_t of(Expr x) {
+    if (const auto constant = x.integer()) return *constant != 0 ? ~uint64_t{0} : 0;
+    if (const auto found = known_.find(x); found != known_.end()) return found->second;
+    const uint64_t bits = computed(x);
+    return known_[x] = bits;
+  }
+
+  /// The formula is too large, and the bits mean nothing.
+  bool isFull() const { return conditions_ > kRoom; }
+
+ private:
+  static constexpr unsigned kRoom = 6;
+
+  uint64_t computed(Expr x) {
+    const Node& node = x.node();
+    if (++nodes_ > 256) conditions_ = kRoom + 1;
+    if (isFull()) return 0;
+    if (x.is(prim::logical_not)) return ~of(node[0]);
+    if (x.is(prim::logical_and)) return of(node[0]) & of(node[1]);
+    if (x.is(prim::logical_or)) return of(node[0]) | of(node[1]);
+    if (x.is(prim::equal) && node[0].dtype() == DType::Bool) return ~(of(node[0]) ^ of(node[1]));
+    uint64_t bits = 0;
+    for (unsigned i = 0; i < 64; ++i) bits |= uint64_t{(i >> conditions_) & 1U} << i;
+    ++conditions_;
+    return bits;
+  }
+
+  std::unordered_map<Expr, uint64_t> known_;
+  unsigned conditions_ = 0, nodes_ = 0;
 };
 
 }  // namespace
@@ -51,6 +87,11 @@ Expr absentIfZeros(Expr g, Expr isHarmless) {
 }
 
 Expr presenceOf(Expr g) { return g.is(prim::optional) ? g.node()[1] : Expr(static_cast<bool>(g)); }
+
+bool isAlwaysPresent(Expr g) {
+  TruthTable table;
+  return table.of(presenceOf(g)) == ~uint64_t{0} && !table.isFull();
+}
 
 Expr presenceOfAny(const Exprs& cotangents) {
   Expr any = false;

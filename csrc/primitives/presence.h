@@ -31,6 +31,9 @@ Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise = false);
 Expr absentIfZeros(Expr g, Expr isHarmless);
 /// False for an undefined cotangent, and true for an ordinary one.
 Expr presenceOf(Expr g);
+/// Whether it is present whatever its conditions are, as where each side of a branch gives a part.
+/// A false answer proves nothing.
+bool isAlwaysPresent(Expr g);
 /// Whether any of these is present.
 Expr presenceOfAny(const Exprs& cotangents);
 /// What g is where it is present. Elsewhere that may be anything, unless `needsNoMask(g)`.

@@ -114,7 +114,7 @@ def through_two_results(x):
 )
 def test_values_and_two_derivatives(function):
     with onnx_grad_ext.options(strict=True):
-        check_gradients(function, INPUTS, ROWS, tolerance=1e-9)
+        check_gradients(function, INPUTS, ROWS, dense=True, tolerance=1e-9)
 
 
 @pytest.mark.parametrize("function", [backtracking, last_of_a_list])

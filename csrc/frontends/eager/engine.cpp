@@ -133,7 +133,7 @@ EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].defined()) continue;
     const Expr g = userCode.capturedGradient(targets[i], results[i]);
-    if (!presenceOf(g).integer()) {
+    if (g && !isAlwaysPresent(g)) {
       presences[i] = at::ones({}, at::TensorOptions(at::kBool).device(at::kCPU));
       recorder.bind(presences[i], presenceOf(g));
     }

@@ -26,9 +26,14 @@ def _refuse_lost_grads(outputs: Sequence[torch.Tensor]) -> None:
         grads.check_not_lost(getattr(node, "variable", None))
 
 
-def grad_or_zeros(*args: Any, **kwargs: Any) -> Any:
+def grad_or_zeros(
+    outputs: Any, inputs: Any, seeds: Any, create_graph: bool
+) -> Sequence[torch.Tensor | None]:
     """`torch.autograd.grad` for a caller that takes None for zeros, and so needs no decision."""
-    return torch.autograd.grad(*args, **kwargs, allow_unused=True)
+    found: Sequence[torch.Tensor | None] = torch.autograd.grad(
+        outputs, inputs, seeds, True, create_graph, allow_unused=True
+    )
+    return found
 
 
 def _wants_none() -> bool:

@@ -48,9 +48,12 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
 
 
 def _of_history(name: str, func: Function, tensor: Tensor) -> Any:
-    """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
+    """After a branch the answer may differ by the path. An installed library gets the graph's.
+
+    It asks in order to choose among implementations, and the one for tracked tensors suits all.
+    """
     entry = History.now().partly_tracked.get((id(tensor), name))
-    if entry and not origin.is_framework(next(origin.frames()).f_code.co_filename):
+    if entry and not origin.is_library(next(origin.frames()).f_code.co_filename):
         problem = f"`{name}` is read of a tensor for which it differs by the path"
         sites.fail(entry[1], problem, for_good=False)
     return func(tensor)

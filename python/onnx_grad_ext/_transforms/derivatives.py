@@ -86,7 +86,7 @@ def _gradients(
     ys: Any = [y for y, _ in live]
     gs: Any = [g for _, g in live]
     with tracking():
-        return grad_or_zeros(ys, inputs, gs, True, create_graph)
+        return grad_or_zeros(ys, inputs, gs, create_graph)
 
 
 def _or_zeros(tensors: Sequence[Tensor | None], likes: Sequence[Tensor]) -> list[Tensor]:
