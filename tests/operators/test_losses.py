@@ -94,7 +94,9 @@ def test_loss(name):
 
 @pytest.mark.parametrize("name", FIRST_ORDER)
 def test_margin_loss(name):
-    check_row(all_reductions(FIRST_ORDER[name]), SCORES, order=1)
+    # For no rows, PyTorch's multilabel kernel returns memory that it has not written.
+    least = {"h": 1} if name == "multilabel_margin_loss" else {}
+    check_row(all_reductions(FIRST_ORDER[name]), SCORES, order=1, least=least)
 
 
 def test_binary_cross_entropy():
