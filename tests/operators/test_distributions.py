@@ -5,6 +5,9 @@ import torch
 import torch.distributions as D
 from named_sizes import check_row
 
+import onnx_grad_ext
+from helpers import assert_close, export_values, run, session
+
 
 def multivariate(a, b):
     covariance = b.T @ b + torch.eye(3)
@@ -37,3 +40,14 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_first_derivatives(name):
     check_row(ROWS[name], ("n", 3), ("n", 3), order=1)
+
+
+def test_validation_is_a_run_time_check_and_no_guard():
+    def density(x):
+        return D.Gamma(x.exp(), 2.0).log_prob(x)
+
+    with onnx_grad_ext.options(strict=True):
+        runtime = session(export_values(density, (torch.rand(3),), {0: {0: "n"}}))
+    assert_close(run(runtime, (torch.ones(1),))[0], density(torch.ones(1)))
+    with pytest.raises(Exception, match="raises no ValueError"):
+        run(runtime, (-torch.ones(2),))

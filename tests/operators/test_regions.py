@@ -1,5 +1,7 @@
 """torchvision's operators on boxes."""
 
+import ctypes
+
 import pytest
 import torch
 from torchvision.ops import nms, roi_align
@@ -34,17 +36,16 @@ def test_nms():
     check_values(lambda x, score: nms(x, score, 0.2), inputs, {0: {0: "n"}, 1: {0: "n"}})
 
 
-def test_no_probe_names_an_image_that_is_not_there(tmp_path):
+def test_no_probe_names_an_image_that_is_not_there():
     """torchvision would read, and its gradient write, out of bounds."""
-    seen = (tmp_path / "seen").open("w+")  # An export restores lists, but not files.
+    calls, strays = ctypes.c_int(), ctypes.c_int()  # An export would restore a list.
 
     def pooled(x, regions):
         if not torch._C._len_torch_function_stack():
-            seen.write(f"{int(regions[:, 0].max()) - len(x)} {-int(regions[:, 0].min()) - 1} ")
+            calls.value += 1
+            strays.value += int(((regions[:, 0] >= len(x)) | (regions[:, 0] <= -1)).sum())
         return roi_align(x, regions, 2) * (2 if x.sum() > 0 else 3)
 
     regions = torch.cat([torch.full((3, 1), 7.0), boxes(3).float()], 1)
-    with seen:
-        export_values(pooled, (torch.rand(8, 1, 5, 5), regions))
-        seen.seek(0)
-        assert max(map(int, seen.read().split())) < 0
+    export_values(pooled, (torch.rand(8, 1, 5, 5), regions))
+    assert calls.value > 1 and strays.value == 0

@@ -69,7 +69,7 @@ def test_values_and_gradients(name):
         return PROGRAMS[name](torch.sparse_coo_tensor(places, values, (len(x), len(x))), x)
 
     with onnx_grad_ext.options(strict=True):
-        check_gradients(model, graphs(), DYNAMIC, order=1, tolerance=1e-6)
+        check_gradients(model, graphs(), DYNAMIC, order=1, dense=True, tolerance=1e-6)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -56,7 +56,9 @@ def test_an_index_that_the_example_does_not_have():
         check_values(changed, INPUTS, ROWS)
 
 
-def test_an_event_and_a_threads_own_attribute_are_state():
+def test_an_event_and_a_threads_own_attribute_are_state(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # A worker of pytest has two.
+
     def run(self, x):
         self.local.calls += 1
         y = x * (2 if self.event.is_set() else 1) + self.local.calls

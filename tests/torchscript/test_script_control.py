@@ -388,7 +388,7 @@ def test_rank_that_changes_in_the_first_step():
         return total
 
     runtime = session(check_values(script(program), stepped(2, 1, 4), BATCH))
-    with pytest.raises(Exception, match="first.step"):
+    with pytest.raises(Exception, match="first iteration"):
         run(runtime, stepped(0)[0])
 
 
@@ -475,8 +475,8 @@ def list_of_one_changing_tensor(x, n):
     ("program", "problem"),
     [
         (back_through_earlier_steps, "steps before"),
-        (carried_with_its_descendant, "hidden"),
-        (made_with_its_descendant, "hidden"),
+        (carried_with_its_descendant, "another result of that block"),
+        (made_with_its_descendant, "another result of that block"),
         (write_to_what_may_be_the_input, "also changes another tensor"),
         (list_of_one_changing_tensor, "also changes another tensor"),
     ],

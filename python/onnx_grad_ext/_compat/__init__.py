@@ -99,6 +99,8 @@ IMPORT: Target = (importlib.import_module("importlib._bootstrap"), "_find_and_lo
 EXIT: Target = (os, "_exit")
 DBM_MODULES = ("_dbm", "_gdbm")
 CHECK_WITH: Target = (torch, "_check_with")
+#: It gives the answer for which its caller raises ValueError.
+VALIDATE_SAMPLE = _present(torch.distributions.distribution, "_all_true_or_runtime_assert")
 CALL_MODULE: Target = (torch.nn.Module, "_call_impl")
 DETECT_CAUSAL_MASK: Target = (torch.nn.modules.transformer, "_detect_is_causal_mask")
 IS_LEFT_ALIGNED: Target = (torch, "_nested_tensor_from_mask_left_aligned")

@@ -8,6 +8,7 @@ example's. A float or a random number would never pass that check, so it is refu
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import itertools
 from typing import Any
@@ -15,12 +16,12 @@ from typing import Any
 import torch
 
 from .. import _C
-from .._base import bytecode, origin, session
+from .._base import bytecode, origin, session, source
 from .._base.ledger import Reason
 from .._base.patches import refuse
 from . import decisions, questions, sites
 from .doubts import Doubts
-from .handlers import would_catch
+from .handlers import final_raises, would_catch
 from .logs import is_only_logged
 
 _NEEDS_PLAIN_INT = (
@@ -90,6 +91,24 @@ def _answer_of_check(tensor: torch.Tensor, truth: bool) -> bool | None:
     return not raising
 
 
+def _is_in_pytorchs_test_of_shapes() -> bool:
+    """As in `if i != 1 and j != 1 and i != j: raise`, with which a distribution checks a sample.
+
+    No single answer raises there, so each would be a branch. The operators that follow fail for
+    such shapes anyway.
+    """
+    frame = next(origin.frames(), None)
+    place = frame and origin.is_framework(frame.f_code.co_filename) and source.place_of(frame)
+    tests = [x for x in place.path if isinstance(x, ast.stmt)][-1:] if place else []
+    return any(
+        isinstance(x, ast.If)
+        and isinstance(x.test, ast.BoolOp)
+        and isinstance(x.test.op, ast.And)
+        and final_raises(x.body)
+        for x in tests
+    )
+
+
 def note_truth() -> None:
     """A dynamic truth is not `True`, so code that may ask that must be converted."""
     frame = next(origin.frames(), None)
@@ -119,6 +138,8 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
     if (known := present.facts.get(_C.Item.of_truth(tensor).identity())) is not None:
         return known
     sites.count_decision()
+    if _C.varies(tensor) == _C.WITH_SIZES and _is_in_pytorchs_test_of_shapes():
+        return truth
     if (answer := _answer_of_check(tensor, truth)) is not None:
         return answer
     doubts = Doubts.now()

@@ -179,6 +179,10 @@ def _assert(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         unrecorded(func, torch.tensor(False, device="cpu"), *args, **kwargs)
 
 
+def _validate(_: Function, valid: Tensor, _message: str) -> Any:
+    return _holds(item(valid.all()), ValueError)
+
+
 def _all(functions: tuple[Any, ...], handler: Function) -> dict[Any, Function]:
     return dict.fromkeys(functions, handler)
 
@@ -222,3 +226,5 @@ def install(patches: Patches) -> None:
     for target in [(torch, "broadcast_shapes"), *_compat.INFER_SIZE]:
         patches.while_listening(*target, _broadcast_shapes)
     patches.while_listening(*_compat.CHECK_WITH, _check)
+    for target in _compat.VALIDATE_SAMPLE:
+        patches.while_listening(*target, _validate)
