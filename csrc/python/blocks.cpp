@@ -257,7 +257,7 @@ void bindIntegers(py::module_& module) {
     const OriginScope scope(origin);
     const Expr value = checked(scalarOf(x), scalarOf(holds), Refusal(origin, text, "").summary());
     const Recorder::Pause pause(recorder());
-    const at::Tensor result = x.clone();
+    at::Tensor result = x.clone();
     recorder().bind(result, value);
     return result;
   });
