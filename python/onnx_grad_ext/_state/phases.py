@@ -247,9 +247,10 @@ class Phases:
             self._varying.add(path)
         if not isinstance(a, Container) or not isinstance(b, Container):
             return
-        for key, part in zip(b.keys, b.parts, strict=True):
-            if key in a.keys:
-                other = a.parts[a.keys.index(key)]
+        for i, (key, part) in enumerate(zip(b.keys, b.parts, strict=True)):
+            is_in_place = a.keys[i : i + 1] == [key]  # As all of a long list's are.
+            if is_in_place or key in a.keys:
+                other = a.parts[i if is_in_place else a.keys.index(key)]
                 self._compare(joined(path, label_of(key.value)), other, part, phase)
         lengths = self._lengths.setdefault(path, set()) if a.kind is b.kind is list else None
         if lengths is not None:
