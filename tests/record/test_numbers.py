@@ -267,3 +267,12 @@ def test_a_script_has_its_own_floats():
 
     pairs = (2.0, 3.0), (math.nan, 1.0), (1.0, math.nan), (2.5, 0.1), (-1.0, math.inf)
     check_values(script(model), [as_tensors([pair]) for pair in pairs])
+
+
+@pytest.mark.filterwarnings("ignore:onnx_grad_ext")
+@pytest.mark.parametrize("rounded", [int, round, math.ceil])
+def test_a_power_that_is_a_fraction_for_other_inputs_is_rounded(rounded):
+    def model(x, k):
+        return x * (3 + rounded(2 ** -(k.item() % 5)))
+
+    check_values(model, [(torch.ones(2), torch.tensor(k)) for k in (0, 1, 4)])

@@ -228,6 +228,15 @@ def _exact_order(whole: Any, real: Any) -> Any:
 
 
 def _to_whole(in_python: Function, in_torch: Function, value: Number) -> Any:
+    rest = value.wide if type(value) is Whole and _C.listening() else None
+    if rest is not None and rest.is_fractional[0] and rest.is_congruent is not None:
+        # As `2 ** -k`, which is a float for some inputs although the example's is an int.
+        with _compat.no_torch_function():
+            estimate = in_torch(value.inexact)
+            whole = torch.where(rest.is_congruent, value.wrapped, estimate.long())
+            wide = Wide(estimate, (value,), rest.is_congruent | (estimate.abs() < 2.0**31))
+            known = bounds.derive(bounds.rounded, value.bounds)
+            return _integer(value.example, whole, known, wide)
     if value.kind is not float:
         return +value if value.kind is not complex else in_python(value.example)
     known = bounds.derive(bounds.rounded, value.bounds)
