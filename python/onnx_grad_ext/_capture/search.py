@@ -48,8 +48,8 @@ class Search:
         self._is_checked, self._may_fix = check, may_fix
         self._lessons = Lessons(unroll)
         self._ledger = self._lessons.ledger
-        self._progress = Progress()
         self._take_inputs()
+        self._progress = Progress()  # Last, since only `run` ends its thread.
 
     def run(self, finish: Callable[[Recording], Result]) -> Result:
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as pool:
