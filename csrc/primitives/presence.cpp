@@ -12,6 +12,8 @@ struct Watch : Payload {
   bool isPassed = false;
 };
 
+thread_local size_t watchesPassed = 0;
+
 /// A formula's value for each of the 64 cases of six conditions, one bit a case.
 class TruthTable {
  public:
@@ -80,10 +82,22 @@ Expr absentIfZeros(Expr g, Expr isHarmless) {
   const auto watch = std::make_shared<Watch>();
   const Expr watched = withGradient(g, {g}, [watch](const Exprs&, Expr, Expr next) {
     watch->isPassed = true;
+    ++watchesPassed;
     return Exprs{next};
   });
   const Expr isUsed = any(ne(stopGradient(g), 0), allAxes(g));
   return onlyIf(emit(prim::by_order, {isUsed, isUsed | isHarmless}, {}, watch), watched, true);
+}
+
+ZerosWatch::ZerosWatch() : before_(watchesPassed) {}
+
+void ZerosWatch::check(Expr gradient,
+                       const std::function<void(Expr, const std::string&)>& assume) const {
+  if (!gradient || watchesPassed == before_) return;
+  const Expr g = stopGradient(gradient);
+  assume(!any(ne(g, g), allAxes(g)),
+         "a second derivative through an indexed list of dynamic length has no NaN, which could "
+         "come from an item that is not read");
 }
 
 Expr presenceOf(Expr g) { return g.is(prim::optional) ? g.node()[1] : Expr(static_cast<bool>(g)); }

@@ -29,6 +29,17 @@ Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise = false);
 /// g, taken for absent where it is all zeros. A derivative of g needs the path even there, so if
 /// the program takes one, g also stays present where `isHarmless` holds.
 Expr absentIfZeros(Expr g, Expr isHarmless);
+/// Notices whether a gradient that is built during its life differentiates such a cotangent. A path
+/// that stays present may then give NaN, as zero times infinity, where eager PyTorch has no path.
+class ZerosWatch {
+ public:
+  ZerosWatch();
+  /// Tells `assume` that the gradient must have no NaN, if it is such a one.
+  void check(Expr gradient, const std::function<void(Expr, const std::string&)>& assume) const;
+
+ private:
+  size_t before_;
+};
 /// False for an undefined cotangent, and true for an ordinary one.
 Expr presenceOf(Expr g);
 /// Whether it is present whatever its conditions are, as where each side of a branch gives a part.

@@ -31,6 +31,8 @@ inline Recorder& recorder() {
 void bindRecorder(pybind11::module_& module);
 /// Observer, and the comparison of a program with a plain run.
 void bindWitness(pybind11::module_& module);
+/// The user's other threads: their calls, and their random numbers.
+void bindThreads(pybind11::module_& module);
 /// The reuse of tensors' memory from run to run.
 void bindTensorPool(pybind11::module_& module);
 /// lower(program, opset, portable): an OnnxModel as Python data.

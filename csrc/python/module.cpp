@@ -14,6 +14,7 @@ PYBIND11_MODULE(_C, module) {
 
   oge::python::bindRecorder(module);
   oge::python::bindWitness(module);
+  oge::python::bindThreads(module);
   oge::python::bindTensorPool(module);
   oge::python::bindOnnx(module);
   oge::python::bindFiles(module);

@@ -100,33 +100,6 @@ bool isUnsafe(const Program& program, const Tensors& inputs) {
   }
 }
 
-void shareProfile(const py::object& profile) {
-#if PY_VERSION_HEX < 0x030c0000
-  // Later releases have threading.setprofile_all_threads.
-  const Py_tracefunc forward = [](PyObject* target, PyFrameObject* frame, int event,
-                                  PyObject* arg) {
-    if (event != PyTrace_C_CALL && event != PyTrace_C_RETURN) return 0;
-    const char* name = event == PyTrace_C_CALL ? "c_call" : "c_return";
-    Py_XDECREF(PyObject_CallFunction(target, "OsO", frame, name, arg));
-    PyErr_Clear();
-    return 0;
-  };
-  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-  for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
-    if (thread == PyThreadState_Get()) continue;
-    if (profile.is_none() && thread->c_profilefunc == forward) {
-      _PyEval_SetProfile(thread, nullptr, nullptr);
-    } else if (!profile.is_none() && thread->c_profilefunc == nullptr) {
-      _PyEval_SetProfile(thread, forward, profile.ptr());
-    }
-  }
-#else
-  const py::object own = py::module_::import("sys").attr("getprofile")();
-  py::module_::import("threading").attr("setprofile_all_threads")(profile);
-  py::module_::import("sys").attr("setprofile")(own);
-#endif
-}
-
 }  // namespace
 
 void bindWitness(py::module_& module) {
@@ -153,7 +126,6 @@ void bindWitness(py::module_& module) {
       .def("has_seen_vectors", [](OpenObserver& self) { return self->hasSeenVectors; })
       .def("draws", [](OpenObserver& self) { return Draws{self->draws()}; })
       .def("close", [](OpenObserver& self) { self.object.reset(); });
-  module.def("profile_other_threads", &shareProfile);
 
   module.def("example_inputs", [] { return recorder().exampleInputs(); });
   module.def("is_unsafe", &isUnsafe);

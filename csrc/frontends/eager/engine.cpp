@@ -115,6 +115,12 @@ EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
     if (savepoint != nullptr && receiver.grad.defined()) savepoint->willUse(receiver.grad, true);
   }
 
+  const ZerosWatch zeros;
+  const auto checked = [&](Expr g) {
+    zeros.check(
+        g, [&](Expr holds, const std::string& text) { recorder.assumptions().add(holds, text); });
+    return g;
+  };
   Backward backward(outputs, seeds, targets);
   UserCode userCode(recorder, backward, nodes);
   std::vector<at::Tensor> results;
@@ -125,14 +131,15 @@ EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
   for (const Receiver& receiver : receivers) {
     const bool isLeaf = receiver.tensor.is_leaf();
     bindGrad(recorder, receiver,
-             isLeaf ? backward.gradientOf(receiver.tap) : userCode.reportedGradient(receiver.tap),
+             checked(isLeaf ? backward.gradientOf(receiver.tap)
+                            : userCode.reportedGradient(receiver.tap)),
              request.createGraph);
   }
   const at::AutoGradMode mode(request.createGraph);
   std::vector<at::Tensor> presences(results.size());
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].defined()) continue;
-    const Expr g = userCode.capturedGradient(targets[i], results[i]);
+    const Expr g = checked(userCode.capturedGradient(targets[i], results[i]));
     if (g && !isAlwaysPresent(g)) {
       presences[i] = at::ones({}, at::TensorOptions(at::kBool).device(at::kCPU));
       recorder.bind(presences[i], presenceOf(g));

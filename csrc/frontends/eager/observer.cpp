@@ -18,16 +18,6 @@ namespace {
 
 thread_local Observer* innermostObserver = nullptr;
 
-/// Layers are tagged as random too, but what they draw shows in the calls that they make.
-bool drawsItself(const c10::OperatorHandle& op) {
-  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
-  const std::string& name = op.schema().name();
-  for (const char* layer : {"dropout", "attention", "lstm", "gru", "rnn"}) {
-    if (name.find(layer) != std::string::npos) return name == "aten::native_dropout";
-  }
-  return true;
-}
-
 Draw beginDraw(const std::string& name, const Arguments& inputs) {
   std::optional<at::Generator> generator;
   std::optional<at::Device> device;
@@ -75,6 +65,15 @@ void clearUngrouped(const Arguments& inputs, const at::Tensor& result) {
 }
 
 }  // namespace
+
+bool drawsItself(const c10::OperatorHandle& op) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  const std::string& name = op.schema().name();
+  for (const char* layer : {"dropout", "attention", "lstm", "gru", "rnn"}) {
+    if (name.find(layer) != std::string::npos) return name == "aten::native_dropout";
+  }
+  return true;
+}
 
 struct Observer::OpenCall : at::ObserverContext {
   OpenCall(Observer* watching, const c10::OperatorHandle& called)

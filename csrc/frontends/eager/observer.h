@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/record_function.h>
 
 #include <functional>
@@ -20,6 +21,9 @@ struct Draw {
   /// A hash of the generator's state before.
   size_t state = 0;
 };
+
+/// Layers are tagged as random too, but what they draw shows in the calls that they make.
+bool drawsItself(const c10::OperatorHandle& op);
 
 /// Before a run, each generator that outlives it gets a seed of its own from here on. Any other
 /// seed is then the model's.

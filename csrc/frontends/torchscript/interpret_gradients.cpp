@@ -7,6 +7,7 @@
 #include "primitives/all.h"
 #include "primitives/control_nodes.h"
 #include "primitives/differentiate.h"
+#include "primitives/presence.h"
 
 namespace oge::script {
 namespace {
@@ -183,6 +184,7 @@ Item Interpreter::takeGradients(const JitNode& node, const Items& inputs) {
   memory_.checkComplete(edges, targets, false);
 
   const bool createGraph = flagOf(inputs[4]);
+  const ZerosWatch zeros;
   Backward backward(edges, seeds, targets);
   const bool allowUnused = flagOf(inputs[5]);
   auto when = allowUnused ? whenReached(edges, backward) : std::unordered_map<Expr, Expr>();
@@ -194,6 +196,7 @@ Item Interpreter::takeGradients(const JitNode& node, const Items& inputs) {
       refuse("the output does not depend on one of the tensors", "Pass allow_unused=True.");
     }
     Expr g = backward.gradientOf(target);
+    zeros.check(g, host_.assume);
     g = g ? g : zerosLike(target);
     gradient = Item::ofTensor(memory_.functionaliser().create(createGraph ? g : stopGradient(g)));
     if (allowUnused && when[target].integer() != 1) gradient.present = when[target];
@@ -215,9 +218,11 @@ void Interpreter::runBackward(const Items& outputs, const Item& given, bool crea
   for (const Variable* tensor : receivers) targets.push_back(tensor->state.edge);
   memory_.checkComplete(edges, targets, true);
 
+  const ZerosWatch zeros;
   Backward backward(edges, seeds, targets);
   for (size_t i = 0; i < receivers.size(); ++i) {
     if (!backward.reaches(targets[i])) continue;
+    zeros.check(backward.gradientOf(targets[i]), host_.assume);
     accumulate(receivers[i], backward.gradientOf(targets[i]), createGraph);
     const auto ancestry = memory_.ancestry.find(targets[i]);
     if (ancestry == memory_.ancestry.end()) continue;

@@ -22,6 +22,7 @@ from .._capture import hooks
 from .._capture.capture import capture, modules_of
 from .._capture.signature import check_nesting
 from .._control.tripwires import Attempt, Reroute, armed
+from .._heap import threads
 from .._heap.heap import Heap, is_uninitialised
 from .._heap.snapshot import Snapshot
 from .._options import settings
@@ -130,6 +131,7 @@ def _run_with_tripwires(request: Request, attempt: Attempt) -> _Seen:
             snapshot.restore()
 
 
+@threads.watched()
 def _stock_alone(request: Request, stock: Callable[[], Any], seen: _Seen) -> Any:
     """If the model reads a tensor's value, PyTorch may well fail, and print its graph for that."""
     with _compat.no_torch_function():

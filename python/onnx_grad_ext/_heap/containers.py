@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import inspect
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
-
-from .. import _C
 
 Undo = Callable[[], object]
 CACHED = type(functools.cache(len))
@@ -30,15 +26,8 @@ class Containers:
         self._appending: set[int] = set()
         self._met: set[CodeType] = set()
 
-    @contextlib.contextmanager
-    def watching_threads(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if threading.active_count() > 1:
-                _C.profile_other_threads(self._on_event)
-                stack.callback(_C.profile_other_threads, None)
-            yield
-
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def hear(self, frame: FrameType, event: str, function: Any) -> None:
+        """Of another thread's call of a compiled function."""
         if frame.f_code not in self._met and self._saved:
             # `table[key] = value` is no call, so go by the dicts that the code can name.
             self._met.add(frame.f_code)
@@ -48,7 +37,7 @@ class Containers:
             for value in values:
                 if isinstance(value, dict):
                     self._foreign.setdefault(id(value), [])
-        container = getattr(function, "__self__", None) if event.startswith("c_") else None
+        container = getattr(function, "__self__", None)
         if id(container) in self._saved:
             items = self._foreign.setdefault(id(container), [])
             if function.__name__ == "append" and event == "c_call":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import random
 from collections.abc import Iterable
@@ -31,12 +32,16 @@ def state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return _C.between_draws(generator.get_state)
 
 
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        _C.between_draws(lambda: generator.set_state(state))
     else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
@@ -50,7 +55,7 @@ def scramble(generators: Iterable[Any], turn: int) -> None:
     for number, generator in enumerate(generators):
         seed = 2 * number + turn
         if isinstance(generator, torch.Generator):
-            generator.manual_seed(_C.FIRST_FREE_SEED + seed)
+            _C.between_draws(functools.partial(generator.manual_seed, _C.FIRST_FREE_SEED + seed))
         elif isinstance(generator, np.random.Generator):
             set_state(generator, type(generator.bit_generator)(_C.FIRST_FREE_SEED + seed).state)
         elif isinstance(generator, np.random.RandomState):

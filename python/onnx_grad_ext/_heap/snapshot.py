@@ -11,6 +11,7 @@ import torch
 
 from .. import _C, _compat
 from .._base.origin import is_framework, is_in_model
+from . import threads
 from .containers import CACHED, Containers, save_cache
 from .heap import ATOMS, Heap
 
@@ -37,11 +38,9 @@ class Snapshot:
 
     def __enter__(self) -> Snapshot:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(threads.watched(self._containers.hear))
             self.journal = stack.enter_context(contextlib.closing(_C.Journal()))
-            watch = stack.enter_context(contextlib.ExitStack())
-            watch.enter_context(self._containers.watching_threads())
             self.heap = Heap(*self._roots, containers=self._containers)
-            self.journal.add(watch.close)
             self.journal.add(self.heap.restore)
             for tensor in self.heap.tensors:
                 self.journal.watch(tensor)

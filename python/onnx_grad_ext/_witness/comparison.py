@@ -13,6 +13,7 @@ from .. import _C
 from .._base import environment
 from .._base.ledger import Restart
 from .._compat import pytree
+from .._heap import generators
 from .._state import readout
 from .._state.places import Role
 from .job import Job
@@ -139,8 +140,11 @@ class Witness:
         self.errors.append((where, found))
 
     def _is_unsafe(self, job: Job) -> bool:
-        with torch.random.fork_rng(devices=[]):
+        state = generators.state_of(torch.default_generator)
+        try:
             return _C.is_unsafe(self._program, _graph_inputs(job))
+        finally:
+            generators.set_state(torch.default_generator, state)
 
     def _probe(self, job: Job, example: Run, is_finite: bool) -> bool:
         """Whether the probe is a valid input."""
