@@ -95,7 +95,7 @@ void ZerosWatch::check(Expr gradient,
                        const std::function<void(Expr, const std::string&)>& assume) const {
   if (!gradient || watchesPassed == before_) return;
   const Expr g = stopGradient(gradient);
-  assume(!any(ne(g, g), allAxes(g)),
+  assume(~any(isNan(g), allAxes(g)),
          "a second derivative through an indexed list of dynamic length has no NaN, which could "
          "come from an item that is not read");
 }

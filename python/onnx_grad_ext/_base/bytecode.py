@@ -133,6 +133,9 @@ def tests_identity(code: CodeType) -> bool:
 
 
 @caches.per_export
-def calls_type(code: CodeType) -> bool:
+def asks_for_type(code: CodeType) -> bool:
+    """In a way that tells a dynamic size from an int."""
+    if "SymInt" in code.co_names:
+        return True
     steps = listing(code).steps if "type" in code.co_names else ()
     return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in steps)

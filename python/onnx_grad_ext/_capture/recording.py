@@ -194,7 +194,7 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
         lessons.codes.update(snapshot.codes)
         if present.is_void and sites.staged(lessons.ledger):
             # Elsewhere the witness shows that `type(size)` is not int, but it takes few sides.
-            asking = filter(bytecode.calls_type, _near(lessons, snapshot))
+            asking = filter(bytecode.asks_for_type, _near(lessons, snapshot))
             present.convert(asking, "a branch may ask for the type of a dynamic number")
 
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import queue
+import threading
 from collections import deque
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from .._sandbox.state import outside
+
 Undo = Callable[[], object]
+SHARED_STATE = (threading.Event, threading.Semaphore, queue.Queue)
 CACHED = type(functools.cache(len))
 
 
@@ -24,6 +29,8 @@ class Containers:
         #: For each saved container that another thread uses, the items that it has appended.
         self._foreign: dict[int, list[Any]] = {}
         self._appending: set[int] = set()
+        #: The attributes of the events and queues that another thread uses.
+        self._left: set[int] = set()
         self._met: set[CodeType] = set()
 
     def hear(self, frame: FrameType, event: str, function: Any) -> None:
@@ -37,6 +44,10 @@ class Containers:
             for value in values:
                 if isinstance(value, dict):
                     self._foreign.setdefault(id(value), [])
+        if frame.f_globals is vars(threading) or frame.f_globals is vars(queue):
+            if isinstance(owner := frame.f_locals.get("self"), SHARED_STATE):
+                self._left.add(id(vars(owner)))
+                self._foreign.setdefault(id(vars(owner)), [])
         container = getattr(function, "__self__", None)
         if id(container) in self._saved:
             items = self._foreign.setdefault(id(container), [])
@@ -57,7 +68,22 @@ class Containers:
             return functools.partial(self._restore_dict, container, list(dict.items(container)))
         return functools.partial(self._restore_items, container, list(container))
 
+    def save_queue(self, channel: queue.SimpleQueue[Any]) -> Undo:
+        """It shows its items only by giving them up."""
+        self._saved.add(id(channel))
+
+        def refill(items: list[Any] | None) -> list[Any]:
+            found = [outside(channel.get_nowait) for _ in range(channel.qsize())]
+            for item in found if items is None else items:
+                outside(channel.put, item)
+            return found
+
+        before = refill(None) if channel.qsize() else []
+        return lambda: id(channel) in self._foreign or refill(before)
+
     def _restore_dict(self, container: Any, entries: list[tuple[Any, Any]]) -> None:
+        if id(container) in self._left:
+            return
         keys = [key for key, _ in entries]
         if same(list(container), keys) or id(container) in self._foreign:
             for key, value in entries:

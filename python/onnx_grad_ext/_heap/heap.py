@@ -24,8 +24,9 @@ import torch
 from .. import _C, _compat
 from .._base import source
 from .._base.origin import is_framework, is_library, is_ours
+from .._sandbox.threads import is_at_hand
 from . import generators, iterators
-from .containers import CACHED, Containers, mutable_results, same, save_cache
+from .containers import CACHED, SHARED_STATE, Containers, mutable_results, same, save_cache
 from .scripts import Attribute
 
 ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
@@ -43,7 +44,6 @@ _NO_STATE = frozenset(
     thread threading typing unittest uuid weakref weakrefset zipfile""".split()
 )
 _OWN_STATE = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
-_SHARED_STATE = (threading.Event, threading.Semaphore, queue.Queue)
 _CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
 
 
@@ -141,9 +141,9 @@ def _may_hold_state(value: Any) -> bool:
     """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
     if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace)):
         return True
-    # Another thread may wait for these, and what it does to them must not be undone.
-    is_alone = threading.active_count() == 1
-    if isinstance(value, _OWN_STATE) or (is_alone and isinstance(value, _SHARED_STATE)):
+    if isinstance(value, SHARED_STATE):
+        return not is_at_hand(value)  # What another thread does to it must not be undone.
+    if isinstance(value, _OWN_STATE):
         return True
     package = type(value).__module__.partition(".")[0].lstrip("_")
     is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
@@ -334,6 +334,10 @@ class Heap:
         elif isinstance(value, bytearray | array.array):
             self._later(value.__setitem__, slice(None), value[:])
             self._watch(value, lambda: bytes(value))
+        elif type(value) is queue.SimpleQueue:
+            if not is_at_hand(value):
+                self._undo.append(self._containers.save_queue(value))
+                self._watch(value, value.qsize)
         elif iterators.is_compiled(value):
             self._save_iterator(value)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):

@@ -65,6 +65,18 @@ def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
     return tuple(strides) if dim is None else strides[dim]
 
 
+def is_contiguous(tensor: Tensor) -> Any:
+    """A view may be so only where a size is 1. A stride that spans another axis grows with it."""
+    sizes, steps = tensor.shape, tensor.stride()
+    shape, order = shape_of(tensor), sorted(range(len(sizes)), key=lambda i: (steps[i], -i))
+    strides: dict[int, Any] = {}
+    for axis in order:
+        spanned = [i for i in strides if steps[i] and steps[i] * sizes[i] == steps[axis]]
+        strides[axis] = strides[spanned[-1]] * shape[spanned[-1]] if spanned else steps[axis]
+    fits = ((shape[i] == 1) | (strides[i] == _product(shape[i + 1 :])) for i in order)
+    return functools.reduce(operator.and_, fits, True) | (_product(shape) == 0)
+
+
 def _is_dynamic_along(tensor: Tensor, dim: Any = 0) -> bool:
     is_axis = type(dim) is int and -tensor.dim() <= dim < tensor.dim()
     return is_axis and type(_C.sizes(tensor)[dim]) is not int

@@ -24,6 +24,7 @@ from .._staging.grads import GradNotes
 from .._staging.history import History
 from .._values import bindings
 from .._values.numbers import as_tensor, is_number, typed_example
+from . import sizes
 
 
 def _get_data(func: Function, tensor: Tensor) -> Any:
@@ -48,15 +49,19 @@ def _get_grad(func: Function, tensor: Tensor) -> Any:
 
 
 def _of_history(name: str, func: Function, tensor: Tensor) -> Any:
-    """After a branch the answer may differ by the path. An installed library gets the graph's.
-
-    It asks in order to choose among implementations, and the one for tracked tensors suits all.
-    """
+    """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
     entry = History.now().partly_tracked.get((id(tensor), name))
-    if entry and not origin.is_library(next(origin.frames()).f_code.co_filename):
+    if entry and not origin.is_framework(sites.line_at_hand()[0]):
         problem = f"`{name}` is read of a tensor for which it differs by the path"
         sites.fail(entry[1], problem, for_good=False)
     return func(tensor)
+
+
+def _is_contiguous(func: Function, tensor: Tensor, **kwargs: Any) -> Any:
+    if kwargs or origin.is_framework(sites.line_at_hand()[0]):
+        return func(tensor, **kwargs)
+    answer = _of_history("is_contiguous", func, tensor)
+    return answer if _C.has_fixed_sizes(tensor) else sizes.is_contiguous(tensor)
 
 
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
@@ -123,20 +128,20 @@ def from_data(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _sizes_in(args: tuple[Any, ...]) -> Any:
     """The arguments of an older constructor, if they are sizes of which one is dynamic."""
-    sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
-    return sizes if any(map(is_number, sizes)) else None
+    shape = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
+    return shape if any(map(is_number, shape)) else None
 
 
 def _new(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if sizes := _sizes_in(args):
-        return bindings.call(Tensor.new_empty, (tensor, sizes), kwargs)
+    if shape := _sizes_in(args):
+        return bindings.call(Tensor.new_empty, (tensor, shape), kwargs)
     return from_data(func, tensor, *args, **kwargs)
 
 
 def construct(kind: Any, *args: Any, **kwargs: Any) -> Any:
     """For torch.Tensor(...) and torch.LongTensor(...), which no mode sees."""
-    if sizes := _sizes_in(args):
-        return kind(**kwargs).new_empty(sizes)
+    if shape := _sizes_in(args):
+        return kind(**kwargs).new_empty(shape)
     return from_data(kind, *args, **kwargs)
 
 
@@ -201,6 +206,7 @@ HANDLERS: dict[Any, Function] = {
     _grad.__set__: _set_grad,
     _grad.__delete__: _set_grad,
     Tensor.contiguous: _contiguous,
+    Tensor.is_contiguous: _is_contiguous,
     Tensor.new: _new,
     torch.einsum: _einsum,
     Tensor.data_ptr: _show_memory,

@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 from .. import _C
@@ -21,6 +22,19 @@ _PATIENCE = 2.0
 def _holds(value: Any, wanted: Any) -> bool:
     own = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
     return value is wanted or any(each is wanted for each in list(own.values()))
+
+
+def is_at_hand(channel: Any, but: Collection[int | None] = ()) -> bool:
+    """Whether another thread has a queue or an event at hand, as TensorBoard's writer has."""
+    for ident, top in sys._current_frames().items():
+        frame: Any = None if ident == threading.get_ident() or ident in but else top
+        # A pool's own queue needs nothing, since the work in it brings its sandbox along.
+        while frame is not None and frame.f_globals is not vars(concurrent.futures.thread):
+            named = map(frame.f_globals.get, frame.f_code.co_names)
+            if any(_holds(each, channel) for each in (*frame.f_locals.values(), *named)):
+                return True
+            frame = frame.f_back
+    return False
 
 
 class Threads:
@@ -55,17 +69,7 @@ class Threads:
         return self._futures[-1]
 
     def _is_foreign(self, channel: Any) -> bool:
-        """Whether an older thread has the queue at hand, as the writer of a TensorBoard log has."""
-        own = {threading.get_ident(), *(each.ident for each in list(self._own))}
-        for ident, top in sys._current_frames().items():
-            frame: Any = None if ident in own else top
-            # A pool's own queue needs nothing, since the work in it brings its sandbox along.
-            while frame is not None and frame.f_globals is not vars(concurrent.futures.thread):
-                named = map(frame.f_globals.get, frame.f_code.co_names)
-                if any(_holds(each, channel) for each in (*frame.f_locals.values(), *named)):
-                    return True
-                frame = frame.f_back
-        return False
+        return is_at_hand(channel, [each.ident for each in list(self._own)])
 
     def _drop(self, *_: Any, **__: Any) -> None:
         self._has_dropped = True

@@ -36,6 +36,8 @@ class Joined:
     twins: list[Any]
     #: The values of the paths, if they differ from it in class or in attributes.
     unlike: list[Any]
+    #: If it has twins, the values of all paths.
+    samples: list[Any]
 
 
 class _Joins(dict[int, Joined], session.Part):
@@ -55,10 +57,17 @@ def note(made: Any, site: sites.Site, samples: Sequence[Any], older: Sequence[An
     unlike = [x for x in samples if _kind(x) != _kind(made)]
     unlike += [x for each in earlier for x in each.unlike]
     if twins or unlike:
-        joins[id(made)] = Joined(made, site, twins, list(map(numbers.example_of, unlike)))
+        kept = [*samples, *(x for each in earlier for x in each.samples)] if twins else []
+        joins[id(made)] = Joined(made, site, twins, list(map(numbers.example_of, unlike)), kept)
         doubts.has_impostors = True
         asked = (*(_OF_IDENTITY if twins else ()), *(_OF_KIND if unlike else ()))
         doubts.asked_names.update(function.__name__ for function in asked)
+
+
+def samples_of(made: Any) -> list[Any]:
+    """What a result is on each path, if on some it is an older object."""
+    joined = _Joins.now().get(id(made))
+    return joined.samples if joined else []
 
 
 def _fail(joined: Joined, question: str) -> NoReturn:

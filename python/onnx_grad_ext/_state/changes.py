@@ -13,8 +13,10 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._base import session
+from .._base.patches import paused
 from .._heap import generators
 from .._heap.heap import ATOMS, MISSING, Heap, Slot
+from .._staging import likeness
 from .._staging.absent import is_absent
 from .._staging.grads import GradNotes
 from .._staging.tables import Tables
@@ -47,10 +49,22 @@ def _holds_data(leaf: Any) -> bool:
     )
 
 
-def _is_rescaled(leaf: Any) -> bool:
+def _start_alike(a: Tensor, b: Tensor) -> bool:
+    if a.dim() != b.dim() or a.layout != torch.strided or b.layout != torch.strided:
+        return False
+    shared = tuple(slice(min(pair)) for pair in zip(a.shape, b.shape, strict=True))
+    return torch.allclose(a[shared], b[shared].to(a), 1e-5, 1e-7, equal_nan=True)
+
+
+def _is_rescaled(leaf: Any, before: Any) -> bool:
     """A table that grows with a size keeps its first entries. This tensor gets other values."""
-    is_tensor = issubclass(type(leaf), Tensor)
-    return is_tensor and _C.has_fixed_sizes(leaf) and bool(_C.varies(leaf) & _C.WITH_SIZES)
+    if not issubclass(type(leaf), Tensor) or not _C.varies(leaf) & _C.WITH_SIZES:
+        return False
+    if _C.has_fixed_sizes(leaf):
+        return True
+    tables = [x for x in (before, *likeness.samples_of(leaf)) if issubclass(type(x), Tensor)]
+    with paused():
+        return not all(_start_alike(x, leaf) for x in tables)
 
 
 def _may_be_cache(leaves: list[Any], slot: Slot) -> bool:
@@ -75,12 +89,14 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         maker = table.default_factory if type(table) is collections.defaultdict else None
         if type(table) is collections.Counter or maker in (int, float):
             first |= {x.key: (maker or int)() for x in slots if x.key[0] == id(table)}
+    befores = {slot.key: before for slot, before in heap.changed_slots()}
     for slot, is_cache, leaves in zip(slots, caches, found, strict=True):
         role = Role.CACHE if is_cache and has_cache else Role.NEW
         place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
         place.outline = layouts.outline_of(slot.get())
         place.can_be_carried = all(heap.has(x) or layouts.is_plain(x) for x in leaves)
-        place.is_rescaled = any(map(_is_rescaled, leaves))
+        before = befores.get(slot.key) if len(leaves) == 1 else None
+        place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)
         yield place
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from .names import joined, label_of
 from .places import Place
 
 _MOST_PHASES, _DEEPEST = 16, 16
+_NO_ID = -1
 
 
 @dataclasses.dataclass
@@ -102,8 +103,14 @@ def _columns_of(place: Place, layout: columns.Layout, items: list[Any]) -> list[
 
 
 class Phases:
-    def __init__(self, is_older: Callable[[Any], bool], is_held_once: Callable[[Any], bool]):
-        self._is_older, self._is_held_once = is_older, is_held_once
+    def __init__(
+        self,
+        is_older: Callable[[Any], bool],
+        is_held_once: Callable[[Any], bool],
+        unread: Callable[[], Iterable[Any]],
+    ):
+        """`unread` gives what a call has left where no later one looks."""
+        self._is_older, self._is_held_once, self._unread = is_older, is_held_once, unread
         #: The first is the model as it is before the export.
         self.all: list[Phase] = []
         self.forms: dict[Leaf, Form] = {}
@@ -125,13 +132,15 @@ class Phases:
         """The places as they are now."""
         phase = Phase()
         seen: dict[int, Leaf] = {}
+        # No later call can meet such an id again, so which one it is does not matter.
+        gone = {id(x) for x in self._unread() if type(x) is Tensor and not self._is_older(x)}
 
         def leaf(made: Leaf, value: Tensor) -> Leaf:
             phase.values[made] = value
             return made
 
         def layout_of(place: Place, value: Any, path: str, depth: int, is_free: bool) -> Layout:
-            value = load(value)
+            value = _NO_ID if type(value) is int and value in gone else load(value)
             if (number := layouts.as_number(value)) is not None:
                 is_free = is_free or numbers.is_number(number) or path in self._varying
                 return leaf(Leaf(path, "number"), _scalar(number)) if is_free else Same(number)

@@ -65,7 +65,11 @@ class Plan:
         self.always = always
         self.optimizers = Optimizers()
         self.places: dict[Any, Place] = {}
-        self.phases = Phases(lambda x: self._heap.has(x), lambda x: self.names().is_held_once(x))
+        self.phases = Phases(
+            lambda x: self._heap.has(x),
+            lambda x: self.names().is_held_once(x),
+            lambda: (x.value() for x in self.with_role(Role.HIDDEN)),
+        )
         #: The older tensors that a call writes to, by their ids, and the axes of those that it
         #: gives other sizes through `.data`.
         self.written: dict[int, Tensor] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import queue
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,10 @@ def left_alone(plan: Plan) -> dict[Any, Any]:
             found[name] = len(stray) if isinstance(stray, set) else stray.tobytes()
         elif isinstance(stray, bytearray | array.array):
             found[name] = bytes(stray)
+        elif isinstance(stray, dict):  # Its order has changed.
+            found[name] = [key for key in stray if layouts.is_immutable(key)]
+        elif isinstance(stray, queue.SimpleQueue):
+            found[name] = stray.qsize()
         elif type(stray) is CACHED:
             found[name] = list(
                 map(_content, layouts.leaves_of(mutable_results(stray), plan.is_new))

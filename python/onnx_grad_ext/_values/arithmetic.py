@@ -25,6 +25,7 @@ from . import bounds
 from .bounds import Bounds, Interval
 from .numbers import (
     DTYPES,
+    Lenient,
     Number,
     Real,
     Whole,
@@ -337,6 +338,7 @@ def _method(name: str, function: Function, reflected: bool) -> Function:
         is_numpy = type(other) is np.float64 or any(
             type(x) is Real and x.is_numpy for x in (self, other)
         )
+        is_lenient = _C.listening() and (is_numpy or type(other) is np.int64)
         if type(other) in (np.int64, np.float64, np.bool_):
             other = other.item()
         if issubclass(type(other), np.generic):
@@ -352,7 +354,8 @@ def _method(name: str, function: Function, reflected: bool) -> Function:
         for kind in DTYPES:
             if isinstance(other, kind):
                 other = other if is_number(other) else kind(other)
-                result = function(other, self) if reflected else function(self, other)
+                a, b = (other, self) if reflected else (self, other)
+                result = Lenient.now().call(function, a, b) if is_lenient else function(a, b)
                 if type(result) is Real:
                     result.is_numpy = is_numpy
                 return result

@@ -7,12 +7,15 @@ import cmath
 import functools
 import math
 import numbers
+import sys
+from collections import deque
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from .. import _C, _compat
+from .._base import session
 from .._base.patches import Function, Patches
 from . import bounds
 from .arithmetic import extreme
@@ -95,6 +98,10 @@ def _type(value: Any, /, *more: Any, **options: Any) -> Any:
     return value.kind if is_number(value) else type(value, *more, **options)
 
 
+def _is_instance(value: Any, kinds: Any, /) -> bool:
+    return isinstance(value.example if type(value) is Whole else value, kinds)
+
+
 _INTERVALS: dict[str, Function] = {
     **{x: bounds.of_positive(getattr(math, x)) for x in ("isqrt", "log10", "log2", "sqrt")},
     **dict.fromkeys(("cos", "erf", "sin", "tanh"), lambda _: (-1, 1)),
@@ -151,6 +158,7 @@ REPLACED: dict[Any, Function] = {
     float: _on_numbers(float, to_float, 1),
     bool: _on_numbers(bool, lambda x: x != 0, 1),
     type: _type,
+    isinstance: _is_instance,
 }
 
 
@@ -186,6 +194,11 @@ def _length(original: Function) -> Function:
         if type(method) is FunctionType and _C.listening():
             count = method(value)
             return count if type(count) is Whole else original(range(count))
+        if type(value) in (list, deque) and _C.listening() and session.current().has_runs:
+            # Python's own code, such as that of a queue, is not converted.
+            if sys._getframe(1).f_globals.get("__name__") in sys.stdlib_module_names:
+                for stand_in in (x for x in value if hasattr(type(x), "trip")):
+                    stand_in.trip()
         return original(value)
 
     return length

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,6 +37,19 @@ def _is_picking_a_module() -> bool:
     frame = next(origin.frames(), None)
     is_list = frame is not None and frame.f_code.co_filename == torch.nn.modules.container.__file__
     return is_list and escapes.ask_for_conversion(past_pytorch=True)
+
+
+@dataclasses.dataclass
+class Lenient(session.Part):
+    #: An operand of the running operation is NumPy's, which gives infinity or NaN for an error.
+    is_on: bool = False
+
+    def call(self, function: Function, *args: Any) -> Any:
+        before, self.is_on = self.is_on, True
+        try:
+            return function(*args)
+        finally:
+            self.is_on = before
 
 
 class Number:
@@ -361,6 +374,38 @@ def _operand_type(examples: list[Any], result: Any) -> torch.dtype:
     return torch.float64 if float in kinds else torch.int64
 
 
+def _is_defined(in_torch: Function, values: Sequence[Any], error: type, example: bool) -> bool:
+    """Whether Python gives a result. It raises where finite operands would give none that is."""
+    is_division, last = error is ZeroDivisionError, values[-1]
+    if (is_division and not is_number(last)) or Lenient.now().is_on:
+        return example
+    is_caught = would_catch(error)
+    if example and not is_caught and not _needs_check(values, is_division):
+        return True
+    reals = [as_tensor(x, _operand_type(list(map(example_of, values)), 0.0)) for x in values]
+    if is_division:
+        holds = reals[-1] != 0
+    else:
+        holds = in_torch(*reals).isfinite() | ~torch.stack(reals).isfinite().all()
+    if is_caught:
+        return escapes.decide(holds, example)
+    if example or session.current().depth:
+        escapes.require(holds, True, error)
+        return True
+    return False
+
+
+def _needs_check(values: Sequence[Any], is_division: bool) -> bool:
+    """PyTorch's own code, such as an optimizer's, keeps within the domains."""
+    frame = next(origin.frames(), None)
+    if frame is None or origin.is_framework(frame.f_code.co_filename):
+        return False
+    low, high = bounds_of(values[-1]).ordinary
+    if is_division:
+        return bool(low <= 0 <= high)
+    return any(is_number(x) and _C.varies(x.inexact) & _C.WITH_DATA for x in values)
+
+
 def compute(
     in_python: Function,
     in_torch: Function,
@@ -380,21 +425,17 @@ def compute(
     if not _C.listening():
         return in_python(*examples)
     with _compat.no_torch_function():
-
-        def reals() -> Any:
-            wide = _operand_type(examples, 0.0)
-            return in_torch(*(as_tensor(value, wide) for value in values))
-
         try:
-            result = in_python(*examples)
-        except (ArithmeticError, ValueError):
+            result, error = in_python(*examples), None
+        except (ArithmeticError, ValueError) as raised:
             if raises is None:
                 keep_all(values)
-            else:
-                escapes.assume(reals().isfinite(), False, "Python raises, as in the example")
-            raise
-        if raises is not None and would_catch(raises):
-            escapes.assume(reals().isfinite(), True, f"Python raises no {raises.__name__}")
+                raise
+            result, error = None, raised
+        if raises is not None and not _is_defined(in_torch, values, raises, error is None):
+            raise error or (OverflowError if raises is ArithmeticError else raises)()
+        if error is not None:  # A branch takes a path that the example does not.
+            result = in_python(*(type(each)(1) for each in examples))
         dtype = _operand_type(examples, result)
         known = bounds.derive(interval, *map(bounds_of, values)) if interval else None
         if by_order and dtype == torch.int64 and _is_decided_by_floats(values, known):
