@@ -86,6 +86,14 @@ def _agrees(compute, want, may_fail, label):
     return True
 
 
+def _is_chaotic(models, calls):
+    """Whether the model's own last results move under a change that is as small as rounding."""
+    pair = next(models)[0], next(models)[0]
+    for x, k in calls:
+        want, got = _eager(pair[0], (x, k)), _eager(pair[1], (x * (1 + 1e-14), k))
+    return any((a - b).abs().max() > 1e-6 for a, b in zip(want, got, strict=True) if a.numel())
+
+
 def judge(seed):
     """One of right, guarded, refused, and invalid if eager raises on the example. Or it raises."""
     inputs, models = _inputs(seed), _models(seed)
@@ -117,7 +125,12 @@ def judge(seed):
         for k, args in enumerate(calls):
             if not all(agreed) or not isinstance(want := _eager(model, args), list):
                 break
-            agreed.append(_agrees(results.__next__, want, guards, f"call {k}"))
+            try:
+                agreed.append(_agrees(results.__next__, want, guards, f"call {k}"))
+            except AssertionError:
+                if not _is_chaotic(models, calls[: k + 1]):
+                    raise
+                break
     return ("right", "") if all(agreed) else ("guarded", guards[0])
 
 

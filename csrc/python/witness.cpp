@@ -104,6 +104,7 @@ bool isUnsafe(const Program& program, const Tensors& inputs) {
 
 void bindWitness(py::module_& module) {
   module.attr("FIRST_FREE_SEED") = kFirstFreeSeed;
+  module.attr("FREE_SEEDS") = kFreeSeeds;
   module.attr("SIGN_PATTERNS") = kSignPatterns;
   py::class_<Draws>(module, "Draws");  // NOLINT(bugprone-unused-raii)
   using OpenObserver = Closable<Observer>;

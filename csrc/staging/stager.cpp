@@ -1,11 +1,14 @@
 #include "staging/stager.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "ir/rewriter.h"
+#include "ir/sizes.h"
 #include "primitives/all.h"
 #include "primitives/control_gradients.h"
+#include "primitives/nodes.h"
 #include "staging/merge.h"
 
 namespace oge::script {
@@ -65,6 +68,25 @@ void finishScan(Memory& memory, const Scan& scan, Expr stacked, const Items& res
       {.kind = Item::Kind::Steps, .tensor = run, .ofNumbers = scan.ofNumbers});
 }
 
+/// The same value, built here, if it is a short formula in sizes and values from outside the block.
+Expr outsideOf(const Block& block, Expr x, int depth = 0) {
+  const Node& node = x.node();
+  if (node.block != &block) return x;
+  const std::array formulas{&prim::constant,   &prim::size_of,     &prim::polynomial,
+                            &prim::size_relu,  &prim::equal,       &prim::less,
+                            &prim::less_equal, &prim::logical_and, &prim::logical_or,
+                            &prim::logical_not};
+  const bool cannotFail = std::ranges::count(formulas, node.op) > 0 ||
+                          (node.op == &prim::size_quotient && node[1].integer());
+  if (!cannotFail || x.rank() > 0 || depth > 8) return {};
+  Exprs inputs;
+  for (const Expr input : node.inputs) {
+    inputs.push_back(outsideOf(block, input, depth + 1));
+    if (!inputs.back()) return {};
+  }
+  return emitLike(node, inputs).front();
+}
+
 }  // namespace
 
 void Stager::assume(Expr holds, const std::string& message) {
@@ -73,6 +95,7 @@ void Stager::assume(Expr holds, const std::string& message) {
   if (checks_.empty()) return assumeOutside_(holds.asWeak(false), message);
   Checks& checks = *checks_.back();
   checks.holds = checks.holds & holds;
+  checks.each.emplace_back(holds, message);
   if (std::ranges::count(checks.messages, message) == 0) checks.messages.push_back(message);
 }
 
@@ -110,6 +133,8 @@ Items Stager::choose(Expr condition, const std::function<Items()>& whenTrue,
   Checks checks;
   std::vector<std::function<Exprs()>> copies;
   const size_t failuresBefore = failures_;
+  // A side may fail on its shapes where a check does not hold, so the If waits for those it can.
+  Expr waiting = condition;
   for (const bool first : {true, false}) {
     const Snapshot* snapshot = nullptr;
     const Block* draft = nullptr;
@@ -125,6 +150,10 @@ Items Stager::choose(Expr condition, const std::function<Items()>& whenTrue,
       assume(first ? ~condition : condition, raised.refusal.summary());
       return first ? whenFalse() : whenTrue();
     }
+    for (const auto& [holds, message] : std::exchange(checks.each, {})) {
+      const Expr early = outsideOf(*draft, holds);
+      if (early) waiting = checked(waiting, (first ? ~condition : condition) | early, message);
+    }
     copies.emplace_back([&merger, snapshot, draft] {
       Rewriter rewriter;
       rewriter.inlineBlock(*draft, {});
@@ -133,7 +162,7 @@ Items Stager::choose(Expr condition, const std::function<Items()>& whenTrue,
   }
   merger.settle();
   failures_ += merger.failures();
-  return discharge(merger.rebuild(branch(condition, copies[0], copies[1]), false), checks);
+  return discharge(merger.rebuild(branch(waiting, copies[0], copies[1]), false), checks);
 }
 
 Items Stager::repeat(Expr count, const Progress& progress, const Body& step) {

@@ -51,6 +51,7 @@ class Stager {
   struct Checks {
     Expr holds;
     std::vector<std::string> messages;
+    std::vector<std::pair<Expr, std::string>> each;
   };
 
   Items guarded(Expr holds, Checks& checks, const std::function<Items()>& body);

@@ -104,6 +104,7 @@ def record_engine(
 # witness.cpp
 
 FIRST_FREE_SEED: int
+FREE_SEEDS: int
 SIGN_PATTERNS: int
 
 class TensorPool:

@@ -470,7 +470,6 @@ void CallListener::noteSharing(const OpenCall& call, const at::Tensor& result,
 void CallListener::noteRandomness(const OpenCall& call, const std::vector<Argument>& made) {
   const Observer* observer = Observer::current();
   if (observer == nullptr || observer->draws().size() == call.drawsBefore) return;
-  if (recorder_.bindings().savepoint != nullptr) return;
   const Call::Notes& notes = *call.call.notes;
   const bool isLayer = !notes.masks.empty();
   // Of these calls, `self` only lends its sizes.
@@ -486,6 +485,17 @@ void CallListener::noteRandomness(const OpenCall& call, const std::vector<Argume
   // A number that changes with the sizes changes the values too.
   if ((parameters & kWithSizes) != 0 && call.call.name != "aten::randperm") parameters |= kWithData;
   const Exprs samples = isLayer || made.empty() ? notes.masks : notes.results;
+  if (recorder_.bindings().savepoint != nullptr) {
+    // A block is copied, so its samples cannot be replaced later. Python has made sure that a
+    // seeded generator is no older than the block.
+    const bool isNew =
+        made.size() == 1 && made[0].variable != nullptr && !call.call.name.ends_with('_');
+    if (!isNew || isLayer || parameters != 0 || observer->draws().size() != call.drawsBefore + 1)
+      return;
+    Expr& value = made[0].variable->state.value;
+    if (samples == Exprs{value}) value = fixedIfSeeded(value, observer->draws().back());
+    return;
+  }
   try {
     recorder_.samples().note(samples, observer->draws(), call.drawsBefore, parameters,
                              recorder_.assumptions());

@@ -43,6 +43,11 @@ Program replacing(const Program& program, const std::unordered_map<Expr, Expr>& 
 
 }  // namespace
 
+Expr fixedIfSeeded(Expr sample, const Draw& draw) {
+  const bool isFixed = draw.seeded && staticSizes(sample.shape()) && canHold(sample, draw.values);
+  return isFixed ? constantFor(sample, draw.values) : sample;
+}
+
 void Samples::note(const Exprs& samples, const std::vector<Draw>& draws, size_t first,
                    unsigned parameters, Assumptions& assumptions) {
   for (size_t i = first; i < draws.size(); ++i) {

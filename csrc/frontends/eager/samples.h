@@ -15,6 +15,9 @@
 
 namespace oge {
 
+/// The draw's numbers if it is seeded and the sample's sizes are fixed, or else the sample.
+Expr fixedIfSeeded(Expr sample, const Draw& draw);
+
 class Samples {
  public:
   /// One call has made these samples, and the draws from `first` on. `parameters` says what its

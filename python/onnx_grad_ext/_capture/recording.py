@@ -154,6 +154,7 @@ def _outside_draws(snapshot: Snapshot, lessons: Lessons, patches: Patches) -> It
     outside = [each for each in snapshot.heap.generators if isinstance(each, generators.OUTSIDE)]
     session.current().draws = follower = draws.Draws(outside, patches, follows=earlier is not None)
     yield
+    follower.check_unsure()
     moved = {id(each): generators.fingerprint(each) for each in outside if follower.has_moved(each)}
     if earlier is None and (moved or follower.has_used_entropy):
         lessons.final_states = moved

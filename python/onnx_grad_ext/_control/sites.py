@@ -327,7 +327,10 @@ def why_not_staged() -> Reason | None:
     if session.current().maps:
         return Reason("a branch cannot be taken inside vmap", _BRANCH_ADVICE)
     failed = (site for needed, _ in _candidates() for site in needed if is_given_up(site))
-    return session.ledger().reason(STAGE, next(failed, None)) or _reason_to_guard()
+    reasons = [session.ledger().reason(STAGE, site) for site in failed]
+    # An error that is caught further out only shows that a piece was too small.
+    causes = [each for each in reasons if each and not each.problem.startswith("it raises ")]
+    return next(iter(causes or reasons), None) or _reason_to_guard()
 
 
 def _loop_at_hand() -> tuple[Site, Any, FrameType] | None:

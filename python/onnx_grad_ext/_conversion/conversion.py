@@ -13,7 +13,8 @@ from __future__ import annotations
 import ast
 import gc
 import itertools
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -158,17 +159,16 @@ def _identity(code: CodeType) -> object:
     return id(code) if is_generated else (code.co_filename, code.co_name, code.co_firstlineno)
 
 
-def _with_owners(codes: Collection[CodeType], heap: Heap) -> list[FunctionType]:
+def _with_owners(
+    codes: Collection[CodeType], heap: Heap, known: Callable[[], Any]
+) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
     places = set(map(_identity, codes))
     # The collector does not list what gc.freeze() has put aside.
-    objects = gc.get_objects() + heap.instances_of(FunctionType)
     return [
         each
-        for each in itertools.compress(
-            objects, map({FunctionType}.__contains__, map(type, objects))
-        )
+        for each in (*known(), *heap.instances_of(FunctionType))
         if each.__code__.co_filename in files
         and each.__code__ not in source.originals
         and not places.isdisjoint(map(_identity, source.codes_in(each.__code__)))
@@ -181,12 +181,22 @@ class Conversions:
     def __init__(self) -> None:
         self._done: set[tuple[str, CodeType]] = set()
         self._functions: dict[FunctionType, None] = {}
+        self._known: list[FunctionType] = []
+        self._modules = 0
+
+    def _all(self) -> list[FunctionType]:
+        """The functions of the process. It is searched again only after an import."""
+        if self._modules != len(sys.modules):
+            objects, self._modules = gc.get_objects(), len(sys.modules)
+            kinds = map({FunctionType}.__contains__, map(type, objects))
+            self._known = list(itertools.compress(objects, kinds))
+        return self._known
 
     def apply(self, patches: Patches, ledger: Ledger, heap: Heap) -> None:
         asked = set(ledger.subjects(CONVERTED))
         fresh, sites = [code for _, code in asked - self._done], staged(ledger)
         self._done |= asked
-        self._functions.update(dict.fromkeys(_with_owners(fresh, heap) if fresh else ()))
+        self._functions.update(dict.fromkeys(_with_owners(fresh, heap, self._all) if fresh else ()))
         without_source = {}
         for function in self._functions:
             code = _converted(function.__code__, sites)

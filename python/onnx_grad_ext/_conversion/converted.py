@@ -196,7 +196,7 @@ def field(value: Any, conversion: int, spec: str) -> Any:
 
 
 def join(*parts: str) -> Any:
-    return _join("", parts)
+    return text.joined(list(parts))
 
 
 class _StandIn(type):

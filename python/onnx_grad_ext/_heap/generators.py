@@ -47,7 +47,11 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def fingerprint(generator: Any) -> bytes:
-    return pickle.dumps(state_of(generator))
+    """The graph has the draws of PyTorch's generators, so those count only after a seed."""
+    if not isinstance(generator, torch.Generator):
+        return pickle.dumps(state_of(generator))
+    is_free = 0 <= _C.between_draws(generator.initial_seed) - _C.FIRST_FREE_SEED < _C.FREE_SEEDS
+    return b"" if is_free else bytes(state_of(generator).numpy())
 
 
 def scramble(generators: Iterable[Any], turn: int) -> None:

@@ -188,6 +188,8 @@ class Heap:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.scripts: list[torch.jit.ScriptModule] = []
         self.generators: list[Any] = []
+        #: The fingerprint of each generator, by its id.
+        self.states: dict[int, bytes] = {}
         self.codes: list[types.CodeType] = []
         self._seen: dict[int, Any] = {}
         self._containers = containers or Containers()
@@ -262,10 +264,6 @@ class Heap:
         """What has changed and is no slot, such as a set or a NumPy array."""
         return [value for value, has_changed in self._others if has_changed()]
 
-    def changes(self) -> list[Slot] | None:
-        """None if there are strays."""
-        return None if self.strays() else [slot for slot, _ in self.changed_slots()]
-
     def _later(self, function: Callable[..., object], *args: Any) -> None:
         self._undo.append(functools.partial(function, *args))
 
@@ -324,8 +322,8 @@ class Heap:
         if generators.is_generator(value):
             self.generators.append(value)
             self._later(generators.set_state, value, generators.state_of(value))
-            if isinstance(value, generators.OUTSIDE):
-                self._watch(value, lambda: generators.fingerprint(value))
+            self.states[id(value)] = state = generators.fingerprint(value)
+            self._others.append((value, lambda: generators.fingerprint(value) != state))
         elif type(value) is np.ndarray:
             if value.flags.writeable and not isinstance(value.base, np.memmap):
                 before = value.copy()

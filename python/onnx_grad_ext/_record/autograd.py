@@ -155,7 +155,7 @@ def _register_hook(original: Function, tensor: torch.Tensor, hook: Function) -> 
         with torch.enable_grad():
             changed = hook(seeds[0])
         with paused(), _compat.no_torch_function():
-            if heap.changes() != []:
+            if heap.strays() or any(heap.changed_slots()):
                 sites.fail(present.active[-1].site, "a gradient hook in it keeps what it sees")
         return [seeds[0] if changed is None else changed]
 

@@ -18,7 +18,9 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._base.patches import Function, Patches, paused, refuse
+from .._control import sites
 from .._control.escapes import is_fixed
+from .._control.sites import Site
 from .._heap import generators
 from .._numpy.array import TracedArray, example, map_leaves, to_tensor
 from .._staging.tables import Table
@@ -30,7 +32,7 @@ ADVICE = (
     "are meant to be the same in every run."
 )
 _MAKERS = (np.random.default_rng, np.random.RandomState, random.Random)
-_STATE_METHODS = ("seed", "getstate", "setstate", "get_state", "set_state")
+_STATE_METHODS = ("getstate", "setstate", "get_state", "set_state")
 
 
 def _real(value: Any) -> Tensor:
@@ -228,6 +230,10 @@ class Draws:
         #: For each generator that has not been seeded: itself, and the state that it was left in.
         self.free = {id(each): (each, generators.fingerprint(each)) for each in known}
         self._unrepeatable: set[int] = set()
+        #: Each call of `seed`, with the generator's id and its state before.
+        self.seedings: list[tuple[int, bytes]] = []
+        #: Those that only some paths of a site have seeded, each with its state and that site.
+        self.unsure: dict[int, tuple[Any, bytes, Site]] = {}
         #: Whether a generator has been seeded by the operating system, out of sight.
         self.has_used_entropy = False
         patches.while_listening(*_compat.ENTROPY, self._note_entropy)
@@ -246,9 +252,24 @@ class Draws:
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
         if not issubclass(type(generator), generators.OUTSIDE):
             return None
+        if function.__name__ == "seed":
+            return functools.partial(self._seed, function)
         is_free = self._follows and id(generator) in self.free and not self.has_moved(generator)
         draws = is_free and function.__name__ not in _STATE_METHODS
         return functools.partial(self._draw if draws else _with_plain_numbers, function)
+
+    def _seed(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(seed is not None for seed in (*args, *kwargs.values())):
+            self.check_unsure()
+            self.unsure.pop(id(method.__self__), None)
+            self.seedings.append((id(method.__self__), generators.fingerprint(method.__self__)))
+        return _with_plain_numbers(method, *args, **kwargs)
+
+    def check_unsure(self) -> None:
+        for generator, state, site in self.unsure.values():
+            if generators.fingerprint(generator) != state:
+                problem = "it seeds a random generator, which later code draws from"
+                sites.fail(site, problem, "Set the seed outside.")
 
     def _make(self, maker: Function, *args: Any, **kwargs: Any) -> Any:
         if any(seed is not None for seed in (*args, *kwargs.values())):

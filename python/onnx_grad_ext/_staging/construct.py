@@ -30,6 +30,7 @@ from .grads import GradNotes
 from .history import History, refuse_overwritten
 from .items import Translator
 from .joins import StartAgain
+from .seeds import Seeds
 
 #: Each `elif` and each early return is one level. Protobuf reads about 30.
 _DEEPEST = 24
@@ -57,6 +58,7 @@ class Construct:
             sites.fail(site, f"branches and loops nest more than {_DEEPEST} deep")
         with paused(), _compat.no_torch_function():
             self._heap = Heap(*roots)
+        self._seeds = Seeds(self._heap)
         piece = roots[0]
         cells = (
             dict(zip(piece.__code__.co_freevars, piece.__closure__ or (), strict=True))
@@ -116,17 +118,16 @@ class Construct:
         sites.count_trial()
         present, savepoint = session.current(), _C.Savepoint()
         frozen, self._first_node = len(present.frozen), _C.next_node_number()
-        generators = dict(present.draws.free)
         present.depth += 1
         try:
             for tensor in self._heap.tensors:
                 _C.watch(tensor)
-            yield savepoint
+            with self._seeds.trial():
+                yield savepoint
             sites.check_frozen(frozen)
             Doubts.now().note_shared_writes()
         finally:
             present.depth -= 1
-            present.draws.free = generators
             del present.frozen[frozen:]
             sources, written, adopted = savepoint.older_tensors()
             with paused(), _compat.no_torch_function():
@@ -159,9 +160,10 @@ class Construct:
     def _note_changes(self) -> bool:
         """Whether there are any that were not known."""
         with paused(), _compat.no_torch_function():
-            changes = self._heap.changes()
-        if changes is None:
-            kind = type(self._heap.strays()[0]).__name__.replace("NoneType", "grad mode")
+            changes = [slot for slot, _ in self._heap.changed_slots()]
+            strays = [x for x in self._heap.strays() if not self._seeds.explains(x)]
+        if strays:
+            kind = type(strays[0]).__name__.replace("NoneType", "grad mode")
             sites.fail(self.site, f"it changes a Python {kind} in a way that no tensor can hold")
         known = len(self._slots) + len(self._lists)
         for slot in changes:
@@ -308,6 +310,7 @@ class Construct:
         Inside a trial the real values need not be right, so those of the trials will do.
         """
         present = session.current()
+        present.draws.check_unsure()
         if present.depth == 0:
             with bridges.unseen():
                 result = for_real()
@@ -327,6 +330,7 @@ class Construct:
             for tensor, elements in self._elements:
                 with paused():
                     tensor.data.copy_(elements)
+        self._seeds.finish(self.site)
         result = self._apply(items)
         for i, (key, (each, start)) in enumerate(self._lists.items()):
             with _compat.no_torch_function():

@@ -41,8 +41,17 @@ def holds_number(key: Any) -> bool:
     return any(map(holds_number, tuple.__iter__(key))) if isinstance(key, tuple) else is_number(key)
 
 
+def _is_spelled(key: Any, table: Any) -> bool:
+    """Whether it is text that can be compared with each key of the table, whatever its number."""
+    if type(key) is not Text or key.spelling is None:
+        return False
+    return all(key.equals(each) is not None for each in table if isinstance(each, str))
+
+
 def _equal(a: Any, b: Any) -> Any:
     """A bool, or a dynamic one. Unlike `==` on tuples, it decides nothing."""
+    if type(a) is Text and a.spelling:
+        return isinstance(b, str) and a == b
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         parts = [_equal(*pair) for pair in zip(a, b, strict=True)]
         if any(part is False for part in parts):
@@ -56,7 +65,8 @@ def _equal(a: Any, b: Any) -> Any:
 def look_up(table: Any, method: Function, *args: Any) -> Any:
     """Calls a method of the table, once it is decided which key that finds, if any."""
     present, tables = session.current(), Tables.now()
-    if not args or not (holds_number(args[0]) or id(table) in tables.dynamic):
+    is_dynamic = bool(args) and (holds_number(args[0]) or _is_spelled(args[0], table))
+    if not args or not (is_dynamic or id(table) in tables.dynamic):
         return method(*args)
     if getattr(method, "func", None) is not operator.setitem:
         tables.searched.add(id(table))
@@ -74,7 +84,7 @@ def look_up(table: Any, method: Function, *args: Any) -> Any:
         return method(*args)
     finally:
         present.is_looking_up = False
-        if len(table) > count and holds_number(args[0]):
+        if len(table) > count and is_dynamic:
             tables.dynamic[id(table)] = table
 
 

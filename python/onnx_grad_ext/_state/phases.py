@@ -132,6 +132,7 @@ class Phases:
         """The places as they are now."""
         phase = Phase()
         seen: dict[int, Leaf] = {}
+        paths = {each.name for each in places}
         # No later call can meet such an id again, so which one it is does not matter.
         gone = {id(x) for x in self._unread() if type(x) is Tensor and not self._is_older(x)}
 
@@ -167,7 +168,7 @@ class Phases:
             is_free = type(value) is list and not any(
                 layouts.as_number(x) is None for x in entries.values()
             )
-            parts, paths = [], set()
+            parts = []
             for key, part in entries.items():
                 inner = joined(path, label_of(key))
                 while inner in paths:

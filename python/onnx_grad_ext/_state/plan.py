@@ -16,6 +16,7 @@ import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -122,7 +123,11 @@ class Plan:
             if hasattr(type(x), "__next__"):
                 raise refusal(f"'{name}'", "it is an iterator, and each call takes other items")
             self.strays[name] = x
+        taken = {each.name for each in self.places.values()}
         for place in changes.places:
+            while place.name in taken:  # As a closure's variable may be named like an attribute.
+                place.name += "_"
+            taken.add(place.name)
             self.places[place.slot.key] = place
             is_wanted = self._is_thorough or (self.always and place.name in self._weights.before)
             if place.role is Role.CACHE and is_wanted:
@@ -193,6 +198,8 @@ class Plan:
             if place.role is Role.NEW:
                 is_alike = layouts.outline_of(place.value()) == place.outline
                 place.role = Role.CARRIED if is_alike or self._is_thorough else Role.HIDDEN
+                if type(place.value()) is np.ndarray:  # A branch may change a traced one.
+                    ledger.forget(*sites.QUESTIONS)
             if (read := ledger.reason(sites.READ, place.site)) is not None:
                 place.line = read.line
                 self._read += 1

@@ -20,6 +20,7 @@ from .._base.patches import Function, Patches
 from . import bounds
 from .arithmetic import extreme
 from .numbers import Whole, compute, is_number, item
+from .text import Text
 
 
 def _scalar(value: Any) -> Any:
@@ -41,6 +42,12 @@ def _on_numbers(original: Function, function: Function, *counts: int) -> Functio
         return original(*args, **kwargs)
 
     return call
+
+
+def _to_int(*args: Any, **kwargs: Any) -> Any:
+    spelling = args[0].spelling if len(args) == 1 and type(args[0]) is Text else None
+    is_bare = spelling and not spelling[0] and not spelling[2] and not kwargs
+    return spelling[1] if spelling and is_bare else int(*args, **kwargs)
 
 
 def to_float(x: Any) -> Any:
@@ -154,7 +161,7 @@ REPLACED: dict[Any, Function] = {
     **dict([_in_torch("remainder", _remainder, 2)]),
     math.log: _on_numbers(math.log, _log, 1, 2),
     math.isclose: _is_close,
-    int: _on_numbers(int, math.trunc, 1),
+    int: _on_numbers(_to_int, math.trunc, 1),
     float: _on_numbers(float, to_float, 1),
     bool: _on_numbers(bool, lambda x: x != 0, 1),
     type: _type,

@@ -196,6 +196,13 @@ class Whole(_Integer, torch.SymInt):
     __torch_function__ = _compat.NO_TORCH_FUNCTION
     wide: Wide | None = None
 
+    def __repr__(self) -> str:
+        return self.__format__("")
+
+    def __format__(self, spec: str) -> str:
+        content = super().__format__(spec)
+        return text.spelled(content, self) if spec in ("", "d") and not self.wide else content
+
     @functools.cached_property
     def bounds(self) -> Bounds:
         return bounds.of_integer(_C.integer_kind(self._tensor), self.example)

@@ -6,6 +6,7 @@ it must be the example's.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +27,31 @@ class _OpenTexts(list[list[tuple[torch.Tensor, Any]]], session.Part):
 
 class Text(str):
     shown: Shown = ()
+    #: If it is known to be a prefix, the decimal digits of a dynamic integer and a suffix: those.
+    spelling: tuple[str, Any, str] | None = None
+
+    def equals(self, other: Any) -> Any:
+        """A bool or a dynamic one, or None if only the example's text could tell."""
+        if self.spelling is None or not isinstance(other, str) or not _C.listening():
+            return None
+        prefix, number, suffix = self.spelling
+        if type(other) is Text:
+            is_alike = other.spelling is not None and other.spelling[::2] == (prefix, suffix)
+            return number == other.spelling[1] if other.spelling and is_alike else None
+        digits = f"{re.escape(prefix)}(0|-?[1-9][0-9]{{0,17}}){re.escape(suffix)}"
+        return bool(found := re.fullmatch(digits, other)) and number == int(
+            found[1] if found else 0
+        )
+
+    def __eq__(self, other: object) -> Any:
+        return reading(str.__eq__, self, other) if (same := self.equals(other)) is None else same
+
+    def __hash__(self) -> int:
+        is_accounted_for = self.spelling and _C.listening() and session.current().is_looking_up
+        return str.__hash__(self) if is_accounted_for else reading(str.__hash__, self)
+
+    def __add__(self, other: Any) -> Any:
+        return joined([self, other]) if isinstance(other, str) else NotImplemented
 
     def settle(self) -> None:
         for tensor, example in self.shown:
@@ -44,7 +70,7 @@ class Text(str):
         return float(_bare(self))
 
     def __radd__(self, other: Any) -> Any:
-        return derive(str.__add__, other, self) if isinstance(other, str) else NotImplemented
+        return joined([other, self]) if isinstance(other, str) else NotImplemented
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return str, (_bare(self),)
@@ -87,7 +113,26 @@ def derive(function: Function, *args: Any, **kwargs: Any) -> Any:
         texts.pop()
     if texts:
         texts[-1] += shown
-    return _text(result, shown) if isinstance(result, str) else result
+    made = _text(result, shown) if isinstance(result, str) else result
+    if type(made) is Text and type(result) is Text:
+        made.spelling = result.spelling
+    return made
+
+
+def spelled(content: str, number: Any) -> str:
+    """For what `show` gives for the plain digits of an integer."""
+    if type(content) is Text:
+        content.spelling = "", number, ""
+    return content
+
+
+def joined(parts: list[str]) -> Any:
+    made = derive(str.join, "", parts)
+    dynamic = [(i, x.spelling) for i, x in enumerate(parts) if type(x) is Text]
+    if type(made) is Text and len(dynamic) == 1 and (inner := dynamic[0][1]):
+        i = dynamic[0][0]
+        made.spelling = "".join(parts[:i]) + inner[0], inner[1], inner[2] + "".join(parts[i + 1 :])
+    return made
 
 
 def note(tensor: torch.Tensor, example: Any) -> bool:
@@ -114,10 +159,10 @@ def _deriving(name: str) -> Function:
     return lambda self, *args, **kwargs: derive(getattr(str, name), self, *args, **kwargs)
 
 
-for _name in """__hash__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __len__ __iter__ __contains__
+for _name in """__ne__ __lt__ __le__ __gt__ __ge__ __len__ __iter__ __contains__
 count endswith find index isdigit partition rfind rindex rpartition rsplit split
 startswith""".split():
     setattr(Text, _name, _reading(_name))
-for _name in """__add__ __format__ __getitem__ __mod__ __mul__ __repr__ center format ljust lower
+for _name in """__format__ __getitem__ __mod__ __mul__ __repr__ center format ljust lower
 lstrip removeprefix removesuffix replace rjust rstrip strip upper zfill""".split():
     setattr(Text, _name, _deriving(_name))
