@@ -74,7 +74,8 @@ def members():
         net=torch.nn.Linear(3, 3).double(), named={"0": 0.5, "1": 2.0}, log=[], box=Box(),
         calls=collections.Counter(), scale=np.ones(3), count=0, tick=ticker(), meter=Meter(),
         space=argparse.Namespace(v=0.5), simple=types.SimpleNamespace(v=[0.5]), local=local,
-        table=collections.UserDict(v=0.5), row=collections.UserList([0.5]), settings=Settings(v=0.5),
+        table=collections.UserDict(v=0.5), row=collections.UserList([0.5]),
+        settings=Settings(v=0.5),
         chain=collections.ChainMap({"v": 0.5}), ordered=collections.OrderedDict(u=1.5, v=0.5),
         totals=collections.defaultdict(float), recent=collections.deque([0.5], maxlen=3),
         mean=torch.zeros(3, dtype=torch.float64), jobs=queue.Queue(), seen=set(), plain=0.5,
@@ -114,8 +115,8 @@ FORMS = {
     "rare": """len(x) > 100 | len(x) == 37 | len(x) == 0 | x.numel() >= 60 | x.abs().max() > 20
         | k.item() == 7 | (x < -30).any() | float(x.sum()) > 200""",
     "place": """self.plain | self.meter.level | self.meter.twice | Meter.shared | self.space.v
-        | self.simple.v[0] | self.table['v'] | self.row[0] | self.chain['v'] | self.ordered['v']
-        | self.totals['v'] | self.settings.v | self.local.v | self.recent[-1]""",
+        | self.simple.v[0] | self.table["v"] | self.row[0] | self.chain["v"] | self.ordered["v"]
+        | self.totals["v"] | self.settings.v | self.local.v | self.recent[-1]""",
     "late": """self.count == 20 | self.count > 12 | self.count % 9 == 0 | self.tick() % 25 == 0""",
     "tensor": """y | z | x | <tensor>.tanh() | (<tensor> * <real>) | (<tensor> + <whole> % 4)
         | (<tensor> - <tensor>.mean(0)) | <tensor>.flip(0) | <tensor>.roll(<whole>, 0)

@@ -76,8 +76,9 @@ def _agrees(compute, want, may_fail, label):
     """False if the file fails where it has said that it may."""
     try:
         got = compute()
-    except Exception:
-        if want is not DECLINED and not may_fail:
+    except Exception as error:
+        # The order that Python gives to a NaN is an accident, so no warning says this.
+        if want is not DECLINED and not may_fail and "no key of a" not in str(error):
             raise
         return want is DECLINED
     assert want is not DECLINED, f"{label}: the model raises, and the file does not"
@@ -131,7 +132,7 @@ def judge(seed):
                 if not _is_chaotic(models, calls[: k + 1]):
                     raise
                 break
-    return ("right", "") if all(agreed) else ("guarded", guards[0])
+    return ("right", "") if all(agreed) else ("guarded", "".join(guards[:1]))
 
 
 class Hang(BaseException):

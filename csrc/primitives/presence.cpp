@@ -1,7 +1,9 @@
 #include "primitives/presence.h"
 
+#include <algorithm>
 #include <unordered_map>
 
+#include "ir/walk.h"
 #include "primitives/all.h"
 #include "primitives/nodes.h"
 
@@ -12,7 +14,19 @@ struct Watch : Payload {
   bool isPassed = false;
 };
 
-thread_local size_t watchesPassed = 0;
+thread_local size_t watchesPassed = 0, singularPassed = 0;
+
+/// Whether its block may compute x with a primitive whose derivative is infinite somewhere.
+bool hasSingularity(Expr x) {
+  return std::ranges::any_of(reachableNodes({x}), [&](const Node* node) {
+    const bool isSmooth = node->op == &prim::pow && (*node)[1].number().value_or(0) >= 2;
+    const bool isQuotient = node->op == &prim::divide && !(*node)[1].number();
+    const bool isSingular = node->op == &prim::sqrt || node->op == &prim::log ||
+                            node->op == &prim::log1p || isQuotient ||
+                            (node->op == &prim::pow && !isSmooth);
+    return node->block == x.node().block && (isSingular || !node->blocks.empty());
+  });
+}
 
 /// A formula's value for each of the 64 cases of six conditions, one bit a case.
 class TruthTable {
@@ -78,18 +92,23 @@ Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise) {
   return emit(prim::optional, {stopGradient(value), both, bare(g)});
 }
 
-Expr absentIfZeros(Expr g, Expr isHarmless) {
+Expr absentIfZeros(Expr g, Expr item) {
   const auto watch = std::make_shared<Watch>();
-  const Expr watched = withGradient(g, {g}, [watch](const Exprs&, Expr, Expr next) {
+  const Expr watched = withGradient(g, {g}, [watch, item](const Exprs&, Expr, Expr next) {
     watch->isPassed = true;
     ++watchesPassed;
+    singularPassed += hasSingularity(item) ? 1 : 0;
     return Exprs{next};
   });
+  const Expr value = stopGradient(item);
+  const Expr isHarmless = ~any(isNan(value) | isInf(value), allAxes(g));
   const Expr isUsed = any(ne(stopGradient(g), 0), allAxes(g));
   return onlyIf(emit(prim::by_order, {isUsed, isUsed | isHarmless}, {}, watch), watched, true);
 }
 
-ZerosWatch::ZerosWatch() : before_(watchesPassed) {}
+ZerosWatch::ZerosWatch() : before_(watchesPassed), singularBefore_(singularPassed) {}
+
+bool ZerosWatch::isLikely() const { return singularPassed != singularBefore_; }
 
 void ZerosWatch::check(Expr gradient,
                        const std::function<void(Expr, const std::string&)>& assume) const {

@@ -26,9 +26,9 @@ size_t settledOperand(const Node& byOrder);
 
 /// g in the runs where the scalar `present` holds. With `isZeroOtherwise`, it needs no mask.
 Expr onlyIf(Expr present, Expr g, bool isZeroOtherwise = false);
-/// g, taken for absent where it is all zeros. A derivative of g needs the path even there, so if
-/// the program takes one, g also stays present where `isHarmless` holds.
-Expr absentIfZeros(Expr g, Expr isHarmless);
+/// The cotangent g of an item, taken for absent where it is all zeros. A derivative of g needs the
+/// path even there, so if the program takes one, g also stays present where the item is finite.
+Expr absentIfZeros(Expr g, Expr item);
 /// Notices whether a gradient that is built during its life differentiates such a cotangent. A path
 /// that stays present may then give NaN, as zero times infinity, where eager PyTorch has no path.
 class ZerosWatch {
@@ -37,8 +37,11 @@ class ZerosWatch {
   /// Tells `assume` that the gradient must have no NaN, if it is such a one.
   void check(Expr gradient, const std::function<void(Expr, const std::string&)>& assume) const;
 
+  /// Whether such an item has a root, a logarithm or a quotient, so that ordinary inputs give NaN.
+  bool isLikely() const;
+
  private:
-  size_t before_;
+  size_t before_, singularBefore_;
 };
 /// False for an undefined cotangent, and true for an ordinary one.
 Expr presenceOf(Expr g);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/formulas.h"
 #include "primitives/all.h"
 #include "primitives/presence.h"
 
@@ -82,7 +81,7 @@ Piece Memory::pieceOf(const Item& item, Expr value) const {
   if (!item.is(Item::Kind::Tensor)) return {value, item.is(Item::Kind::Steps)};
   const auto rule = [isReadByIndex = isReadByIndex_](const Exprs& in, Expr, Expr g) {
     if (!*isReadByIndex) return Exprs{g};
-    return Exprs{absentIfZeros(g, all(formulas::isFinite(stopGradient(in[0])), allAxes(g)))};
+    return Exprs{absentIfZeros(g, in[0])};
   };
   return {withGradient(value, {value}, rule), false};
 }

@@ -174,6 +174,8 @@ def named_like_a_logger(x):
 TABLES = types.SimpleNamespace(scales={9: 2.0}, shapes={(7, 3)}, named={"4": 2.0, "7": 3.0})
 
 DECIDED = {
+    "a division that is caught": division_is_caught,
+    "text as a key": lambda x: x * TABLES.named.get(str(len(x)), 0.5),
     "in a set": lambda x: x * (x.shape[0] in {7, 8}),
     "as a key": lambda x: x * {4: 2}.get(x.shape[0], 3),
     "as a key that is missing": lambda x: x * {7: 2}.get(x.shape[0], 3),
@@ -194,8 +196,6 @@ def test_decided_in_the_graph(name):
 
 
 GUARDED = {
-    "a division that is caught": division_is_caught,
-    "text as a key": lambda x: x * TABLES.named[str(len(x))],
     "formatted text as a key": lambda x: x * TABLES.named["%d" % len(x)],  # noqa: UP031
     "joined text as a key": lambda x: x * TABLES.named[f"{len(x)}_rows"[:1]],
     "distinct sizes": lambda x: x * len(set(x.shape)),

@@ -266,7 +266,8 @@ def test_a_generator_expression_with_an_effect_stops_where_its_consumer_does():
         found = any(seen.append(row) or row.sum() > 0 for row in x)
         return x * found * len(seen)
 
-    check_guarded(counts, INPUTS, ROWS)
+    with onnx_grad_ext.options(strict=True):
+        check_values(counts, INPUTS, ROWS)
 
 
 def test_a_history_of_pairs_as_state():

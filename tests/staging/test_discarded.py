@@ -5,7 +5,7 @@ import torch
 from torch.autograd import grad
 
 import onnx_grad_ext
-from helpers import ROUTES, check, check_gradients, leaf, script
+from helpers import ROUTES, check, check_gradients, leaf, run, script, session
 
 torch.manual_seed(0)
 ROWS = {0: {0: "n"}}
@@ -108,13 +108,33 @@ def through_two_results(x):
     "function",
     [
         *(fallback, backtracking, skipped_rows, no_step, last_step_unused, through_a_function),
-        *(last_of_a_list, finite_items, start_of_a_list),
         *(through_a_hook, through_complex_numbers, through_two_results),
     ],
 )
 def test_values_and_two_derivatives(function):
     with onnx_grad_ext.options(strict=True):
         check_gradients(function, INPUTS, ROWS, dense=True, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("function", [last_of_a_list, finite_items, start_of_a_list])
+def test_roots_in_an_indexed_list(function):
+    with onnx_grad_ext.options(strict=True):
+        check_gradients(function, INPUTS, ROWS, order=1, dense=True, tolerance=1e-9)
+    with pytest.warns(UserWarning, match="run time unless a second derivative"):
+        check_gradients(function, INPUTS, ROWS, dense=True, tolerance=1e-9)
+
+
+def test_an_unread_root_of_zero_fails_a_second_derivative():
+    def curvature(x):
+        x = leaf(x)
+        roots = [row.sqrt() for row in x]
+        (slope,) = grad(roots[0].pow(3).sum(), x, create_graph=True)
+        return grad(slope.sum(), x)[0]
+
+    with pytest.warns(UserWarning, match="run time"):
+        runtime = session(check(curvature, INPUTS, ROWS))
+    with pytest.raises(Exception, match="an item that is not read"):
+        run(runtime, (torch.tensor([[1.0] * 3, [0.0] * 3], dtype=torch.float64),))
 
 
 @pytest.mark.parametrize("function", [backtracking, last_of_a_list])

@@ -117,8 +117,9 @@ EngineResult recordEngine(Recorder& recorder, const EngineRequest& request,
 
   const ZerosWatch zeros;
   const auto checked = [&](Expr g) {
-    zeros.check(
-        g, [&](Expr holds, const std::string& text) { recorder.assumptions().add(holds, text); });
+    zeros.check(g, [&](Expr holds, const std::string& text) {
+      recorder.assumptions().add(holds, text, zeros.isLikely());
+    });
     return g;
   };
   Backward backward(outputs, seeds, targets);

@@ -106,7 +106,12 @@ class Search:
         )
         has_branches = any(not x.is_loop and x.kind != "run" for x in sites.staged(self._ledger))
         if examples is not None or questions.told(self._ledger) or recording.has_shown_memory:
-            witness.check(job, examples or (), has_branches=has_branches)
+            witness.check(
+                job,
+                examples or (),
+                has_branches=has_branches,
+                is_thorough=recording.has_shown_memory,
+            )
             if recording.has_shown_memory and not examples and witness.has_no_valid_probe:
                 raise blame.no_probe()
         elif job.plan is not None and job.plan.guesses:

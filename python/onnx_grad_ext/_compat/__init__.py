@@ -261,3 +261,12 @@ def is_script(model: Any) -> bool:
 
 def compiled_module(module: torch.jit.ScriptModule) -> Any:
     return module._c
+
+
+_tensor: Any = torch.Tensor
+BOOKKEEPING = _tensor._version.__get__, _tensor._base.__get__
+
+
+def bookkeeping_of(tensor: torch.Tensor) -> tuple[int, bool]:
+    """What those two can tell."""
+    return 0 if tensor.is_inference() else tensor._version, tensor._base is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+import sys
 from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -30,6 +31,10 @@ from .._values.numbers import Truth, Whole
 __all__ = ["UNSET", "Producer", "as_long_as", "each", "emit", "emit_all", "ended_by", "lazy"]
 __all__ += ["load", "loop", "region"]
 
+#: Python's compiled functions that do not look at text, or that look at their caller.
+_BLIND = frozenset(
+    "_getframe callable dir eval exec globals id locals print setattr vars warn".split()
+)
 _LEGACY_TYPES = type(torch.FloatTensor)
 
 
@@ -107,6 +112,9 @@ def _replacement(function: Any) -> Any:
         return functools.partial(_join, owner)
     if is_text and function.__name__ in ("format", "format_map", "replace"):
         return functools.partial(text.derive, getattr(str, function.__name__), owner)
+    is_pythons = type(owner) is ModuleType and owner.__name__ in sys.stdlib_module_names
+    if (is_text or is_pythons) and function.__name__ not in _BLIND:
+        return functools.partial(text.reading, function)
     if issubclass(type(owner), dict) and function.__name__ == "keys":
         _with_known_length(owner)
     if issubclass(type(owner), tables.KINDS) and function.__name__ in tables.METHODS:
@@ -149,6 +157,8 @@ def iterated(items: Any) -> Any:
 
 
 def table(container: Any) -> Any:
+    if type(container) is str and _C.listening() and text.exists():
+        return text.Text(container)
     if runs.has_run(container):
         return runs.Rows(container)
     is_table = issubclass(type(container), tables.KINDS) or tables.is_sequence(container)

@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,7 +25,7 @@ from .. import _C, _compat
 from .._base import source
 from .._base.origin import is_framework, is_library, is_ours
 from .._sandbox.threads import is_at_hand
-from . import generators, iterators
+from . import generators, iterators, opaque
 from .containers import CACHED, SHARED_STATE, Containers, mutable_results, same, save_cache
 from .scripts import Attribute
 
@@ -44,6 +44,7 @@ _NO_STATE = frozenset(
     thread threading typing unittest uuid weakref weakrefset zipfile""".split()
 )
 _OWN_STATE = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_COMPARABLE = ATOMS | {tuple, bytearray, array.array}
 _CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
 
 
@@ -139,7 +140,7 @@ def is_frameworks(kind: type) -> bool:
 
 def _may_hold_state(value: Any) -> bool:
     """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
-    if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace)):
+    if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace, Exception)):
         return True
     if isinstance(value, SHARED_STATE):
         return not is_at_hand(value)  # What another thread does to it must not be undone.
@@ -190,6 +191,8 @@ class Heap:
         self.generators: list[Any] = []
         #: The fingerprint of each generator, by its id.
         self.states: dict[int, bytes] = {}
+        #: By the id of each object that has no attribute for them, what gives its contents.
+        self.readers: dict[int, Callable[[], Any]] = {}
         self.codes: list[types.CodeType] = []
         self._seen: dict[int, Any] = {}
         self._containers = containers or Containers()
@@ -298,7 +301,9 @@ class Heap:
                 self._others.append(
                     (container, functools.partial(_is_reordered, container, list(container)))
                 )
-            return list(dict.values(container))
+            keys = () if ATOMS.issuperset(map(type, dict.keys(container))) else dict.keys(container)
+            maker = container.default_factory if isinstance(container, defaultdict) else None
+            return [*dict.values(container), *keys, maker]
         if isinstance(container, set):
             self._watch(container, lambda: set(map(id, container)))
         else:
@@ -318,7 +323,8 @@ class Heap:
             is_own = not is_frameworks(type(value)) and type(value).__dictoffset__
             return self._save_container(value) + (self._save_attributes(value) if is_own else [])
         if isinstance(value, tuple):
-            return list(tuple.__iter__(value))  # A subclass, such as e3nn's Irrep, may have no len.
+            # A subclass, such as e3nn's Irrep, may have no len.
+            return [*tuple.__iter__(value), vars(value) if type(value).__dictoffset__ else None]
         if generators.is_generator(value):
             self.generators.append(value)
             self._later(generators.set_state, value, generators.state_of(value))
@@ -329,19 +335,22 @@ class Heap:
                 before = value.copy()
                 self._later(_restore_array, value, before)
                 self._others.append((value, lambda: value.tobytes() != before.tobytes()))
-        elif isinstance(value, bytearray | array.array):
-            self._later(value.__setitem__, slice(None), value[:])
-            self._watch(value, lambda: bytes(value))
+            return list(value.flat) if value.dtype == object else []
+        elif (contents := opaque.contents_of(value)) is not None:
+            self._save_contents(value, contents)
+        elif (parts := opaque.referents(value)) is not None:
+            return parts
         elif type(value) is queue.SimpleQueue:
             if not is_at_hand(value):
                 self._undo.append(self._containers.save_queue(value))
                 self._watch(value, value.qsize)
+                self.readers[id(value)] = value.qsize
         elif iterators.is_compiled(value):
             self._save_iterator(value)
         elif isinstance(value, types.MethodType | types.BuiltinMethodType):
             return [value.__self__, getattr(value, "__func__", None)]
         elif isinstance(value, functools.partial):
-            return [value.func, value.args, value.keywords]
+            return [value.func, value.args, value.keywords, vars(value)]
         elif isinstance(value, staticmethod | classmethod | property):
             return [getattr(value, "__func__", None), getattr(value, "fget", None)]
         elif type(value) is CACHED:
@@ -355,6 +364,23 @@ class Heap:
         else:
             return self._save_object(value)
         return []
+
+    def _save_contents(self, value: Any, contents: opaque.Contents) -> None:
+        before = contents.read()
+        self.readers[id(value)] = contents.read
+
+        def has_changed() -> bool:
+            now = contents.read()
+            return now is not before and (type(now) not in _COMPARABLE or now != before)
+
+        def matters() -> bool:
+            names = (name for code in self.codes for name in _names_in(code))
+            return has_changed() and (
+                not contents.readers or any(x in contents.readers for x in names)
+            )
+
+        self._later(lambda: has_changed() and contents.write(before))
+        self._others.append((value, matters))
 
     def _save_iterator(self, iterator: Any) -> None:
         """It cannot be wound back. If it has moved, a clone from before takes its place."""

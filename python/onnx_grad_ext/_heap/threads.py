@@ -30,7 +30,8 @@ def _tell(frame: types.FrameType, event: str, function: Any) -> None:
 @contextlib.contextmanager
 def _own_numpy_draws(shared: np.random.RandomState) -> Iterator[None]:
     """Other threads find the methods of a copy in `np.random`. No hook sees a call of those."""
-    exporter, theirs, used = threading.get_ident(), [copy.deepcopy(shared)], []
+    exporter, theirs = threading.get_ident(), [copy.deepcopy(shared)]
+    used: list[str] = []
 
     def method(name: str) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -61,7 +61,7 @@ def _unwrapped(tree: Any) -> Any:
 
 def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(array, TracedArray):
-        return array.read().detach()
+        return array.read().data  # Autograd does not see a write through the array either.
     tensor = original(array, *args, **kwargs)
     Doubts.now().shared_memory.append(tensor)
     return tensor

@@ -26,12 +26,13 @@ from .._sparse import calls as sparse
 from .._staging import mixed
 from .._staging.absent import Piece
 from .._values import bindings, numbers
-from . import composites, indexing, sizes, tensors
+from . import composites, indexing, sizes, strides, tensors
 
 #: Some ten minutes of recording.
 _MOST_CALLS = 2_000_000
 _HANDLERS: dict[Any, Function] = {
     **sizes.HANDLERS,
+    **strides.HANDLERS,
     **tensors.HANDLERS,
     **indexing.HANDLERS,
     **crossings.HANDLERS,
@@ -124,7 +125,8 @@ class Mode(TorchFunctionMode):
         if (composite := composites.find(func, args, kwargs)) is not None:
             with self:
                 return composites.call(composite, args, kwargs)
-        return mixed.follow(func, args, bindings.call(func, args, kwargs))
+        result = mixed.follow(func, args, bindings.call(func, args, kwargs))
+        return strides.follow(func, args, result)
 
     def _enter(self, func: Any, namespace: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if id(namespace) not in self._modules:

@@ -41,40 +41,12 @@ def _rank(func: Function, tensor: Tensor) -> Any:
     return func(tensor)
 
 
-def _product(sizes: Any) -> Any:
+def product(sizes: Any) -> Any:
     return functools.reduce(operator.mul, sizes) if sizes else 1
 
 
 def _numel(_: Function, input: Tensor) -> Any:  # noqa: A002 (torch.numel's keyword)
-    return _product(shape_of(input))
-
-
-def _stride(func: Function, tensor: Tensor, dim: int | None = None) -> Any:
-    if _C.has_fixed_sizes(tensor):
-        return func(tensor) if dim is None else func(tensor, dim)
-    shape, strides = shape_of(tensor), list(func(tensor))
-    for axis, stride in enumerate(strides):
-        if tensor.is_contiguous():
-            strides[axis] = _product(shape[axis + 1 :])
-        elif stride > 1:
-            with paused():
-                scalar = torch.tensor(stride, device="cpu")
-            problem = "the stride of a view with dynamic sizes is not followed"
-            _C.poison(scalar, "Tensor.stride", problem, "Call contiguous() first.")
-            strides[axis] = Whole(scalar, stride)
-    return tuple(strides) if dim is None else strides[dim]
-
-
-def is_contiguous(tensor: Tensor) -> Any:
-    """A view may be so only where a size is 1. A stride that spans another axis grows with it."""
-    sizes, steps = tensor.shape, tensor.stride()
-    shape, order = shape_of(tensor), sorted(range(len(sizes)), key=lambda i: (steps[i], -i))
-    strides: dict[int, Any] = {}
-    for axis in order:
-        spanned = [i for i in strides if steps[i] and steps[i] * sizes[i] == steps[axis]]
-        strides[axis] = strides[spanned[-1]] * shape[spanned[-1]] if spanned else steps[axis]
-    fits = ((shape[i] == 1) | (strides[i] == _product(shape[i + 1 :])) for i in order)
-    return functools.reduce(operator.and_, fits, True) | (_product(shape) == 0)
+    return product(shape_of(input))
 
 
 def _is_dynamic_along(tensor: Tensor, dim: Any = 0) -> bool:
@@ -208,7 +180,6 @@ HANDLERS: dict[Any, Function] = {
     Tensor.nbytes.__get__: lambda func, x: _numel(func, x) * x.element_size(),  # type: ignore[attr-defined]
     Tensor.size: _size,
     **_all((Tensor.dim, Tensor.ndim.__get__), _rank),  # type: ignore[attr-defined]
-    Tensor.stride: _stride,
     Tensor.unbind: _unbind,
     torch.unbind: _unbind,
     Tensor.item: _item,
@@ -234,7 +205,7 @@ HANDLERS: dict[Any, Function] = {
 
 def install(patches: Patches) -> None:
     """No mode sees these."""
-    patches.set(torch.Size, "numel", _product)
+    patches.set(torch.Size, "numel", product)
     for target in [(torch, "broadcast_shapes"), *_compat.INFER_SIZE]:
         patches.while_listening(*target, _broadcast_shapes)
     patches.while_listening(*_compat.CHECK_WITH, _check)

@@ -24,7 +24,6 @@ from .._staging.grads import GradNotes
 from .._staging.history import History
 from .._values import bindings
 from .._values.numbers import as_tensor, is_number, typed_example
-from . import sizes
 
 
 def _get_data(func: Function, tensor: Tensor) -> Any:
@@ -57,27 +56,11 @@ def _of_history(name: str, func: Function, tensor: Tensor) -> Any:
     return func(tensor)
 
 
-def _is_contiguous(func: Function, tensor: Tensor, **kwargs: Any) -> Any:
-    if kwargs or origin.is_framework(sites.line_at_hand()[0]):
-        return func(tensor, **kwargs)
-    answer = _of_history("is_contiguous", func, tensor)
-    return answer if _C.has_fixed_sizes(tensor) else sizes.is_contiguous(tensor)
-
-
 def _set_grad(func: Function, tensor: Tensor, *grad: Tensor | None) -> None:
     _C.watch(tensor)
     GradNotes.now().lost_grads.pop(id(tensor), None)
     grads.note_replaced(tensor)
     func(tensor, *grad)
-
-
-def _contiguous(func: Function, tensor: Tensor, **kwargs: Any) -> Any:
-    # The binding makes no call where nothing is to be done, which a size of 1 may be the cause of.
-    if not tensor.is_contiguous(**kwargs) or 1 not in tensor.shape:
-        return func(tensor, **kwargs)
-    if _C.has_fixed_sizes(tensor) or (tensor.is_leaf and tensor.requires_grad):
-        return tensor
-    return tensor.reshape_as(tensor)
 
 
 def is_assembled(data: Any) -> bool:
@@ -205,11 +188,10 @@ HANDLERS: dict[Any, Function] = {
     **{getattr(Tensor, name).__get__: functools.partial(_of_history, name) for name in _OF_HISTORY},
     _grad.__set__: _set_grad,
     _grad.__delete__: _set_grad,
-    Tensor.contiguous: _contiguous,
-    Tensor.is_contiguous: _is_contiguous,
     Tensor.new: _new,
     torch.einsum: _einsum,
     Tensor.data_ptr: _show_memory,
+    **dict.fromkeys(_compat.BOOKKEEPING, functools.partial(_of_history, "_version")),
     Tensor.storage_offset: _show_memory,
     Tensor.untyped_storage: _show_memory,
     Tensor.__deepcopy__: _deep_copy,

@@ -23,6 +23,8 @@ class History(session.Part):
     uneven: list[Site] = dataclasses.field(default_factory=list)
     #: By their ids, the tensors that only some paths of a site use.
     partly_used: dict[int, tuple[Tensor, Site]] = dataclasses.field(default_factory=dict)
+    #: The results whose elements lie in another order on some paths, by their number.
+    layouts: dict[int, Site] = dataclasses.field(default_factory=dict)
     #: By the id of a site's result and a name, such as `requires_grad`, what differs by the path.
     partly_tracked: dict[Any, tuple[Tensor, Site]] = dataclasses.field(default_factory=dict)
 
@@ -50,7 +52,7 @@ def refuse_overwritten(outputs: Sequence[torch.Tensor]) -> bool:
         if any(_C.last_write(tensor) > number for tensor in saved):
             refuse(
                 "this gradient",
-                f"a tensor that {node.name()} has saved is then changed through .data",
+                f"a tensor that {node.name()} has saved is then changed through .data or NumPy",
                 "Change a clone(), or take the gradient before the write.",
             )
     return latest > 0

@@ -263,8 +263,20 @@ def ended_by(site: Site, signal: Signal, code: int) -> bool:
     return bool(condition if answer is None else answer)
 
 
-def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: bool) -> Any:
-    """A list comprehension or a generator expression. `piece` gives the elements for one item."""
+def _has_enough(taker: Any, elements: list[Any]) -> Any:
+    """Whether `all`, `any` or `next` stops at these."""
+    if not elements or taker is next:
+        return bool(elements)
+    return _truth(elements[0]) == (taker is any)
+
+
+def each(
+    site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: bool, taker: Any = None
+) -> Any:
+    """A list comprehension or a generator expression. `piece` gives the elements for one item.
+
+    `taker` is the function that the generator is given to, if that may stop early.
+    """
     items = opened(items)
     steps = steps_of(items) if regions.is_staging(site) or runs.has_run(items) else None
     count, objects = (steps.count, steps.objects) if steps else (None, ())
@@ -275,12 +287,17 @@ def each(site: Site, items: Any, piece: Callable[[Any], list[Any]], is_list: boo
         return list(elements) if is_list else elements
     found: list[Any] = []
 
+    stops = any(taker is function for function in (all, any, next))
+
+    def add(item: Any) -> Any:
+        found.extend(elements := list(map(_as_number, piece(item))))
+        return _has_enough(taker, elements) if stops else None
+
     def step(item: Any) -> Signal:
-        regions.region(site, lambda: found.extend(map(_as_number, piece(item))))
-        return GO_ON, UNSET
+        return _signal(regions.region(site, lambda: add(item)))
 
     if steps is not None:
-        made = _Loop(site, steps, step, (), (), None if is_list else found)
+        made = _Loop(site, steps, step, (), (), None if is_list or stops else found)
         made.run(0, (GO_ON, UNSET), made.passes_test((GO_ON, UNSET)), _way_of(site))
     elif is_list:
         regions.region(site, lambda: _consume(items, step))

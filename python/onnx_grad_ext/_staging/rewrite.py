@@ -92,11 +92,18 @@ class _Expressions(ast.NodeTransformer):
     def __init__(self, filename: str, sites: Collection[Site]) -> None:
         self._filename, self._sites = filename, sites
         self._whole: set[ast.AST] = set()
+        #: For each generator expression that goes straight to a function, the function's name.
+        self._takers: dict[ast.AST, str] = {}
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.Call) and len(node.args) == 1:
             if getattr(node.func, "id", None) in _TAKE_ALL:
                 self._whole.add(node.args[0])
+        if isinstance(node, ast.Call) and node.args and isinstance(node.func, ast.Name):
+            if node.func.id in ("all", "any", "next") and isinstance(
+                node.args[0], ast.GeneratorExp
+            ):
+                self._takers[node.args[0]] = node.func.id
         node = self.generic_visit(node)
         if isinstance(node, ast.Return | ast.Lambda):
             field, site = (
@@ -114,7 +121,9 @@ class _Expressions(ast.NodeTransformer):
                     _parameters("<item>"), _at(ast.ListComp(node.elt, node.generators), node)
                 )
                 is_list = isinstance(node, ast.ListComp) or node in self._whole
-                return helper("each", node, site, items, piece, is_list)
+                taker = self._takers.get(node) if len(node.generators) == 1 else None
+                more = [_load(taker)] if taker else []
+                return helper("each", node, site, items, piece, is_list, *more)
         return node
 
 

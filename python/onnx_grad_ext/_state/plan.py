@@ -108,6 +108,9 @@ class Plan:
     def is_new(self, value: Any) -> bool:
         return not self._heap.has(value)
 
+    def contents_of(self, stray: Any) -> Any:
+        return self._heap.readers.get(id(stray), lambda: None)()
+
     def known_keys(self) -> set[Any]:
         grads = [(id(x), "grad") for group in self.grads for x in group.tensors]
         return {*self.places, *self.written, *grads}

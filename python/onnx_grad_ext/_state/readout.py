@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-import queue
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._heap.containers import CACHED, mutable_results
+from .._heap.heap import is_frameworks
 from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
 from .._values import numbers
@@ -51,29 +52,35 @@ def _content(leaf: Any) -> Any:
     if (found := layouts.as_tensor(leaf)) is not None and not found[0].is_meta:
         x = found[0].detach().cpu().clone(memory_format=torch.contiguous_format)
         return x.shape, hash(x.flatten().view(torch.uint8).numpy().tobytes())
-    return repr(leaf) if layouts.is_immutable(leaf) else None
+    if isinstance(leaf, set | frozenset):
+        return sorted(map(repr, map(_content, leaf)))
+    has_value = is_frameworks(type(leaf)) and isinstance(leaf, Hashable) and not callable(leaf)
+    is_plain = layouts.is_immutable(leaf) or (has_value and "__eq__" in vars(type(leaf)))
+    return repr(leaf) if is_plain else None
+
+
+def _state_of(stray: Any, plan: Plan) -> Any:
+    """What has changed of it, as plain objects."""
+    if isinstance(stray, dict):  # Its order.
+        return list(stray)
+    if isinstance(stray, type):
+        return [value for name, value in vars(stray).items() if not name.startswith("__")]
+    if isinstance(stray, np.ndarray):
+        return stray.tobytes()
+    if type(stray) is CACHED:
+        return mutable_results(stray)
+    state = plan.contents_of(stray) if not isinstance(stray, set) else stray
+    return bytes(state) if isinstance(state, bytearray | array.array) else state
 
 
 def left_alone(plan: Plan) -> dict[Any, Any]:
-    """What can be compared of each cache, by its place, and of each set and array, by its name."""
-    found: dict[Any, Any] = {
-        each: list(map(_content, layouts.leaves_of(each.value(), plan.is_new)))
-        for each in plan.with_role(Role.CACHE)
+    """What can be compared of each cache, by its place, and of each stray, by its name."""
+    values: dict[Any, Any] = {each: each.value() for each in plan.with_role(Role.CACHE)}
+    values |= {name: _state_of(stray, plan) for name, stray in plan.strays.items()}
+    return {
+        key: list(map(_content, layouts.leaves_of(value, plan.is_new)))
+        for key, value in values.items()
     }
-    for name, stray in plan.strays.items():
-        if isinstance(stray, set | np.ndarray):
-            found[name] = len(stray) if isinstance(stray, set) else stray.tobytes()
-        elif isinstance(stray, bytearray | array.array):
-            found[name] = bytes(stray)
-        elif isinstance(stray, dict):  # Its order has changed.
-            found[name] = [key for key in stray if layouts.is_immutable(key)]
-        elif isinstance(stray, queue.SimpleQueue):
-            found[name] = stray.qsize()
-        elif type(stray) is CACHED:
-            found[name] = list(
-                map(_content, layouts.leaves_of(mutable_results(stray), plan.is_new))
-            )
-    return found
 
 
 def check_settled(plan: Plan, first: dict[Any, Any], second: dict[Any, Any]) -> bool:

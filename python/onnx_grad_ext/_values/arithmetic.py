@@ -116,7 +116,10 @@ def _multiply(a: Any, b: Any) -> Any:
 def _power(base: Any, exponent: Any) -> Any:
     is_whole = isinstance(base, int) and isinstance(exponent, int) and example_of(exponent) >= 0
     if not _C.listening() or not is_whole:
-        options: dict[str, Any] = {"raises": ArithmeticError, "interval": bounds.power}
+        if _C.listening() and would_catch(ZeroDivisionError) and not Lenient.now().is_on:
+            if isinstance(exponent, int | float) and (base == 0) & (exponent < 0):
+                raise ZeroDivisionError("zero to a negative power")
+        options: dict[str, Any] = {"raises": OverflowError, "interval": bounds.power}
         return compute(operator.pow, torch.pow, base, exponent, **options)
     if not is_number(exponent):
         return _growing(

@@ -440,7 +440,7 @@ def compute(
                 raise
             result, error = None, raised
         if raises is not None and not _is_defined(in_torch, values, raises, error is None):
-            raise error or (OverflowError if raises is ArithmeticError else raises)()
+            raise error or raises()
         if error is not None:  # A branch takes a path that the example does not.
             result = in_python(*(type(each)(1) for each in examples))
         dtype = _operand_type(examples, result)

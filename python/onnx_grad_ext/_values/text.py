@@ -24,6 +24,13 @@ Shown = tuple[tuple[torch.Tensor, Any], ...]
 class _OpenTexts(list[list[tuple[torch.Tensor, Any]]], session.Part):
     """For each piece of text that is being made, the scalars that it shows."""
 
+    has_any = False
+
+
+def exists() -> bool:
+    """Whether this recording has made any such text."""
+    return _OpenTexts.now().has_any
+
 
 class Text(str):
     shown: Shown = ()
@@ -83,6 +90,7 @@ def _bare(text: str) -> str:
 def _text(content: str, shown: Iterable[tuple[torch.Tensor, Any]]) -> str:
     made = Text(content)
     made.shown = tuple(shown)
+    _OpenTexts.now().has_any |= bool(made.shown)
     return made if made.shown else _bare(content)
 
 
@@ -145,9 +153,10 @@ def note(tensor: torch.Tensor, example: Any) -> bool:
 
 def reading(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function whose result depends on what the texts among its arguments say."""
-    for each in (*args, *kwargs.values()):
-        if type(each) is Text:
-            each.settle()
+    for value in (*args, *kwargs.values()):
+        for each in value if type(value) in (tuple, list) else (value,):
+            if type(each) is Text:
+                each.settle()
     return function(*args, **kwargs)
 
 
@@ -159,10 +168,9 @@ def _deriving(name: str) -> Function:
     return lambda self, *args, **kwargs: derive(getattr(str, name), self, *args, **kwargs)
 
 
-for _name in """__ne__ __lt__ __le__ __gt__ __ge__ __len__ __iter__ __contains__
-count endswith find index isdigit partition rfind rindex rpartition rsplit split
-startswith""".split():
-    setattr(Text, _name, _reading(_name))
-for _name in """__format__ __getitem__ __mod__ __mul__ __repr__ center format ljust lower
-lstrip removeprefix removesuffix replace rjust rstrip strip upper zfill""".split():
-    setattr(Text, _name, _deriving(_name))
+_DERIVING = """__format__ __getitem__ __mod__ __mul__ __rmul__ __repr__ capitalize casefold center
+expandtabs format format_map ljust lower lstrip removeprefix removesuffix replace rjust rstrip strip
+swapcase title upper zfill""".split()
+_COMPARING = "__ne__ __lt__ __le__ __gt__ __ge__ __len__ __iter__ __contains__".split()
+for _name in {*_DERIVING, *_COMPARING, *(x for x in vars(str) if x[0] != "_")} - {"maketrans"}:
+    setattr(Text, _name, (_deriving if _name in _DERIVING else _reading)(_name))

@@ -18,7 +18,7 @@ from .._state import readout
 from .._state.places import Role
 from .job import Job
 from .plain import Run, TooLong, run_in_turn, run_plainly
-from .probes import FOR_BRANCHES, Probe, outgrowing, probes_for, shortened
+from .probes import FOR_BRANCHES, FURTHER, Probe, outgrowing, probes_for, shortened
 
 
 @dataclasses.dataclass
@@ -231,8 +231,10 @@ class Witness:
                 raise Restart
         return jobs, runs
 
-    def check(self, job: Job, examples: Sequence[Job], *, has_branches: bool) -> None:
-        """Raises a Contradiction, or the model's own error."""
+    def check(
+        self, job: Job, examples: Sequence[Job], *, has_branches: bool, is_thorough: bool
+    ) -> None:
+        """Raises a Contradiction, or the model's own error. `is_thorough` tries all other sizes."""
         jobs, runs = self.calls(job, has_branches=has_branches)
         run = runs[0]
         self._compare(job, run, "on the example", at_example=True)
@@ -245,8 +247,13 @@ class Witness:
         if len(runs) == 1:
             run.result = run.state = []
         count = len(self.passed)
-        self._first_valid(probes_for(job), job, run, is_finite)
-        self.has_no_valid_probe = bool(probes_for(job)) and len(self.passed) == count
+        probes = probes_for(job)
+        if is_thorough and any(each.dynamic for each in job.inputs):
+            for probe in (each for each in (*probes, FURTHER) if each.size(8) != 8):
+                self._first_valid([probe], job, run, is_finite)
+        else:
+            self._first_valid(probes, job, run, is_finite)
+        self.has_no_valid_probe = bool(probes) and len(self.passed) == count
         for probe in FOR_BRANCHES if has_branches else ():
             self._first_valid([probe], job, run, is_finite)
         self.compare_later(jobs, runs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,6 +98,8 @@ def shortened(probes: Sequence[Probe], job: Job, calls: int) -> Sequence[Probe]:
     return [*(dataclasses.replace(each, is_short=True) for each in probes), *probes]
 
 
+#: For a graph that only the probes can check, where a guard allows every other size.
+FURTHER = Probe(lambda n: n + 2, is_bold=False)
 #: For a graph with staged branches, so that more of their sides are taken.
 FOR_BRANCHES = (
     Probe(lambda n: 2 * n + 1, is_bold=True, factor=4),
@@ -105,14 +108,25 @@ FOR_BRANCHES = (
 )
 
 
-#: A larger cache would make the probe cost far more than the example.
-_LARGEST_CACHE = 512
+#: A larger cache would make the probe cost far more than the example. The second is for a model
+#: with one dynamic axis, and fewer than _MANY_ELEMENTS in its weights and inputs.
+_LARGEST_CACHE, _LARGEST_CHEAP_CACHE = 512, 2048
+
+
+def _is_cheap(job: Job) -> bool:
+    axes = {name for each in job.inputs for name in each.dynamic.values()}
+    tensors = [*job.values, *(x for root in job.modules.values() for x in root.parameters())]
+    count = sum(x.numel() for x in tensors if isinstance(x, torch.Tensor))
+    return len(axes) == 1 and count < _MANY_ELEMENTS
 
 
 def outgrowing(job: Job) -> list[Probe]:
     """A probe that is too long for the model's caches, to see whether larger ones are the same."""
     values = [x.value() for x in job.plan.with_role(Role.CACHE)] if job.plan else []
     sizes = [n for x in values if isinstance(x, torch.Tensor) for n in x.shape]
-    size = 1 + max((n for n in sizes if n <= _LARGEST_CACHE), default=0)
+    most = _LARGEST_CHEAP_CACHE if _is_cheap(job) else _LARGEST_CACHE
+    size = 1 + max((n for n in sizes if n <= most), default=0)
     is_dynamic = any(each.dynamic for each in job.inputs)
-    return [Probe(lambda n: max(n, size), is_bold=False)] if size > 1 and is_dynamic else []
+    # The second fits the old caches, which the graph then uses and the model does not.
+    probes = [Probe(functools.partial(max, each), is_bold=False) for each in (size, size - 1)]
+    return probes if size > 1 and is_dynamic else []

@@ -1,0 +1,139 @@
+"""Text, arithmetic errors, seeds and memory layouts, at sizes and values that no probe has."""
+
+import math
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import onnx_grad_ext
+from helpers import assert_close, check_values, export_values, run, session
+
+ROWS = {0: {0: "n"}}
+INPUTS = [
+    (torch.linspace(-1, 1, 3 * n, dtype=torch.float64).view(n, 3) + shift,)
+    for n, shift in ((4, 0), (7, 0), (1, 0), (37, 0), (5, 200), (3, -200))
+]
+TABLE = {"1": 2.0, "07": 3.0, "7": 5.0, "37": 11.0}
+
+
+def is_far(x):
+    return x.sum() > 100
+
+
+def in_another_order(x):
+    return x.t().contiguous().t() if is_far(x) else x * 1
+
+
+def caught(function, error):
+    def model(x):
+        try:
+            return x * function(x)
+        except error:
+            return x * 0.5
+
+    return model
+
+
+def seeded_in_a_branch(x):
+    if is_far(x):
+        random.seed(3)
+        x = x * random.random() + torch.rand(3, generator=torch.Generator().manual_seed(1))
+    return x
+
+
+def drawn_after_a_seed_in_a_branch(x):
+    random.seed(1)
+    if is_far(x):
+        random.seed(3)
+    return x * random.random()
+
+
+def written_through_reshape(x):
+    y = in_another_order(x)
+    y.reshape(-1).add_(1)
+    return y
+
+
+def drawn_in_each_iteration(x):
+    generator = torch.Generator().manual_seed(1)
+    for _ in range(len(x)):
+        x = x + torch.rand(3, generator=generator)
+    return x
+
+
+def seeded_on_the_examples_path(x):
+    torch.manual_seed(1)
+    if not is_far(x):
+        torch.manual_seed(2)
+    return x + torch.rand(3)
+
+
+RIGHT = {
+    "digits as a key": lambda x: x * TABLE.get(str(len(x)), 1.25),
+    "digits after a digit": lambda x: x * TABLE.get("3" + str(len(x)), 1.25),
+    "text compared": lambda x: x * (2 if f"a{len(x)}b" == "a37b" else 3),
+    "digits read back": lambda x: x * int(str(len(x))),
+    "a caught root": caught(lambda x: math.sqrt(x.sum().item() + 100), ValueError),
+    "caught for the example": caught(lambda x: math.log(x.sum().item() - 100), ValueError),
+    "a caught power": caught(lambda x: float(len(x) % 7) ** -1, ZeroDivisionError),
+    "a generator that stops": lambda x: x * any(1 / (5 - i) > 0 for i in range(len(x))),
+    "a seed in a branch": seeded_in_a_branch,
+    "a draw after that": drawn_after_a_seed_in_a_branch,
+    "contiguous at one size": lambda x: x * (2 if x[:, :2].is_contiguous() else 3),
+    "contiguous on one path": lambda x: x * (2 if in_another_order(x).is_contiguous() else 3),
+    "a view on one path": written_through_reshape,
+    "no SymInt": lambda x: x * (2 + isinstance(len(x), torch.SymInt)) if is_far(x) else x,
+}
+MAY_BE_GUARDED = {
+    "padded digits": lambda x: x * TABLE.get(f"{len(x):02d}", 1.25),
+    "text as an argument": lambda x: x * len("a7b7c".split(str(len(x)))),
+    "text in text": lambda x: x * (2 if str(len(x)) in "x7" else 3),
+    "text in another case": lambda x: x * len(f"n {len(x)}".title()),
+    "a generator from before the loop": drawn_in_each_iteration,
+    "a seed on the example's path": seeded_on_the_examples_path,
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_the_file_is_right(name):
+    with onnx_grad_ext.options(strict=True):
+        check_values(RIGHT[name], INPUTS, ROWS)
+
+
+@pytest.mark.parametrize("name", MAY_BE_GUARDED)
+def test_the_file_is_right_or_fails_as_it_has_warned(name):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        runtime = session(check_values(MAY_BE_GUARDED[name], INPUTS[:1], ROWS))
+    for args in INPUTS[1:]:
+        try:
+            (got,) = run(runtime, args)
+        except Exception:
+            assert any("run time" in str(each.message) for each in said)
+        else:
+            assert_close(got, MAY_BE_GUARDED[name](*args))
+
+
+def test_the_file_fails_where_python_divides_by_zero():
+    runtime = session(export_values(lambda x: x * min(1 / (len(x) % 7), 5), INPUTS[0], ROWS))
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        run(runtime, INPUTS[1])
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_numpy_divides_by_zero():
+    check_values(lambda x: x * min(np.float64(1) / (len(x) % 7), 5), INPUTS, ROWS)
+
+
+def test_a_check_in_a_branch_comes_before_its_shape_error():
+    def model(x):
+        if x.sum() > -100:
+            assert len(x) == 4
+            x = x * torch.arange(12).view(4, 3)
+        return x
+
+    with pytest.raises(Exception, match="AssertionError"):
+        run(session(export_values(model, INPUTS[0], ROWS)), INPUTS[1])

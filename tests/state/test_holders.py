@@ -1,0 +1,215 @@
+"""State in all kinds of objects. It shows at the thirteenth call, which no check reaches."""
+
+import collections
+import contextvars
+import ctypes
+import decimal
+import functools
+import io
+import queue
+import random
+import threading
+import time
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import BesideAGradient, ExportError, Fn, check_calls, export_values
+
+CALLS = [(torch.ones(3),)] * 14
+ROWS = {0: {0: "n"}}
+
+
+class Count:
+    n = 0
+
+    def __call__(self):
+        self.n += 1
+        return self.n
+
+
+class Pair(tuple):
+    pass
+
+
+def counter(n=0):
+    def tick():
+        nonlocal n
+        n += 1
+        return n
+
+    return tick
+
+
+def with_count(holder):
+    holder.count = Count()
+    return holder
+
+
+def late(tick):
+    return lambda self, x: x * (2 if tick(self) > 12 else 3)
+
+
+def first(items):
+    return next(iter(items))
+
+
+KEPT = Count()
+CARRIED = {
+    "a key": (lambda: {Count(): 1}, lambda x: first(x)()),
+    "a frozenset": (lambda: frozenset([Count()]), lambda x: first(x)()),
+    "a view": (lambda: {1: Count()}.values(), lambda x: first(x)()),
+    "a proxy": (lambda: types.MappingProxyType({1: Count()}), lambda x: x[1]()),
+    "a weak reference": (lambda: weakref.ref(KEPT), lambda x: x()()),
+    "an array of objects": (lambda: np.array([Count()]), lambda x: x[0]()),
+    "a factory": (lambda: collections.defaultdict(counter()), lambda x: x.default_factory()),
+    "an exception": (lambda: with_count(ValueError()), lambda x: x.count()),
+    "a tuple": (lambda: with_count(Pair()), lambda x: x.count()),
+    "a partial": (lambda: with_count(functools.partial(abs)), lambda x: x.count()),
+    "two closures": (lambda: [counter(), counter()], lambda x: x[1]() * x[1]() * 0 + x[0]()),
+}
+
+
+@pytest.mark.parametrize("name", CARRIED)
+def test_it_is_carried(name):
+    make, tick = CARRIED[name]
+    model = Fn(late(lambda self: tick(self.holder)), holder=make())
+    check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)
+
+
+def added(self):
+    self.holder += 1
+    return self.holder
+
+
+def bumped(holder):
+    holder.value = getattr(holder, "value", 0) + 1
+    return holder.value
+
+
+def queued(holder):
+    holder.put(1)
+    return holder.qsize()
+
+
+def turned(holder):
+    holder.move_to_end(first(holder))
+    return first(holder)
+
+
+def swapped(holder):
+    holder.add(holder.pop() + 1)
+    return first(holder)
+
+
+REFUSED = {
+    "a queue": (queue.Queue, queued, lambda x: x.qsize()),
+    "a simple queue": (queue.SimpleQueue, queued, lambda x: x.qsize()),
+    "an order": (lambda: collections.OrderedDict.fromkeys(range(20)), turned, list),
+    "a set": (lambda: {0}, swapped, list),
+    "a stream": (io.StringIO, lambda x: x.write("a") and x.tell(), io.StringIO.getvalue),
+    "a C number": (ctypes.c_int, bumped, bytes),
+    "a class": (lambda: type("Settings", (), {}), bumped, dir),
+    "a context variable": (
+        lambda: contextvars.ContextVar("calls", default=0),
+        lambda x: x.set(x.get() + 1) and x.get(),
+        lambda x: x.get(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_is_refused_by_name_and_put_back(name):
+    make, tick, read = REFUSED[name]
+    before = read(holder := make())
+    with pytest.raises(ExportError, match="state 'function.holder|state '.*holder"):
+        export_values(Fn(late(lambda self: tick(self.holder)), holder=holder), CALLS[0])
+    assert read(holder) == before
+
+
+def test_a_number_that_no_tensor_holds_is_refused():
+    with pytest.raises(ExportError, match="holder.*Decimal"):
+        export_values(Fn(late(added), holder=decimal.Decimal(0)), CALLS[0])
+
+
+def test_a_stream_that_is_only_written_is_a_log():
+    def model(self, x):
+        self.log.write("called")
+        return x * 2
+
+    export_values(Fn(model, log=(log := io.StringIO())), CALLS[0])
+    assert log.getvalue() == ""
+
+
+def test_a_long_table_that_is_rescaled_is_no_cache():
+    def model(self, x):
+        if len(x) > len(self.table):
+            self.table = torch.arange(len(x)) / len(x)
+        return x * self.table[: len(x)]
+
+    calls = [(torch.ones(n),) for n in (4, 5000, 4)]
+    model = Fn(model, table=torch.arange(3000) / 3000)
+    check_calls(BesideAGradient(model), calls, ROWS, tolerance=1e-5)
+
+
+def test_a_cache_under_the_id_of_a_new_tensor():
+    def model(self, x):
+        self.setting = x * 1
+        if (key := (id(self.setting), self.setting._version)) != self.cache.get("key"):
+            self.cache["key"], self.cache["value"] = key, self.setting.cos()
+        return self.cache["value"]
+
+    export_values(Fn(model, cache={}), CALLS[0])
+
+
+def beside(work, export):
+    """What another thread gets from `work` during an export."""
+    found, done = [], threading.Event()
+
+    def repeat():
+        while not done.wait(0.001):
+            found.append(work())
+
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        export()
+    finally:
+        done.set()
+        thread.join()
+    return found
+
+
+def test_an_event_is_state_while_other_threads_run():
+    def model(self, x):
+        y = x * (2 if self.alarm.is_set() else 1)
+        if x.sum() > 100:
+            self.alarm.set()
+        return y
+
+    model = BesideAGradient(Fn(model, alarm=threading.Event()))
+    calls = [(torch.full((3,), value),) for value in (1.0, 50.0, 1.0)]
+    beside(lambda: None, lambda: check_calls(model, calls, tolerance=1e-5))
+
+
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (torch.manual_seed, lambda: torch.rand(()).item()),
+        (random.seed, random.random),
+        (np.random.seed, lambda: np.random.rand()),
+    ],
+    ids=["torch", "random", "numpy"],
+)
+def test_another_thread_keeps_its_own_random_numbers(seed, draw):
+    def model(x):
+        time.sleep(0.01)
+        return x / 2 if x.sum() > 1 else x + torch.rand(3) + random.random() + np.random.rand()
+
+    seed(5)
+    drawn = [*beside(draw, lambda: export_values(lambda x: model(x + 9), CALLS[0])), draw()]
+    seed(5)
+    assert len(drawn) > 5
+    assert drawn == [draw() for _ in drawn]
