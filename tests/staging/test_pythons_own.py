@@ -71,7 +71,36 @@ def seeded_on_the_examples_path(x):
     return x + torch.rand(3)
 
 
+def keys_in_two_orders(x):
+    weights = {}
+    if is_far(x):
+        weights["a"], weights["b"] = 1.0, 2.0
+    else:
+        weights["b"], weights["a"] = 3.0, 4.0
+    return x * next(iter(weights.values()))
+
+
+def tracked_on_one_path(x):
+    weight = torch.ones(3)
+    if is_far(x):
+        weight.requires_grad_()
+    return x * (1 + weight.requires_grad)
+
+
+def reshaped_on_one_path(x):
+    weight = torch.ones(3)
+    if is_far(x):
+        weight.unsqueeze_(0)
+    return x * weight.dim()
+
+
 RIGHT = {
+    "keys in two orders": keys_in_two_orders,
+    "tracked on one path": tracked_on_one_path,
+    "a caught index": caught(lambda x: [1.0, 2.0, 3.0, 4.0, 5.0][len(x)], IndexError),
+    "a caught infinity": caught(
+        lambda x: min(int(x.sum().item() * (1e308 if is_far(x) else 1)), 7), OverflowError
+    ),
     "digits as a key": lambda x: x * TABLE.get(str(len(x)), 1.25),
     "digits after a digit": lambda x: x * TABLE.get("3" + str(len(x)), 1.25),
     "text compared": lambda x: x * (2 if f"a{len(x)}b" == "a37b" else 3),
@@ -88,6 +117,8 @@ RIGHT = {
     "no SymInt": lambda x: x * (2 + isinstance(len(x), torch.SymInt)) if is_far(x) else x,
 }
 MAY_BE_GUARDED = {
+    "reshaped on one path": reshaped_on_one_path,
+    "text in an unbound method": lambda x: x * str.count(str(len(x)), "7"),
     "padded digits": lambda x: x * TABLE.get(f"{len(x):02d}", 1.25),
     "text as an argument": lambda x: x * len("a7b7c".split(str(len(x)))),
     "text in text": lambda x: x * (2 if str(len(x)) in "x7" else 3),

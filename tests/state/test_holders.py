@@ -6,6 +6,7 @@ import ctypes
 import decimal
 import functools
 import io
+import itertools
 import queue
 import random
 import threading
@@ -133,6 +134,16 @@ def test_it_is_refused_by_name_and_put_back(name):
 def test_a_number_that_no_tensor_holds_is_refused():
     with pytest.raises(ExportError, match="holder.*Decimal"):
         export_values(Fn(late(added), holder=decimal.Decimal(0)), CALLS[0])
+
+
+@pytest.mark.parametrize("make", [counter, lambda: itertools.count().__next__])
+def test_state_in_what_a_first_call_builds_is_refused(make):
+    def tick(self):
+        self.holder = self.holder or make()
+        return self.holder()
+
+    with pytest.raises(ExportError, match="holder"):
+        export_values(Fn(late(tick), holder=None), CALLS[0])
 
 
 def test_a_stream_that_is_only_written_is_a_log():

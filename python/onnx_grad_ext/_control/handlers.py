@@ -68,7 +68,7 @@ def _swallows(manager: ast.expr, raised: Kinds, names: Mapping[str, Any]) -> boo
     maker = source.resolve(manager.func if isinstance(manager, ast.Call) else manager, names)
     if isinstance(manager, ast.Call) and maker is contextlib.suppress:
         return _matches(raised, kinds_of(ast.Tuple(manager.args), names))
-    if isinstance(maker, contextlib.suppress):
+    if isinstance(maker, contextlib.suppress) or maker is contextlib.ExitStack:
         return True
     if inspect.isfunction(maker) and "suppress" in maker.__code__.co_names:
         return True
@@ -89,12 +89,15 @@ def _through_frame(
 ) -> Kinds | None:
     place = source.place_of(frame, *position)
     if place is None:
-        is_unknown = not origin.is_framework(frame.f_code.co_filename)
+        name = frame.f_code.co_filename  # `Mapping.get` is frozen, and catches a KeyError.
+        is_unknown = not origin.is_framework(name) or name == "<frozen _collections_abc>"
         return None if is_unknown and if_unknown else raised
     leaving: Kinds | None = raised
     for outer, inner in reversed(list(itertools.pairwise(place.path))):
         if not isinstance(inner, ast.stmt) or inner not in getattr(outer, "body", ()):
             continue
+        if syntax.jumps(getattr(outer, "finalbody", [])):
+            return None
         if leaving and getattr(outer, "handlers", None):
             leaving = _through_try(outer, leaving, place.names)
         elif leaving and isinstance(outer, ast.With):

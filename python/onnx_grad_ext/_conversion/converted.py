@@ -7,7 +7,14 @@ import math
 import re
 import sys
 from collections.abc import Mapping
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -113,6 +120,7 @@ def _replacement(function: Any) -> Any:
     if is_text and function.__name__ in ("format", "format_map", "replace"):
         return functools.partial(text.derive, getattr(str, function.__name__), owner)
     is_pythons = type(owner) is ModuleType and owner.__name__ in sys.stdlib_module_names
+    is_text |= function is bytes or (kind is MethodDescriptorType and function.__objclass__ is str)
     if (is_text or is_pythons) and function.__name__ not in _BLIND:
         return functools.partial(text.reading, function)
     if issubclass(type(owner), dict) and function.__name__ == "keys":

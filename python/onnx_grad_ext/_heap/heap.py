@@ -193,6 +193,8 @@ class Heap:
         self.states: dict[int, bytes] = {}
         #: By the id of each object that has no attribute for them, what gives its contents.
         self.readers: dict[int, Callable[[], Any]] = {}
+        #: The ids of the dicts that hold an object's attributes.
+        self.namespaces: set[int] = set()
         self.codes: list[types.CodeType] = []
         self._seen: dict[int, Any] = {}
         self._containers = containers or Containers()
@@ -208,6 +210,7 @@ class Heap:
         self._later(torch.set_grad_enabled, torch.is_grad_enabled())
         self._watch(None, torch.is_grad_enabled)
         self._later(torch.set_default_dtype, torch.get_default_dtype())
+        self._watch(torch.get_default_dtype(), torch.get_default_dtype)
         self._later(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         waiting = [*roots, *generators.shared()]
         while waiting:
@@ -466,6 +469,7 @@ class Heap:
         with contextlib.suppress(AttributeError):
             owner = threading.local if isinstance(value, threading.local) else object
             found.append(owner.__getattribute__(value, "__dict__"))
+            self.namespaces.add(id(found[-1]))
         for base in (each for each in kind.__mro__ if vars(each).get("__slots__")):
             for slot in vars(base).values():
                 if isinstance(slot, types.MemberDescriptorType):

@@ -31,6 +31,7 @@ from .history import History, refuse_overwritten
 from .items import Translator
 from .joins import StartAgain
 from .seeds import Seeds
+from .unjoined import Unjoined
 
 #: Each `elif` and each early return is one level. Protobuf reads about 30.
 _DEEPEST = 24
@@ -58,6 +59,7 @@ class Construct:
             sites.fail(site, f"branches and loops nest more than {_DEEPEST} deep")
         with paused(), _compat.no_torch_function():
             self._heap = Heap(*roots)
+            self._unjoined = Unjoined(site, self._heap)
         self._seeds = Seeds(self._heap)
         piece = roots[0]
         cells = (
@@ -160,7 +162,8 @@ class Construct:
     def _note_changes(self) -> bool:
         """Whether there are any that were not known."""
         with paused(), _compat.no_torch_function():
-            changes = [slot for slot, _ in self._heap.changed_slots()]
+            self._unjoined.check(changed := list(self._heap.changed_slots()))
+            changes = [slot for slot, _ in changed]
             strays = [x for x in self._heap.strays() if not self._seeds.explains(x)]
         if strays:
             kind = type(strays[0]).__name__.replace("NoneType", "grad mode")
@@ -331,6 +334,7 @@ class Construct:
                 with paused():
                     tensor.data.copy_(elements)
         self._seeds.finish(self.site)
+        self._unjoined.finish()
         result = self._apply(items)
         for i, (key, (each, start)) in enumerate(self._lists.items()):
             with _compat.no_torch_function():

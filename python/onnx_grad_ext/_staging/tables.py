@@ -14,6 +14,7 @@ from .. import _C, _compat
 from .._base import session
 from .._base.patches import Function
 from .._control import sites
+from .._control.handlers import would_catch
 from .._values.numbers import Whole, compute, example_of, is_number
 from .._values.text import Text
 from . import columns, memos, partitions, runs
@@ -184,6 +185,8 @@ class Table:
     def __getitem__(self, key: Any) -> Any:
         items = self._container
         if not isinstance(items, KINDS) and type(key := runs.as_index(key)) is Whole:
+            if would_catch(IndexError) and not (key >= -len(items)) & (key < len(items)):
+                raise IndexError(f"{type(items).__name__} index out of range")
             kinds = {type(item) for item in items}
             if kinds in ({int}, {float}) and -len(items) <= key.example < len(items):
                 dtype = torch.int64 if int in kinds else torch.float64

@@ -94,6 +94,7 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         role = Role.CACHE if is_cache and has_cache else Role.NEW
         place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
         place.outline = layouts.outline_of(slot.get())
+        place.is_flag = all(layouts.is_immutable(x) or numbers.is_number(x) for x in leaves)
         place.can_be_carried = all(heap.has(x) or layouts.is_plain(x) for x in leaves)
         before = befores.get(slot.key) if len(leaves) == 1 else None
         place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)

@@ -44,6 +44,8 @@ class Place:
     can_be_carried: bool = True
     #: It holds a tensor of fixed sizes whose values follow a dynamic size.
     is_rescaled: bool = False
+    #: It holds nothing but numbers and other constants.
+    is_flag: bool = False
     #: The optimizer that keeps it.
     owner: Any = None
     #: The first line that has been seen to read it.

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import array
+import gc
 from collections.abc import Hashable
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._heap import iterators
 from .._heap.containers import CACHED, mutable_results
 from .._heap.heap import is_frameworks
 from .._staging.absent import Maybe
@@ -19,6 +22,8 @@ from . import layouts
 from .phases import Phase
 from .places import Role, refusal
 from .plan import PHASE, Plan
+
+_MOST_PARTS = 10_000
 
 
 def presence_of(grad: Any) -> Any:
@@ -59,6 +64,20 @@ def _content(leaf: Any) -> Any:
     return repr(leaf) if is_plain else None
 
 
+def _within(leaf: Any, plan: Plan) -> list[Any]:
+    """With all that is new behind it, as in a closure or a module that a first call has built."""
+    found, seen = [leaf], set()
+    for each in found:
+        is_end = layouts.is_plain(each) or issubclass(type(each), Tensor | CodeType | FrameType)
+        if is_end or id(each) in seen or not plan.is_new(each) or len(found) > _MOST_PARTS:
+            continue
+        seen.add(id(each))
+        is_function = type(each) is FunctionType
+        found += [each.__closure__, each.__defaults__] if is_function else gc.get_referents(each)
+        found += [repr(iterators.position_of(each))] if iterators.is_compiled(each) else []
+    return found
+
+
 def _state_of(stray: Any, plan: Plan) -> Any:
     """What has changed of it, as plain objects."""
     if isinstance(stray, dict):  # Its order.
@@ -78,7 +97,11 @@ def left_alone(plan: Plan) -> dict[Any, Any]:
     values: dict[Any, Any] = {each: each.value() for each in plan.with_role(Role.CACHE)}
     values |= {name: _state_of(stray, plan) for name, stray in plan.strays.items()}
     return {
-        key: list(map(_content, layouts.leaves_of(value, plan.is_new)))
+        key: [
+            _content(x)
+            for leaf in layouts.leaves_of(value, plan.is_new)
+            for x in _within(leaf, plan)
+        ]
         for key, value in values.items()
     }
 
@@ -89,4 +112,7 @@ def check_settled(plan: Plan, first: dict[Any, Any], second: dict[Any, Any]) -> 
     for name in (key for key in moving if isinstance(key, str)):
         kind = type(plan.strays[name]).__name__
         raise refusal(f"'{name}'", f"each call changes it, and no tensor can represent this {kind}")
+    if any(not each.is_flag for each in moving):
+        # The flags that say whether it has been built have passed for a part of it.
+        moving += [x for x in plan.with_role(Role.CACHE) if x.is_flag]
     return not plan.distrust(moving)

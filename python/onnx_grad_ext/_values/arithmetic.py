@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import session
 from .._base.patches import Function
 from .._control import escapes
 from .._control.handlers import would_catch
@@ -188,6 +189,8 @@ def _shift(sign: Function, a: Any, b: Any) -> Any:
     if not isinstance(a, int) or not isinstance(b, int):
         return NotImplemented
     sign(example_of(a), example_of(b))  # For Python's own errors.
+    if _C.listening() and bounds_of(b).ordinary[0] < 0 and is_number(is_valid := b >= 0):
+        escapes.require(is_valid.tensor, True, ValueError)
     count = extreme(b, 0, largest=True) if is_number(b) else b
     if sign is operator.lshift:
         return 2**count if type(a) is int and a == 1 else a * 2**count
@@ -246,14 +249,17 @@ def _to_whole(in_python: Function, in_torch: Function, value: Number) -> Any:
     known = bounds.derive(bounds.rounded, value.bounds)
     if not _C.listening() or bounds.is_within(known.possible):
         return compute(in_python, in_torch, value, interval=bounds.rounded)
-    if not math.isfinite(value.example):
-        return compute(in_python, in_torch, value, raises=ArithmeticError)
+    example = value.example
     with _compat.no_torch_function():
         if would_catch(ValueError, OverflowError):
-            escapes.assume(value.tensor.isfinite(), True, "the number is finite")
+            if not escapes.decide(value.tensor.isfinite(), math.isfinite(example)):
+                is_nan = escapes.decide(value.tensor.isnan(), math.isnan(example))
+                in_python(math.nan if is_nan else math.inf)
+        if not math.isfinite(example) and session.current().depth:
+            example = 0.0  # A branch takes a path that the example does not.
         estimate = in_torch(value.tensor)
         wide = Wide(estimate, (value,), (estimate >= -(2.0**63)) & (estimate < 2.0**63))
-        return _integer(in_python(value.example), estimate.long(), known, wide)
+        return _integer(in_python(example), estimate.long(), known, wide)
 
 
 def _halves(x: Any) -> tuple[Any, Any]:
