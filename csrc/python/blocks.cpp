@@ -8,6 +8,7 @@
 
 #include "backends/aten/tensors.h"
 #include "frontends/eager/bindings.h"
+#include "frontends/eager/facts.h"
 #include "frontends/eager/integers.h"
 #include "frontends/eager/observer.h"
 #include "primitives/all.h"
@@ -202,11 +203,12 @@ Outcome caught(const char* what, const std::function<Items()>& construct) {
 
 void bindConstructs(py::module_& module) {
   using Side = std::function<Outcome()>;
-  module.def("choose", [](const Item& condition, const Side& whenTrue, const Side& whenFalse) {
+  module.def("choose", [](const Item& condition, const Side& whenTrue, const Side& whenFalse,
+                          bool firstSide) {
     return caught("a Python branch", [&] {
       return recorder().stager().choose(
           condition.number, [&] { return orRaised(whenTrue()); },
-          [&] { return orRaised(whenFalse()); });
+          [&] { return orRaised(whenFalse()); }, firstSide);
     });
   });
   module.def("repeat", [](const std::optional<Item>& count, const Item& proceed,
@@ -217,6 +219,11 @@ void bindConstructs(py::module_& module) {
                                         [&](const Items& given) { return orRaised(step(given)); });
     });
   });
+  py::class_<Facts>(module, "Facts")
+      .def(py::init())
+      .def("copy", [](const Facts& self) { return self; })
+      .def("learn", [](Facts& self, const Item& x, bool truth) { self.learn(x.number, truth); })
+      .def("truth_of", [](const Facts& self, const Item& x) { return self.truthOf(x.number); });
   module.def("carried_lists", [] { return recorder().stager().detourCount(); });
   module.def("note_read_by_index", [] { memory().noteReadByIndex(); });
   module.def("memories_of", [](const at::Tensor& x) {

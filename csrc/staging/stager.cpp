@@ -125,40 +125,40 @@ Items Stager::discharge(Items items, const Checks& checks) {
 }
 
 Items Stager::choose(Expr condition, const std::function<Items()>& whenTrue,
-                     const std::function<Items()>& whenFalse) {
+                     const std::function<Items()>& whenFalse, bool firstSide) {
   if (const auto known = condition.integer()) return *known != 0 ? whenTrue() : whenFalse();
 
   // What the node must give is known only after both sides. Each is built once, then copied.
   Merger merger(memory_);
   Checks checks;
-  std::vector<std::function<Exprs()>> copies;
+  std::array<std::function<Exprs()>, 2> copies;
   const size_t failuresBefore = failures_;
   // A side may fail on its shapes where a check does not hold, so the If waits for those it can.
   Expr waiting = condition;
-  for (const bool first : {true, false}) {
+  for (const bool side : {firstSide, !firstSide}) {
     const Snapshot* snapshot = nullptr;
     const Block* draft = nullptr;
     try {
       draft = Builder::current().makeBlock({}, [&](const Exprs& /*none*/) {
         const Trial trial(memory_);
-        const Items items = guarded(true, checks, first ? whenTrue : whenFalse);
+        const Items items = guarded(true, checks, side ? whenTrue : whenFalse);
         snapshot = &merger.add(takeSnapshot(memory_, items, trial.changes()));
         return Exprs{};
       });
     } catch (const Raised& raised) {
       failures_ = failuresBefore;
-      assume(first ? ~condition : condition, raised.refusal.summary());
-      return first ? whenFalse() : whenTrue();
+      assume(side ? ~condition : condition, raised.refusal.summary());
+      return side ? whenFalse() : whenTrue();
     }
     for (const auto& [holds, message] : std::exchange(checks.each, {})) {
       const Expr early = outsideOf(*draft, holds);
-      if (early) waiting = checked(waiting, (first ? ~condition : condition) | early, message);
+      if (early) waiting = checked(waiting, (side ? ~condition : condition) | early, message);
     }
-    copies.emplace_back([&merger, snapshot, draft] {
+    copies.at(side ? 0 : 1) = [&merger, snapshot, draft] {
       Rewriter rewriter;
       rewriter.inlineBlock(*draft, {});
       return merger.flatten(*snapshot, [&](Expr x) { return rewriter(x); });
-    });
+    };
   }
   merger.settle();
   failures_ += merger.failures();

@@ -41,8 +41,9 @@ class Stager {
   Memory& memory() { return memory_; }
   /// A run-time check, which counts only if the present block runs.
   void assume(Expr holds, const std::string& message);
+  /// `firstSide` is the one that is built first.
   Items choose(Expr condition, const std::function<Items()>& whenTrue,
-               const std::function<Items()>& whenFalse);
+               const std::function<Items()>& whenFalse, bool firstSide = true);
   Items repeat(Expr count, const Progress& progress, const Body& step);
   size_t detourCount() const { return detours_; }
 

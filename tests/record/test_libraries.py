@@ -225,3 +225,15 @@ def test_a_key_that_is_never_the_same_ends_the_export():
 
     with pytest.raises(ExportError, match="seen"):
         check(Fn(remembering, seen={}, token=nn.Identity()), rows(4))
+
+
+def test_a_first_call_sets_hooks_and_a_flag():
+    def model(self, x):
+        if not getattr(self, "is_hooked", False):
+            self.net.register_forward_hook(lambda module, inputs, y: y * 2)
+            self.is_hooked = True
+        y = self.net(x := leaf(x))
+        return grad((y.sin() if x.sum() > 0 else y).sum(), x)[0]
+
+    with onnx_grad_ext.options(strict=True):
+        check_calls(Fn(model, net=nn.Linear(3, 2).double()), rows(4, 7, 2, 3, 5), ROWS)

@@ -370,3 +370,55 @@ def scalars_times_floats(x):
 )
 def test_a_tangent_that_pytorch_widens(transform):
     check(transform(scalars_times_floats), [(torch.randn(2),), (torch.randn(2),)])
+
+
+class Batch:
+    """Tensors that share their first axes, and that know those."""
+
+    def __init__(self, parts, rank):
+        self.parts, self.rank = parts, rank
+
+    shape = property(lambda self: self.parts[0].shape[: self.rank])
+
+    def __getitem__(self, index):
+        return Batch([x[index] for x in self.parts], self.rank - 1)
+
+    def unsqueeze(self, axis):
+        return Batch([x.unsqueeze(axis) for x in self.parts], self.rank + 1)
+
+
+torch.utils._pytree.register_pytree_node(Batch, lambda x: (x.parts, x.rank), Batch)
+
+
+def teach_vmap_batches(monkeypatch):
+    """As a library does, whose containers gain and lose the mapped axis."""
+    own = torch._functorch.vmap
+    process, add, unwrap = own._process_batched_inputs, own._add_batch_dim, own._unwrap_batched
+
+    def processed(in_dims, args, func):
+        return process(in_dims, args, func)[0], [0], args, None
+
+    def created(_, args, level, __):
+        return [Batch([add(x, 0, level) for x in args[0].parts], args[0].rank - 1)]
+
+    monkeypatch.setattr(own, "_process_batched_inputs", processed)
+    monkeypatch.setattr(own, "_create_batched_inputs", created)
+    monkeypatch.setattr(
+        own, "_unwrap_batched", lambda y, *rest: Batch(unwrap(y.parts, *rest), y.rank + 1)
+    )
+
+
+@pytest.mark.parametrize("is_taught", [False, True])
+def test_a_map_over_a_container_with_a_shape(is_taught, monkeypatch):
+    if is_taught:
+        teach_vmap_batches(monkeypatch)
+
+    def body(net, x):
+        def one(batch):
+            return Batch([net(batch.parts[0]) * (batch.rank + 1)], batch.rank)
+
+        x = x.detach().requires_grad_()
+        y = vmap(one)(Batch([x], 1))
+        return grad(y.parts[0].sin().sum() * y.rank, x)[0]
+
+    check(Model(body), rows(3), BATCH)

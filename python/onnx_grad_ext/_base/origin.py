@@ -23,7 +23,16 @@ _NUMPY = os.path.dirname(np.__file__) + os.sep, f"-packages{os.sep}scipy{os.sep}
 _PYTHON = sysconfig.get_paths()["stdlib"] + os.sep
 #: Optimizers and schedulers, and the observers of quantisation.
 _WITH_STATE = os.path.join(_TORCH, "optim", ""), os.path.join(_TORCH, "ao", "quantization", "")
-_PLUMBING = (_OURS, torch.overrides.__file__)
+
+
+class _ByFile(dict[str, bool]):
+    """A test of a file's name that is quick enough for each frame of each operator's call."""
+
+    def __init__(self, test: Callable[[str], bool]) -> None:
+        self._test = test
+
+    def __missing__(self, filename: str) -> bool:
+        return self.setdefault(filename, self._test(filename))
 
 
 def _is_installed(filename: str) -> bool:
@@ -44,9 +53,14 @@ def can_be_staged(filename: str) -> bool:
     return not is_framework(filename) or (has_state and not filename.endswith("lbfgs.py"))
 
 
+@functools.cache
 def is_library(filename: str) -> bool:
     """Whether the file is one that the user cannot be asked to change."""
     return is_framework(filename) or _is_installed(filename)
+
+
+_is_plumbing = _ByFile(lambda name: name.startswith((_OURS, torch.overrides.__file__)))
+_is_framework, _is_library = _ByFile(is_framework), _ByFile(is_library)
 
 
 def is_ours(code: CodeType) -> bool:
@@ -68,8 +82,9 @@ def is_in_model(frame: FrameType | None) -> bool:
 def frames() -> Iterator[FrameType]:
     """The frames of the model's call that are not this package's, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not call_model.__code__:
-        if not frame.f_code.co_filename.startswith(_PLUMBING):
+    last = call_model.__code__
+    while frame is not None and (code := frame.f_code) is not last:
+        if not _is_plumbing[code.co_filename]:
             yield frame
         frame = frame.f_back
 
@@ -93,11 +108,15 @@ def describe(places: Iterable[tuple[CodeType, int]]) -> str:
 
 
 def _stack() -> Iterator[tuple[CodeType, int]]:
+    """Of the libraries' frames, only the innermost."""
     frame: FrameType | None = sys._getframe(1)
+    skips = _is_framework
     while frame is not None:
         # The `__init__` that a dataclass of this package gets has no file of its own.
-        if not (frame.f_globals.get("__file__") or "").startswith(_OURS):
-            yield frame.f_code, frame.f_lineno
+        if not skips[frame.f_code.co_filename]:
+            if not (frame.f_globals.get("__file__") or "").startswith(_OURS):
+                yield frame.f_code, frame.f_lineno
+                skips = _is_library
         frame = frame.f_back
 
 

@@ -48,7 +48,7 @@ class Session:
 
     #: The open paths and loops, and the answers that their decisions have had.
     active: list[Any] = dataclasses.field(default_factory=list)
-    facts: dict[int, bool] = dataclasses.field(default_factory=dict)
+    facts: _C.Facts = dataclasses.field(default_factory=_C.Facts)
     #: How many trials are open, and how many were when the model was called.
     depth: int = 0
     depth_of_call: int = 0

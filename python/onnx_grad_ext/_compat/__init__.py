@@ -242,7 +242,6 @@ FUNCTIONAL_CALL: Target = (stateless, "_functional_call")
 FUNCTIONALIZE: Target = (eager_transforms, "_wrap_all_tensors_to_functional")
 VMAP: Target = (apis, "vmap_impl")
 vmap_impl = vmap.vmap_impl
-check_mapped_inputs = vmap._process_batched_inputs
 jacrev = eager_transforms.jacrev
 linearize = eager_transforms.linearize
 choose_arguments = eager_transforms._slice_argnums
@@ -270,3 +269,9 @@ BOOKKEEPING = _tensor._version.__get__, _tensor._base.__get__
 def bookkeeping_of(tensor: torch.Tensor) -> tuple[int, bool]:
     """What those two can tell."""
     return 0 if tensor.is_inference() else tensor._version, tensor._base is None
+
+
+def mapped_inputs(in_dims: Any, args: tuple[Any, ...], func: Any) -> list[Any]:
+    """What vmap cuts into samples. It raises vmap's own errors, and a library may replace it."""
+    _, axes, leaves, _ = vmap._process_batched_inputs(in_dims, args, func)
+    return [x for x, axis in zip(leaves, axes, strict=True) if axis is not None]

@@ -40,7 +40,7 @@ class Path:
             raise Fork
         if answer != truth and self.departure is None:
             self.departure = sites.line_at_hand()
-        session.current().facts[condition.identity()] = answer
+        session.current().facts.learn(condition, answer)
         return answer
 
 
@@ -48,7 +48,7 @@ class Path:
 def inside(entry: Any) -> Iterator[None]:
     """`entry` has a site. It is a path, or a loop whose step is being tried."""
     present = session.current()
-    facts, present.facts = present.facts, dict(present.facts)
+    facts, present.facts = present.facts, present.facts.copy()
     present.active.append(entry)
     try:
         yield
@@ -63,7 +63,7 @@ def decide(tensor: torch.Tensor, truth: bool, site: Site | None = None, past: An
     if not sites.is_on() or present.maps:
         return None
     condition = _C.Item.of_truth(tensor)
-    if (known := present.facts.get(condition.identity())) is not None:
+    if (known := present.facts.truth_of(condition)) is not None:
         return known
     site = site or sites.for_decision(past)
     if site is None:

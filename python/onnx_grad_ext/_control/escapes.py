@@ -72,7 +72,7 @@ def require(tensor: torch.Tensor, truth: bool, error: type) -> None:
     if present.ranges.truth_of(tensor) != truth:
         name = "error" if error is BaseException else error.__name__
         _C.assume(tensor, truth, f"the model raises no {name}", False)
-    present.facts[_C.Item.of_truth(tensor).identity()] = truth
+    present.facts.learn(_C.Item.of_truth(tensor), truth)
 
 
 def _answer_of_check(tensor: torch.Tensor, truth: bool) -> bool | None:
@@ -135,7 +135,7 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
     if not _C.listening() or is_fixed(tensor):
         return truth
     present = session.current()
-    if (known := present.facts.get(_C.Item.of_truth(tensor).identity())) is not None:
+    if (known := present.facts.truth_of(_C.Item.of_truth(tensor))) is not None:
         return known
     sites.count_decision()
     if _C.varies(tensor) == _C.WITH_SIZES and _is_in_pytorchs_test_of_shapes():
@@ -144,12 +144,13 @@ def decide(tensor: torch.Tensor, truth: bool) -> bool:
         return answer
     doubts = Doubts.now()
     settled = doubts.settled
-    if not _is_staged_already() and is_only_logged():
+    is_new = not _is_staged_already()
+    if is_new and is_only_logged():
         doubts.branches_vary |= _C.varies(tensor) if doubts.settled > settled else 0
         return truth
     if (declared := present.ranges.settle(tensor)) is not None:
         return declared
-    if ask_for_conversion("bool") or questions.may_help():
+    if is_new and (ask_for_conversion("bool") or questions.may_help()):
         return truth
     if present.depth:
         _Branches.now().staged.add(_instruction())

@@ -7,6 +7,8 @@ import contextlib
 import dis
 import inspect
 import itertools
+import operator
+import sys
 from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -107,16 +109,25 @@ def _python_may_catch(frame: FrameType, raised: Kinds) -> bool:
     """As a `for` catches the end of an iteration, and `getattr` with a default a missing name."""
     if origin.is_framework(frame.f_code.co_filename):
         return False
-    at_end = (IndexError,) if frame.f_code.co_name == "__getitem__" else ()
-    return any(issubclass(each, (StopIteration, AttributeError, *at_end)) for each in raised)
+    code = frame.f_code
+    at_end = (IndexError,) if code.co_name == "__getitem__" else ()
+    if any(issubclass(each, AttributeError) for each in raised):
+        takes_one = code.co_argcount == 1 and not code.co_flags & inspect.CO_VARARGS
+        may_be_property = takes_one and code not in source.pieces
+        if may_be_property or code.co_name in ("__getattr__", "__getattribute__", "__get__"):
+            return True
+    return any(issubclass(each, (StopIteration, *at_end)) for each in raised)
 
 
 @caches.per_export
-def _has_handlers(code: CodeType) -> bool:
-    if (table := getattr(code, "co_exceptiontable", None)) is not None:
-        return bool(table)
-    # Python 3.10 has no such table, and starts each `try` and `with` by an instruction.
+def _sets_up_handlers(code: CodeType) -> bool:
+    """Python 3.10 has no table of them, and starts each `try` and `with` by an instruction."""
     return any(each.opname.startswith("SETUP_") for each in dis.get_instructions(code))
+
+
+_has_handlers = (
+    operator.attrgetter("co_exceptiontable") if sys.version_info >= (3, 11) else _sets_up_handlers
+)
 
 
 def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | None = None) -> bool:
@@ -128,12 +139,13 @@ def would_catch(*raised: type, if_unknown: bool = True, at: tuple[int, int] | No
     leaving: Kinds | None = raised
     known = _Known.now()
     for frame in origin.frames():
-        position, at = at or (frame.f_lasti, frame.f_lineno or 0), None
         if leaving and _has_handlers(frame.f_code):
-            key = id(frame.f_code), position, leaving, if_unknown
+            key = id(frame.f_code), at or frame.f_lasti, leaving, if_unknown
             if key not in known:
+                position = at or (frame.f_lasti, frame.f_lineno or 0)
                 known[key] = _through_frame(frame, position, leaving, if_unknown), frame.f_code
             leaving = known[key][0]
+        at = None
         if leaving is None or (if_unknown and _python_may_catch(frame, leaving)):
             return True
     return False

@@ -23,8 +23,9 @@ from .._base import origin, session, source, syntax
 from .._base.ledger import Ledger, Question, Reason, whether
 from .doubts import Doubts
 
-#: "each" is a comprehension, and "run" a call that gives a dynamic number of tensors.
-Kind = Literal["statement", "tail", "value", "loop", "each", "run", "state"]
+#: "each" is a comprehension, and "run" a call that gives a dynamic number of tensors. "exit" is a
+#: tail that starts where a loop has ended, with the question whether its body has returned.
+Kind = Literal["statement", "tail", "exit", "value", "loop", "each", "run", "state"]
 
 
 class Site(NamedTuple):
@@ -205,8 +206,13 @@ def can_loop(node: Any) -> bool:
     return isinstance(node, syntax.LOOPS) and syntax.can_move([node])
 
 
-def _in_function(name: str, path: Sequence[Any], in_next: bool) -> Iterator[tuple[Site, ...]]:
-    """Each with the further sites that it needs. With `in_next`, it is calling a `__next__`."""
+def _in_function(
+    name: str, path: Sequence[Any], in_next: bool, ended: Site | None
+) -> Iterator[tuple[Site, ...]]:
+    """Each with the further sites that it needs.
+
+    With `in_next`, it is calling a `__next__`. The decision may be how a loop has `ended`.
+    """
     for depth in reversed(range(len(path))):
         node, parent = path[depth], path[depth - 1] if depth else None
         inner = path[depth + 1] if depth + 1 < len(path) else None
@@ -223,10 +229,13 @@ def _in_function(name: str, path: Sequence[Any], in_next: bool) -> Iterator[tupl
         elif isinstance(node, ast.stmt) and parent is not None:
             if not syntax.jumps([node]) and syntax.can_move([node]):
                 yield (site_of(name, node, "statement"),)
+            tails = [site_of(name, node, "tail")]
+            if site_of(name, node, "loop") == ended and ast.Return in syntax.jumps(node.body):  # type: ignore[attr-defined]
+                tails.insert(0, site_of(name, node, "exit"))
             if parent is path[0] and syntax.can_move(parent.body):
-                yield (site_of(name, node, "tail"),)
+                yield from ((each,) for each in tails)
             elif isinstance(parent, syntax.LOOPS) and node in parent.body and can_loop(parent):
-                yield site_of(name, node, "tail"), site_of(name, parent, "loop")
+                yield from ((each, site_of(name, parent, "loop")) for each in tails)
 
 
 def _by_line(frame: FrameType, path: Sequence[Any]) -> Sequence[Any]:
@@ -287,11 +296,11 @@ def end_recursion(site: Site) -> NoReturn:
     session.ledger().restart()
 
 
-def _candidates() -> Iterator[Candidate]:
+def _candidates(ended: Site | None = None) -> Iterator[Candidate]:
     """The sites that could take the decision at hand, the smallest first."""
     in_next = False
     for frame, path in _places():
-        for needed in _in_function(frame.f_code.co_filename, path, in_next):
+        for needed in _in_function(frame.f_code.co_filename, path, in_next, ended):
             yield needed, frame.f_code
         in_next = frame.f_code.co_name == "__next__"
     if not session.ledger().choice(_STATE_ONLY):
@@ -319,7 +328,7 @@ def _first_open(candidates: Iterable[Candidate], past: Site | None = None) -> Si
 
 def for_decision(past: Site | None = None) -> Site | None:
     """The site that is to take the decision at hand. With `past`, any but that."""
-    return _first_open(_candidates() if _reason_to_guard() is None else (), past)
+    return _first_open(_candidates(past) if _reason_to_guard() is None else (), past)
 
 
 def why_not_staged() -> Reason | None:

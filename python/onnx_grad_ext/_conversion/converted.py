@@ -73,7 +73,13 @@ _REPLACED: dict[int, Function] = {
 
 def callee(function: Any) -> Any:
     found = _replacement(function)
-    return likeness.checking(function, found) if _C.listening() else found
+    found = likeness.checking(function, found) if _C.listening() else found
+    is_about_class = function is isinstance or function is type
+    return functools.partial(_of_decided, found) if is_about_class and session.is_open() else found
+
+
+def _of_decided(function: Function, *args: Any, **kwargs: Any) -> Any:
+    return function(*(load(x) if type(x) is Unsure else x for x in args), **kwargs)
 
 
 def _replacement(function: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import inspect
+import operator
 import queue
 import threading
 from collections import deque
@@ -20,7 +21,7 @@ CACHED = type(functools.cache(len))
 
 
 def same(a: list[Any], b: list[Any]) -> bool:
-    return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 class Containers:
@@ -65,7 +66,8 @@ class Containers:
     def save(self, container: Any) -> Undo:
         self._saved.add(id(container))
         if isinstance(container, dict):
-            return functools.partial(self._restore_dict, container, list(dict.items(container)))
+            keys, values = list(dict.keys(container)), list(dict.values(container))
+            return functools.partial(self._restore_dict, container, keys, values)
         return functools.partial(self._restore_items, container, list(container))
 
     def save_queue(self, channel: queue.SimpleQueue[Any]) -> Undo:
@@ -81,10 +83,10 @@ class Containers:
         before = refill(None) if channel.qsize() else []
         return lambda: id(channel) in self._foreign or refill(before)
 
-    def _restore_dict(self, container: Any, entries: list[tuple[Any, Any]]) -> None:
-        if id(container) in self._left:
+    def _restore_dict(self, container: Any, keys: list[Any], values: list[Any]) -> None:
+        if id(container) in self._left or not (keys or dict.__len__(container)):
             return
-        keys = [key for key, _ in entries]
+        entries = zip(keys, values, strict=True)
         if same(list(container), keys) or id(container) in self._foreign:
             for key, value in entries:
                 if dict.get(container, key, container) is not value:

@@ -85,7 +85,9 @@ def _plain_slot(owner: Any, name: str) -> Slot:
 
 
 def cell_slot(cell: types.CellType, name: str = "") -> Slot:
-    return dataclasses.replace(_attribute_slot(cell, "cell_contents"), label=name)
+    slot = _attribute_slot(cell, "cell_contents")
+    slot.label = name
+    return slot
 
 
 def _name_of(key: Any) -> Any:
@@ -135,7 +137,8 @@ def is_frameworks(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     if kind.__module__ == "__main__" or module is None:
         return False
-    return is_framework(getattr(module, "__file__", None) or "<frozen")
+    # Not getattr, which is slow where the name is missing.
+    return is_framework(getattr(module, "__dict__", {}).get("__file__") or "<frozen")
 
 
 def _may_hold_state(value: Any) -> bool:
@@ -149,6 +152,15 @@ def _may_hold_state(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0].lstrip("_")
     is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
     return is_pythons or not is_frameworks(type(value))
+
+
+def _may_change(member: Any) -> bool:
+    """False for a library's method that holds nothing. Most of them are so."""
+    if type(member) is not types.FunctionType or not is_library(member.__code__.co_filename):
+        return True
+    defaults = (*(member.__defaults__ or ()), *(member.__kwdefaults__ or {}).values())
+    is_bare = member.__code__.co_freevars in ((), ("__class__",)) and not vars(member)
+    return not is_bare or not ATOMS.issuperset(map(type, defaults))
 
 
 def _restore_type(value: Any, kind: type) -> None:
@@ -183,8 +195,11 @@ def _drop_hooks(tensor: torch.Tensor) -> None:
 
 
 class Heap:
-    def __init__(self, *roots: Any, containers: Containers | None = None) -> None:
-        self.roots = roots
+    def __init__(
+        self, *roots: Any, containers: Containers | None = None, is_brief: bool = False
+    ) -> None:
+        """With `is_brief`, it leaves out the methods of libraries' classes that hold nothing."""
+        self.roots, self._is_brief = roots, is_brief
         self.tensors: list[torch.Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.scripts: list[torch.jit.ScriptModule] = []
@@ -220,6 +235,11 @@ class Heap:
 
     def has(self, value: Any) -> bool:
         return id(value) in self._seen
+
+    def had_slot(self, slot: Slot) -> bool:
+        """Whether it is an entry of one of the dicts, or the items of a list of the same length."""
+        container, before = self._contents.get(slot.key[0], (None, None))
+        return before is not None and (not slot.is_list or len(container) == len(before))
 
     def instances_of(self, kind: type) -> list[Any]:
         return [each for each in self._seen.values() if issubclass(type(each), kind)]
@@ -257,6 +277,8 @@ class Heap:
                 yield Slot((id(tensor), "data"), tensor.detach, put), MISSING
         for container, before in self._contents.values():
             if isinstance(container, dict):
+                if not before and not dict.__len__(container):
+                    continue
                 keys = [k for k, v in dict.items(container) if before.get(k, MISSING) is not v]
                 keys += [key for key in before if key not in container]
                 yield from ((entry_slot(container, k), before.get(k, MISSING)) for k in keys)
@@ -312,6 +334,10 @@ class Heap:
 
     def _save(self, value: Any) -> list[Any]:
         """Notes how to restore one object, and returns those that it refers to."""
+        if type(value) is types.FunctionType:  # These two are most of a large library's heap.
+            return self._save_function(value)
+        if type(value) is dict:
+            return self._save_container(value)
         if type(value).__module__.startswith(__name__.partition(".")[0]):
             # A stand-in, which must not be asked for its class.
             return [
@@ -357,8 +383,6 @@ class Heap:
             self._undo.append(save_cache(value))
             self._watch(value, lambda: len(mutable_results(value)))
             return [value.__wrapped__, *mutable_results(value)]
-        elif isinstance(value, types.FunctionType):
-            return self._save_function(value)
         elif isinstance(value, type):
             return self._save_class(value)
         else:
@@ -413,8 +437,9 @@ class Heap:
         if is_framework(code.co_filename) and not is_ours(code) and code not in source.pieces:
             return [getattr(function, "__wrapped__", None)]
         found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
-        cells = zip(function.__closure__ or (), code.co_freevars, strict=True)
-        found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
+        if function.__closure__:
+            cells = zip(function.__closure__, code.co_freevars, strict=True)
+            found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
         self.codes += [] if is_ours(code) else [code]
         if is_library(code.co_filename):
             return found
@@ -438,7 +463,8 @@ class Heap:
         fixed = [name for name, value in before.items() if type(value) not in _CLASS_STATE]
         self._watch(kind, lambda: [id(vars(kind).get(name)) for name in fixed])
         self._watch(kind, lambda: [name for name in vars(kind) if not name.startswith("__")])
-        return [*kind.__bases__, *before.values()]
+        members = before.values()
+        return [*kind.__bases__, *(filter(_may_change, members) if self._is_brief else members)]
 
     def _save_object(self, value: Any) -> list[Any]:
         # A lazy module's first call changes its class, which cannot be undone.

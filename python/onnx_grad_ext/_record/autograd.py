@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from .._control import escapes, sites
 from .._control.tripwires import tripwire
 from .._heap.heap import Heap
 from .._staging import grads
+from .._staging.absent import Unsure, as_in_example, load
 from .._staging.grads import GradNotes
 from .._staging.history import History, nodes_behind, refuse_overwritten
 
@@ -168,6 +170,24 @@ class _Irremovable:
         sites.fail(session.current().active[-1].site, "a gradient hook in it is removed")
 
 
+def _with_real_tensors(forward: Function) -> Function:
+    """Autograd takes no stand-in among what a Function returns or keeps for its backward."""
+
+    def settled(values: Any) -> Any:
+        return tuple(map(as_in_example, values)) if type(values) is tuple else as_in_example(values)
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results = forward(*args, **kwargs)
+        if args and isinstance(context := args[0], torch.autograd.function.FunctionCtx):
+            vars(context).update({name: as_in_example(x) for name, x in vars(context).items()})
+            if context.to_save:
+                context.to_save = settled(context.to_save)
+        return settled(results)
+
+    return call
+
+
 def _hook_functions(patches: Patches) -> None:
     """The recorder sees a Function's forward, and later its backward, as they run.
 
@@ -179,9 +199,13 @@ def _hook_functions(patches: Patches) -> None:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if cls is torch.utils.checkpoint.CheckpointFunction and _C.listening():
             return _without_checkpoint(*args)
+        args = tuple(load(x) if type(x) is Unsure else x for x in args)
         _follow((*args, *kwargs.values()))
         first = _C.next_node_number()
-        results = original.__get__(None, cls)(*args, **kwargs)
+        with Patches() as during:
+            if session.is_open() and sites.staged(session.ledger()):
+                during.set(cls, "forward", staticmethod(_with_real_tensors(cls.forward)))
+            results = original.__get__(None, cls)(*args, **kwargs)
         if _C.listening() and session.current().depth > session.current().depth_of_call:
             _attach_backward(args, results, first)
         return _follow(results)

@@ -11,8 +11,9 @@ import torch
 
 from .. import _compat
 from .._base import origin, session, source
-from .._control import sites
+from .._control import escapes, sites
 from .._control.sites import Site
+from .._values.numbers import example_of, is_number
 
 #: A value that is never read.
 UNSET: Any = object()
@@ -84,7 +85,13 @@ class Unsure(Lost):
         frame = next(origin.frames(), None) if session.is_open() else None
         return load(self.maybe) if frame and frame.f_code in source.originals else self.trip()
 
-    __class__ = property(lambda self: self.decided().__class__)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Never a tensor's, or compiled code would read this object's memory as one."""
+        kind: type = self.decided().__class__
+        if not issubclass(kind, torch.Tensor):
+            return kind
+        return self.trip() if "__class__" in next(origin.frames()).f_code.co_names else Unsure
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.decided(), name)
@@ -190,6 +197,18 @@ def load(value: Any) -> Any:
     if type(value) is Unsure:
         return value.decided()
     return value.trip() if type(value) in (Lost, Piece) else value
+
+
+def as_in_example(value: Any) -> Any:
+    """For where a tensor cannot be None on only some paths. The file checks which it is."""
+    if type(value) is not Unsure:
+        return value
+    present = value.maybe.present
+    is_there = bool(example_of(present))
+    if is_number(present) and escapes.matters(present.tensor):
+        text = f"a custom Function's tensor is {'not ' * is_there}None, as in the example"
+        escapes.assume(present.tensor, is_there, text)
+    return value.maybe.value if is_there else None
 
 
 def trip(items: Iterable[Any]) -> NoReturn:

@@ -48,6 +48,10 @@ def _spoil(tensor: Tensor) -> None:
         tensor.copy_(same)
 
 
+class _Open(list["Construct"], session.Part):
+    """Those whose trials are running, the outermost first."""
+
+
 class Construct:
     def __init__(self, site: Site, roots: Sequence[Any], assigned: Any, live: Any) -> None:
         """The first root is the function whose variables are named."""
@@ -57,7 +61,7 @@ class Construct:
         if session.current().depth > _DEEPEST:
             sites.fail(site, f"branches and loops nest more than {_DEEPEST} deep")
         with paused(), _compat.no_torch_function():
-            self._heap = Heap(*roots)
+            self._heap = Heap(*roots, is_brief=True)
         self._seeds = Seeds(self._heap)
         piece = roots[0]
         cells = (
@@ -119,6 +123,7 @@ class Construct:
         present, savepoint = session.current(), _C.Savepoint()
         frozen, self._first_node = len(present.frozen), _C.next_node_number()
         present.depth += 1
+        _Open.now().append(self)
         try:
             for tensor in self._heap.tensors:
                 _C.watch(tensor)
@@ -128,6 +133,7 @@ class Construct:
             Doubts.now().note_shared_writes()
         finally:
             present.depth -= 1
+            _Open.now().pop()
             del present.frozen[frozen:]
             sources, written, adopted = savepoint.older_tensors()
             with paused(), _compat.no_torch_function():
@@ -157,6 +163,13 @@ class Construct:
                 sites.fail(self.site, *problem_and_advice(error))
         sites.fail(self.site, "each run of it changes other variables")
 
+    def expect_changes(self, changes: Sequence[Slot]) -> None:
+        """For what a construct inside a later path changes. That path need not run to its end."""
+        slots = [x for x in changes if x.key not in self._slots and self._heap.had_slot(x)]
+        if slots and self._samples and not self.site.is_loop:
+            self._slots.update({slot.key: slot for slot in slots})
+            raise StartAgain(self)
+
     def _note_changes(self) -> bool:
         """Whether there are any that were not known."""
         with paused(), _compat.no_torch_function():
@@ -165,6 +178,8 @@ class Construct:
         if strays:
             kind = type(strays[0]).__name__.replace("NoneType", "grad mode")
             sites.fail(self.site, f"it changes a Python {kind} in a way that no tensor can hold")
+        for outer in _Open.now():
+            outer.expect_changes(changes if outer is not self else ())
         known = len(self._slots) + len(self._lists)
         for slot in changes:
             if slot.key in self._slots or slot.key in self._variables:
@@ -198,7 +213,8 @@ class Construct:
 
     def collect(self, result: Any, *, is_examples: bool) -> list[Item]:
         """The items for the state as it is now."""
-        if self._note_changes():
+        # The first path may add slots. A list's mirror must be older than the trial.
+        if self._note_changes() and (self._samples or len(self._lists) != len(self._mirrors)):
             raise StartAgain
         values = self._values(result)
         self._samples.insert(0 if is_examples else len(self._samples), values)
@@ -213,11 +229,23 @@ class Construct:
             self._has_history |= any(not x.is_leaf for x in tensors)
         for key, mirror, added in zip(self._lists, self._mirrors, values[count:], strict=True):
             self.translator.extend_mirror(mirror, added, (key,))
-        return self._items(values)
+        while True:
+            try:
+                return self._items(values)
+            except StartAgain as again:  # With no other sample, only the items are out of date.
+                if len(self._samples) > 1 or self._lists or again.args:
+                    raise
 
     def _items(self, values: Sequence[Any]) -> list[Item]:
-        pairs = zip([*self._slots, "result"], values, strict=False)
-        return [self.translator.item_of(value, (key,)) for key, value in pairs]
+        items, again = [], None
+        for key, value in zip([*self._slots, "result"], values, strict=False):
+            try:
+                items.append(self.translator.item_of(value, (key,)))
+            except StartAgain as error:  # One new start serves all values.
+                again = error
+        if again is not None:
+            raise again
+        return items
 
     def start_of_loop(self, result: Any) -> list[Item]:
         values = self._values(result)

@@ -122,7 +122,7 @@ class Translator:
         value = value.maybe if type(value) is Unsure else value
         if type(value) is Maybe:
             present = self.item_of(value.present)
-            known = session.current().facts.get(present.identity())
+            known = session.current().facts.truth_of(present)
             if known is not None:
                 return self.item_of(value.value if known else None, path)
             return self.item_of(value.value, path).only_if(present)

@@ -84,7 +84,9 @@ class Join:
             raise StartAgain
 
     def note_leaf(self, value: Any) -> None:
-        before, had_others = (self.tensor_type, self.is_mixed), bool(self.numbers or self.tensors)
+        before, had_numbers = (self.tensor_type, self.is_mixed), bool(self.numbers)
+        # The tensors of a branch's earlier paths need no change, but a loop has passed its own on.
+        had_others = had_numbers or (bool(self.tensors) and self.site.is_loop)
         if type(value) is Run and value.of_numbers:
             self.numbers.add(value.tensor.dtype)
         elif columns.is_scalar(value):

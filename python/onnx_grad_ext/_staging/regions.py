@@ -29,6 +29,7 @@ from .._control.sites import Site
 from .._sandbox.state import Blocked, take_blocked
 from .absent import Maybe, load
 from .construct import Construct
+from .joins import StartAgain
 
 _MOST_PATHS, _MOST_ANSWERS = 128, 24
 _ABOUT_OBJECTS = re.compile(
@@ -62,13 +63,23 @@ def described(error: BaseException) -> tuple[str, str]:
     return f"it raises {type(error).__name__} on a path", ""
 
 
+class _FirstSides(dict[Any, bool], session.Part):
+    """For a decision, the side that has last started its construct again.
+
+    What the first side shows needs no new start. Without this, each level of nested branches would
+    double the trials of those inside it.
+    """
+
+
 class _Branch:
     def __init__(self, construct: Construct, piece: Callable[[], Any]) -> None:
         self._construct, self._piece = construct, piece
         self._paths = 0
+        #: What is known at the end of each path that does not raise, by its answers.
+        self.ends: dict[tuple[bool, ...], _C.Facts] = {}
 
     def attempt(self) -> Any:
-        self._paths = 0
+        self._paths, self.ends = 0, {}
         return self._explore(())
 
     def _raised(self, error: BaseException, path: Path) -> str:
@@ -100,7 +111,7 @@ class _Branch:
             draws, failure = _C.draw_count(), None
             try:
                 with inside(path):
-                    result = self._piece()
+                    result, facts = self._piece(), present.facts
             except Fork:
                 pass
             except (Exception, SystemExit, Blocked) as error:
@@ -117,27 +128,46 @@ class _Branch:
                 items = construct.collect(result, is_examples=path.is_examples)
                 construct.note_path(savepoint, is_examples=path.is_examples)
                 savepoint.keep_variables()
+                self.ends[answers] = facts
                 return items
             # Each side draws anew, so it must use no number that the condition has seen.
             is_small = construct.site.kind in ("statement", "loop") and not answers
             if _C.draw_count() != draws and path.fork.is_random() and not is_small:
                 sites.fail(construct.site, "its condition depends on a random number drawn in it")
-        sides = (functools.partial(self._explore, (*answers, each)) for each in (True, False))
-        return _C.choose(path.fork, *sides)
+        sides = (functools.partial(self._side, answers, each) for each in (True, False))
+        first = _FirstSides.now().get((construct.site, answers), True)
+        return _C.choose(path.fork, next(sides), next(sides), first)
+
+    def _side(self, answers: tuple[bool, ...], answer: bool) -> Any:
+        try:
+            return self._explore((*answers, answer))
+        except StartAgain:
+            _FirstSides.now()[self._construct.site, answers] = answer
+            raise
+
+
+def _run_through(site: Site, piece: Callable[[], Any]) -> Any:
+    """For a piece that meets no open decision."""
+    try:
+        with inside(Path(site, ())):
+            result, facts = piece(), session.current().facts
+    except Fork:
+        sites.fail(site, "it does not do the same when it runs a second time")
+    session.current().facts = facts
+    return result
 
 
 def run(site: Site, piece: Callable[[], Any], construct: Construct) -> Any:
-    outcome = construct.attempts(_Branch(construct, piece).attempt)
+    branch = _Branch(construct, piece)
+    outcome = construct.attempts(branch.attempt)
     if outcome is _NO_FORK:
-        with inside(Path(site, ())):
-            try:
-                return piece()
-            except Fork:
-                sites.fail(site, "it does not do the same when it runs a second time")
+        return _run_through(site, piece)
     if isinstance(outcome, str):
         sites.fail(site, "all of its paths raise an error")
+    if len(branch.ends) == 1:  # The file fails on all other paths.
+        (session.current().facts,) = branch.ends.values()
     result = construct.finish(outcome, piece)
-    if type(result) is Maybe and site.kind in ("value", "tail"):
+    if type(result) is Maybe and site.kind in ("value", "tail", "exit"):
         sites.fail(site, "its result is None on only some of its paths")
     return load(result)
 
@@ -149,4 +179,6 @@ def is_staging(site: Site) -> bool:
 def region(site: Site, piece: Callable[[], Any], assigned: Any = (), live: Any = ()) -> Any:
     if not is_staging(site):
         return piece()
+    if session.ledger().pending(sites.STAGE):  # Each decision now gets the example's answer.
+        return _run_through(site, piece)
     return run(site, piece, Construct(site, [piece], assigned, live))

@@ -32,6 +32,7 @@ HELPERS = "\0onnx_grad_ext"
 MARK = "<piece>"
 _NAME = "<function>"
 GO_ON, BREAK, RETURN = range(3)
+_TAILS: tuple[Kind, ...] = ("exit", "tail")
 #: These take all the items of a generator expression before anything else runs.
 _TAKE_ALL = ("list", "max", "min", "sorted", "sum", "tuple")
 _LAZY = "range enumerate zip reversed count itertools.count islice itertools.islice".split()
@@ -86,6 +87,11 @@ def _lazily(node: Any) -> Any:
     for call in list(calls_in_header(node)):
         call.func = helper("lazy", call.func, call.func)
     return node
+
+
+def _end_of_loop(converted: list[Any]) -> int:
+    """The position after the statement that runs a converted loop. 0 if there is none."""
+    return next((i + 1 for i, x in enumerate(converted) if isinstance(x, ast.Assign)), 0)
 
 
 class _Expressions(ast.NodeTransformer):
@@ -176,7 +182,7 @@ class _Function:
             return ()
         found = [self._site(each, "loop") for each in nodes if syntax.yields([each])]
         # A tail in a loop's body comes with that loop's site.
-        found += [self._site(each, "tail") for each in self._node.body]
+        found += [self._site(each, kind) for each in self._node.body for kind in _TAILS]
         return tuple(tuple(site) for site in found if site)
 
     def _as_producer(self) -> list[Any]:
@@ -223,17 +229,17 @@ class _Function:
         """
         result: list[Any] = []
         for i, statement in enumerate(block):
-            if live is not None and (site := self._site(statement, "tail")):
-                names = syntax.assigned(block[i:])
-                rest = self._statement(statement, loop) + self._block(block[i + 1 :], loop, live)
-                call = helper(
-                    "region", statement, site, _load(_NAME), *self._variables(names, live)
-                )
-                return [
-                    *result,
-                    self._piece(statement, names, rest),
-                    _at(ast.Return(call), statement),
-                ]
+            tails = [site for kind in _TAILS if (site := self._site(statement, kind))]
+            if live is not None and tails:
+                names, own = syntax.assigned(block[i:]), self._statement(statement, loop)
+                rest = self._block(block[i + 1 :], loop, live)
+                for site in tails:
+                    start = _end_of_loop(own) if site.kind == "exit" else 0
+                    variables = self._variables(names, live)
+                    call = helper("region", statement, site, _load(_NAME), *variables)
+                    piece = self._piece(statement, names, own[start:] + rest)
+                    own, rest = own[:start], [piece, _at(ast.Return(call), statement)]
+                return result + own + rest
             result += self._statement(statement, loop)
         ends = [_at(_signal(GO_ON), loop)] if live is not None and loop else []
         return result + ends

@@ -162,7 +162,7 @@ class Carrier:
         """A cache that is built at its first use replaces nothing."""
         changed = self._heap.changed_slots()
         before = next((x for slot, x in changed if slot.key == place.slot.key), None)
-        return before is not None and before is not MISSING
+        return before is not None and before is not MISSING and before is not False
 
     def _identify(self, stray: Any) -> tuple[int, str]:
         names = self._plan.names()

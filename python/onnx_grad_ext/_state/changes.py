@@ -71,11 +71,11 @@ def _may_be_cache(leaves: list[Any], slot: Slot) -> bool:
     return slot.appends is None and not any(map(_holds_data, leaves))
 
 
-def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
-    """Numbers count as part of a cache only beside something that is more."""
+def _places(slots: list[Slot], heap: Heap, names: Names, adds_hooks: bool) -> Iterator[Place]:
+    """Numbers count as part of a cache only beside something that is more, such as a hook."""
     found = [list(layouts.leaves_of(x.get(), lambda part: not heap.has(part))) for x in slots]
     caches = [_may_be_cache(*pair) for pair in zip(found, slots, strict=True)]
-    has_cache = any(
+    has_cache = adds_hooks or any(
         is_cache and layouts.as_number(leaf) is None and not layouts.is_immutable(leaf)
         for is_cache, leaves in zip(caches, found, strict=True)
         for leaf in leaves
@@ -95,6 +95,8 @@ def _places(slots: list[Slot], heap: Heap, names: Names) -> Iterator[Place]:
         place = Place(names.of_slot(slot), slot, role, first.get(slot.key, MISSING))
         place.outline = layouts.outline_of(slot.get())
         place.can_be_carried = all(heap.has(x) or layouts.is_plain(x) for x in leaves)
+        # A flag that says that the hooks are set can be carried no more than they can.
+        place.can_be_carried &= not (adds_hooks and slot.get() is True)
         before = befores.get(slot.key) if len(leaves) == 1 else None
         place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)
         yield place
@@ -143,7 +145,8 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
             found.strays.append(stray)
 
     slots = list({slot.key: slot for slot in slots}.values())
-    found.places += _places(slots, heap, names()) if slots else ()
+    adds_hooks = any(type(x) is Slot and _is_hook(x) for x in found.strays)
+    found.places += _places(slots, heap, names(), adds_hooks) if slots else ()
     found.places += [x for x in Optimizers.changed(weights, heap) if x.slot.key not in known]
     for x in heap.tensors:
         if id(x) not in known and (_C.is_written(x) or (id(x), "data") in moved):

@@ -21,6 +21,7 @@ from .._compat import pytree
 
 #: Takes the mapped tensors, or one sample of each. Returns tensors or None.
 Mappable = Callable[[list[Tensor]], Sequence[Any]]
+Kinds = tuple[type, ...]
 
 
 def _first_sample(whole: Tensor) -> Tensor:
@@ -84,6 +85,20 @@ def _moved(tensor: Tensor, source: int, destination: int) -> Tensor:
     return tensor if source == destination else tensor.movedim(source, destination)
 
 
+def _first_along(container: Any, axis: int) -> Any:
+    return container[(slice(None),) * (axis % len(container.shape)) + (0,)]
+
+
+def _structure(tree: Any, axes: Any, kinds: Kinds, change: Callable[[Any, int], Any]) -> Any:
+    """That of the tree, once its containers of these kinds have gained or lost the mapped axis."""
+    parts, outer = pytree.tree_flatten(tree, lambda x: isinstance(x, kinds))
+    if not any(isinstance(x, kinds) for x in parts):
+        return outer
+    pairs = zip(parts, _compat.spread_over_leaves(axes, outer) or axes, strict=True)
+    parts = [x if i is None or not isinstance(x, kinds) else change(x, i) for x, i in pairs]
+    return pytree.tree_structure(pytree.tree_unflatten(parts, outer))
+
+
 def _record_vmap(
     func: Callable[..., Any],
     real: Callable[..., Any],
@@ -91,27 +106,33 @@ def _record_vmap(
     in_dims: Any,
     out_dims: Any,
     separate_draws: bool,
+    kinds: Kinds = (),
 ) -> Any:
-    """`real` is the whole of vmap(func)."""
+    """`real` is the whole of vmap(func).
+
+    A library may teach vmap `kinds` of containers that have a shape, and are indexed like tensors.
+    """
     leaves, structure = pytree.tree_flatten(args)
     axes_in: Any = _compat.spread_over_leaves(in_dims, structure)
     places = [i for i, axis in enumerate(axes_in) if axis is not None]
+    of_sample = _structure(args, in_dims, kinds, _first_along)
     results: Any = None
     axes_out: Any = None
 
-    def arguments(tensors: list[Tensor]) -> Any:
+    def arguments(tensors: list[Tensor], like: Any) -> Any:
         given = dict(zip(places, tensors, strict=True))
-        return pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], structure)
+        return pytree.tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], like)
 
     def one(samples: list[Tensor]) -> list[Any]:
         nonlocal results
-        outputs, results = pytree.tree_flatten(func(*arguments(samples)))
-        return outputs
+        given = func(*arguments(samples, of_sample))
+        results = _structure(given, out_dims, kinds, lambda x, axis: x.unsqueeze(axis))
+        return pytree.tree_leaves(given)
 
     def every(wholes: list[Tensor]) -> list[Any]:
         nonlocal axes_out
         restored = [_moved(x, 0, axes_in[i]) for x, i in zip(wholes, places, strict=True)]
-        outputs = pytree.tree_leaves(real(*arguments(restored)))
+        outputs = pytree.tree_leaves(real(*arguments(restored, structure)))
         # A lone tensor may have its axis in a tuple.
         axes_out = _compat.spread_over_leaves(out_dims, results) or out_dims
         return [
@@ -133,11 +154,14 @@ def _vmap_impl(original: Callable[..., Any]) -> Callable[..., Any]:
         if not _C.listening():
             return original(*args, **kwargs)
         (func, in_dims, out_dims, randomness, _), inputs = args[:5], args[5:]
-        with paused():  # For its messages.
-            _compat.check_mapped_inputs(in_dims, inputs, func)
+        with paused():
+            mapped = _compat.mapped_inputs(in_dims, inputs, func)
+        kinds = tuple(type(x) for x in mapped if not isinstance(x, Tensor))
         real = functools.partial(original, *args[:5], **kwargs)
         bound = functools.partial(func, **kwargs)
-        return _record_vmap(bound, real, inputs, in_dims, out_dims, randomness == "different")
+        return _record_vmap(
+            bound, real, inputs, in_dims, out_dims, randomness == "different", kinds
+        )
 
     return vmap_impl
 
