@@ -8,6 +8,7 @@ prints each program whose file is wrong, and the shares that were right, guarded
 import argparse
 import collections
 import functools
+import gc
 import io
 import itertools
 import linecache
@@ -154,6 +155,12 @@ def _report(seed):
         return seed, "WRONG", f"{type(error).__name__}: {str(error).strip()[:400]}"
 
 
+def _warm_up():
+    """Going through PyTorch's own objects at each export would take a third of the time."""
+    _report(1)
+    gc.freeze()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
@@ -164,7 +171,7 @@ def main():
     counts = collections.Counter()
     torch.set_num_threads(1)
     context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(args.jobs, context) as pool:
+    with ProcessPoolExecutor(args.jobs, context, _warm_up) as pool:
         seeds = range(args.first, args.first + args.count)
         for seed, verdict, reason in pool.map(_report, seeds, chunksize=10):
             counts[verdict] += 1

@@ -105,11 +105,12 @@ def refuse_guards(recording: Recording) -> None:
         )
 
 
-def no_probe() -> _C.ExportError:
+def no_probe(line: str) -> _C.ExportError:
     return _C.ExportError(
         "cannot export this model: Python gets a computed tensor's memory, or reads back a "
         "file, and no valid input was found on which to check what comes of that.\n"
-        "Give other inputs, of other sizes too, in onnx_grad_ext.options(examples=...)."
+        + (f"  {line}\n" if line else "")
+        + "Give other inputs, of other sizes too, in onnx_grad_ext.options(examples=...)."
     )
 
 

@@ -72,6 +72,7 @@ class Recording:
     unused: list[str]
     #: Python has got the memory of a computed tensor, and may have read it unseen.
     has_shown_memory: bool
+    memory_line: str
     #: The call writes to a parameter.
     trains: bool
     #: The graph's inputs, for each call on which it has been checked.
@@ -289,7 +290,6 @@ def record_once(
         handled = list(doubts.handled_lines)
         unused = sorted(set(declared) - set(state))
         program = _C.optimise(recorded, job.for_libtorch)
-        shown = doubts.has_shown_memory
         yield Recording(
             program,
             job.inputs,
@@ -301,6 +301,7 @@ def record_once(
             handled,
             state,
             unused,
-            shown,
+            doubts.has_shown_memory,
+            doubts.memory_line,
             trains,
         )

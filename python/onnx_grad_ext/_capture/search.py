@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 
 from .. import _C
-from .._base import caches, environment, origin, session, source
+from .._base import bytecode, caches, environment, origin, session, source
 from .._base.ledger import FinalError, Reason, Restart
 from .._base.patches import problem_and_advice
 from .._control import questions, sites
@@ -106,14 +106,11 @@ class Search:
         )
         has_branches = any(not x.is_loop and x.kind != "run" for x in sites.staged(self._ledger))
         if examples is not None or questions.told(self._ledger) or recording.has_shown_memory:
-            witness.check(
-                job,
-                examples or (),
-                has_branches=has_branches,
-                is_thorough=recording.has_shown_memory,
-            )
+            has_other_sizes = not any(each.fixes_a_size for each in recording.guards)
+            is_thorough = recording.has_shown_memory and has_other_sizes
+            witness.check(job, examples or (), has_branches=has_branches, is_thorough=is_thorough)
             if recording.has_shown_memory and not examples and witness.has_no_valid_probe:
-                raise blame.no_probe()
+                raise blame.no_probe(recording.memory_line)
         elif job.plan is not None and job.plan.guesses:
             witness.compare_later(*witness.calls(job, has_branches=has_branches))
         recording.checked, recording.errors = witness.passed, witness.errors
@@ -173,7 +170,7 @@ class Search:
     def _convert_type_tests(self, error: Exception) -> bool:
         """`type(size)` tells the size nothing, so only converted code gets that right."""
         passed = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-        asking = (x for x in self._lessons.codes | passed if "type" in x.co_names)
+        asking = (x for x in self._lessons.codes | passed if bytecode.asks_for_type(x))
         fresh = [source.originals.get(x, x) for x in asking if not origin.is_ours(x)]
         return any([self._ledger.take(session.CONVERTED, source.key_of(x)) for x in fresh])
 

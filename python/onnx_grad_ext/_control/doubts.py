@@ -17,6 +17,7 @@ class Doubts(session.Part):
     shared_memory: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: Python has had a varying tensor's memory. Only the witness can tell what has come of that.
     has_shown_memory: bool = False
+    memory_line: str = ""
     #: Python may have taken a plain value from a weight, which the graph then does not show.
     has_read_weights: bool = False
     #: The model holds an object for which `is` may answer otherwise than in eager PyTorch.

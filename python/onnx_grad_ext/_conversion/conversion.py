@@ -160,7 +160,7 @@ def _identity(code: CodeType) -> object:
 
 
 def _with_owners(
-    codes: Collection[CodeType], heap: Heap, known: Callable[[], Any]
+    codes: Collection[CodeType], heap: Heap, in_file: Callable[[str], Any]
 ) -> list[FunctionType]:
     """The functions that run these, or that make functions which do."""
     files = {code.co_filename for code in codes}
@@ -168,7 +168,7 @@ def _with_owners(
     # The collector does not list what gc.freeze() has put aside.
     return [
         each
-        for each in (*known(), *heap.instances_of(FunctionType))
+        for each in itertools.chain(*map(in_file, files), heap.instances_of(FunctionType))
         if each.__code__.co_filename in files
         and each.__code__ not in source.originals
         and not places.isdisjoint(map(_identity, source.codes_in(each.__code__)))
@@ -181,22 +181,26 @@ class Conversions:
     def __init__(self) -> None:
         self._done: set[tuple[str, CodeType]] = set()
         self._functions: dict[FunctionType, None] = {}
-        self._known: list[FunctionType] = []
+        self._known: dict[str, list[FunctionType]] = {}
         self._modules = 0
 
-    def _all(self) -> list[FunctionType]:
-        """The functions of the process. It is searched again only after an import."""
+    def _in_file(self, name: str) -> list[FunctionType]:
+        """The process is searched again only after an import."""
         if self._modules != len(sys.modules):
             objects, self._modules = gc.get_objects(), len(sys.modules)
             kinds = map({FunctionType}.__contains__, map(type, objects))
-            self._known = list(itertools.compress(objects, kinds))
-        return self._known
+            self._known = {}
+            for each in itertools.compress(objects, kinds):
+                self._known.setdefault(each.__code__.co_filename, []).append(each)
+        return self._known.get(name, [])
 
     def apply(self, patches: Patches, ledger: Ledger, heap: Heap) -> None:
         asked = set(ledger.subjects(CONVERTED))
         fresh, sites = [code for _, code in asked - self._done], staged(ledger)
         self._done |= asked
-        self._functions.update(dict.fromkeys(_with_owners(fresh, heap, self._all) if fresh else ()))
+        self._functions.update(
+            dict.fromkeys(_with_owners(fresh, heap, self._in_file) if fresh else ())
+        )
         without_source = {}
         for function in self._functions:
             code = _converted(function.__code__, sites)

@@ -149,7 +149,7 @@ def _refuse_raw_access(func: Function, tensor: Tensor, *args: Any, **kwargs: Any
 
 def _show_memory(func: Function, tensor: Tensor) -> Any:
     if not escapes.is_fixed(tensor) or not _C.has_fixed_sizes(tensor):
-        Doubts.now().has_shown_memory = True
+        Doubts.now().has_shown_memory, Doubts.now().memory_line = True, origin.location()
     return func(tensor)
 
 

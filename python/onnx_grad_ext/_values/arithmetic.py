@@ -189,8 +189,8 @@ def _shift(sign: Function, a: Any, b: Any) -> Any:
     if not isinstance(a, int) or not isinstance(b, int):
         return NotImplemented
     sign(example_of(a), example_of(b))  # For Python's own errors.
-    if _C.listening() and bounds_of(b).ordinary[0] < 0 and is_number(is_valid := b >= 0):
-        escapes.require(is_valid.tensor, True, ValueError)
+    if _C.listening() and bounds_of(b).ordinary[0] < 0:
+        escapes.require(as_tensor(b >= 0, torch.bool), True, ValueError)
     count = extreme(b, 0, largest=True) if is_number(b) else b
     if sign is operator.lshift:
         return 2**count if type(a) is int and a == 1 else a * 2**count
