@@ -58,6 +58,11 @@ def first(items):
     return next(iter(items))
 
 
+def queued(holder):
+    holder.put(1)
+    return holder.qsize()
+
+
 KEPT = Count()
 CARRIED = {
     "a key": (lambda: {Count(): 1}, lambda x: first(x)()),
@@ -70,6 +75,7 @@ CARRIED = {
     "an exception": (lambda: with_count(ValueError()), lambda x: x.count()),
     "a tuple": (lambda: with_count(Pair()), lambda x: x.count()),
     "a partial": (lambda: with_count(functools.partial(abs)), lambda x: x.count()),
+    "a queue": (queue.Queue, queued),
     "two closures": (lambda: [counter(), counter()], lambda x: x[1]() * x[1]() * 0 + x[0]()),
 }
 
@@ -91,11 +97,6 @@ def bumped(holder):
     return holder.value
 
 
-def queued(holder):
-    holder.put(1)
-    return holder.qsize()
-
-
 def turned(holder):
     holder.move_to_end(first(holder))
     return first(holder)
@@ -107,7 +108,6 @@ def swapped(holder):
 
 
 REFUSED = {
-    "a queue": (queue.Queue, queued, lambda x: x.qsize()),
     "a simple queue": (queue.SimpleQueue, queued, lambda x: x.qsize()),
     "an order": (lambda: collections.OrderedDict.fromkeys(range(20)), turned, list),
     "a set": (lambda: {0}, swapped, list),

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _C
+from . import caches
 from .origin import is_framework
 
 Function = Callable[..., Any]
@@ -20,6 +21,21 @@ Make = Callable[[Any], Function]
 
 _MISSING = object()
 _IMMUTABLE_TYPE = 1 << 8
+
+
+@caches.per_export
+def _importers(functions: frozenset[int], _module_count: int) -> list[tuple[Any, str]]:
+    """The modules' names for the functions with these ids."""
+    found = []
+    for module in list(sys.modules.values()):
+        namespace = vars(module) if type(module) is types.ModuleType else {}
+        file = namespace.get("__file__") or "<frozen"
+        is_compiled = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
+        if is_compiled or (is_framework(file) and module is not sys.modules.get("__main__")):
+            continue
+        if not functions.isdisjoint(map(id, list(namespace.values()))):
+            found += [(module, name) for name, x in list(namespace.items()) if id(x) in functions]
+    return found
 
 
 class Patches(contextlib.ExitStack):
@@ -52,17 +68,9 @@ class Patches(contextlib.ExitStack):
 
     def follow_imports(self) -> None:
         """Extends the changes so far to names such as that of `from numpy import asarray`."""
-        for module in list(sys.modules.values()):
-            namespace = vars(module) if type(module) is types.ModuleType else {}
-            file = namespace.get("__file__") or "<frozen"
-            is_compiled = file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES))
-            if is_compiled or (is_framework(file) and module is not sys.modules.get("__main__")):
-                continue
-            if self._builtins.keys().isdisjoint(map(id, list(namespace.values()))):
-                continue
-            for name, value in list(namespace.items()):
-                if id(value) in self._builtins:
-                    self.set(module, name, getattr(*self._builtins[id(value)]))
+        for module, name in _importers(frozenset(self._builtins), len(sys.modules)):
+            if (key := id(vars(module).get(name))) in self._builtins:
+                self.set(module, name, getattr(*self._builtins[key]))
 
     def divert(self, function: Any, make: Make) -> None:
         """The same for a Python function under every name that it has been imported by."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import caches
 from .._base.patches import Function, Patches, paused
 from .._control import fresh
 from .._control.doubts import Doubts
@@ -137,6 +138,13 @@ def _tensor_ufunc(_: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **kwarg
     )
 
 
+@caches.per_export
+def _compiled_modules(_module_count: int) -> list[types.ModuleType]:
+    loader = importlib.machinery.ExtensionFileLoader
+    modules = (x for x in list(sys.modules.values()) if type(x) is types.ModuleType)
+    return [x for x in modules if isinstance(vars(x).get("__loader__"), loader)]
+
+
 def _hide_from_compiled_code(patches: Patches, originals: dict[str, Function]) -> None:
     """Lets extension modules go on calling NumPy's own functions.
 
@@ -162,9 +170,8 @@ def _hide_from_compiled_code(patches: Patches, originals: dict[str, Function]) -
 
         return exec_module
 
-    for module in list(sys.modules.values()):
-        if type(module) is types.ModuleType and isinstance(vars(module).get("__loader__"), loader):
-            hide(module)
+    for module in _compiled_modules(len(sys.modules)):
+        hide(module)
     patches.wrap(loader, "exec_module", load)
 
 

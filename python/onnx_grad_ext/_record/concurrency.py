@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import queue
 import threading
 from typing import Any
 
@@ -15,6 +16,7 @@ from .._base import origin, session
 from .._base.patches import Function, Patches
 from .._control.escapes import is_fixed
 from .._control.tripwires import inheriting
+from .._staging import runs
 from .._values import bindings
 from .._values.numbers import is_number
 
@@ -76,7 +78,12 @@ def refuse_other_threads() -> None:
             )
 
 
+def _queue_size(original: Function, channel: Any) -> Any:
+    return runs.length(channel.queue) if runs.has_run(channel.queue) else original(channel)
+
+
 def install(patches: Patches) -> None:
+    patches.while_listening(queue.Queue, "qsize", _queue_size)
     patches.callback(setattr, _Threads.now(), "is_recording", False)
     patches.while_listening(_Pool, "submit", _submit_here)
     patches.while_listening(threading.Thread, "start", _start_thread)
