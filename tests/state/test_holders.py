@@ -146,6 +146,27 @@ def test_state_in_what_a_first_call_builds_is_refused(make):
         export_values(Fn(late(tick), holder=None), CALLS[0])
 
 
+def test_a_layer_that_a_late_call_adds_is_refused():
+    def grow(self, x):
+        self.calls += 1
+        if self.calls == 13:
+            self.layers.append(torch.nn.Tanh())
+        return self.layers(x)
+
+    with pytest.raises(ExportError, match="layers"):
+        export_values(Fn(grow, calls=0, layers=torch.nn.Sequential(torch.nn.Tanh())), CALLS[0])
+
+
+def test_an_array_behind_a_tensor_is_refused():
+    def tick(self):
+        self.array += 1
+        return self.tensor[0]
+
+    model = Fn(late(tick), array=(array := np.zeros(2)), tensor=torch.from_numpy(array))
+    with pytest.raises(ExportError, match="array"):
+        export_values(model, CALLS[0])
+
+
 def test_a_stream_that_is_only_written_is_a_log():
     def model(self, x):
         self.log.write("called")

@@ -124,6 +124,14 @@ def _refuse_if_read(slot: Slot, names: Any) -> None:
             raise refusal(f"'{names().of_slot(slot)}'", problem)
 
 
+def _backs_a_tensor(array: Any, heap: Heap) -> bool:
+    """As after `torch.from_numpy`. In the file, the tensor would not change with the array."""
+    start = array.__array_interface__["data"][0]
+    with paused(), _compat.no_torch_function():
+        dense = (x for x in heap.tensors if type(x) is Tensor and x.layout == torch.strided)
+        return any(start <= x.data_ptr() < start + array.nbytes for x in dense)
+
+
 def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
     """`known` has the keys of slots and the ids of tensors. `names` is called if it is needed."""
     found, slots, moved = Changes(), [], set()
@@ -139,7 +147,8 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
             _refuse_if_read(slot, names)
             found.strays.append(slot)
     for stray in heap.strays():
-        holder = names().only_holder(stray) if type(stray) is np.ndarray else None
+        is_array = type(stray) is np.ndarray and not _backs_a_tensor(stray, heap)
+        holder = names().only_holder(stray) if is_array else None
         if holder is not None and holder.key not in known:
             slots.append(holder)
         elif holder is None and stray is not None and not generators.is_generator(stray):

@@ -152,8 +152,11 @@ class Plan:
     def take_for_caches(self, places: Collection[Place]) -> bool:
         """For what a first call builds, if that cannot be carried. It may be a cache that also
         notes the last input, and the witness will show whether any call reads that."""
-        if self._has_tried_caches or any(
-            x.value() is not None and x.value() is not MISSING for x in places
+        is_growing = self._finds > _MOST_FINDS // 5  # Each call has added more.
+        if (
+            self._has_tried_caches
+            or is_growing
+            or any(x.value() is not None and x.value() is not MISSING for x in places)
         ):
             return False
         for place in places:
