@@ -9,9 +9,11 @@ import io
 import itertools
 import queue
 import random
+import re
 import threading
 import time
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -146,15 +148,42 @@ def test_state_in_what_a_first_call_builds_is_refused(make):
         export_values(Fn(late(tick), holder=None), CALLS[0])
 
 
-def test_a_layer_that_a_late_call_adds_is_refused():
-    def grow(self, x):
-        self.calls += 1
-        if self.calls == 13:
-            self.layers.append(torch.nn.Tanh())
-        return self.layers(x)
+CHANGES = {
+    "a further layer": (
+        lambda: torch.nn.Sequential(torch.nn.Tanh()),
+        lambda self: self.holder.append(torch.nn.Tanh()),
+        lambda holder, x: holder(x),
+    ),
+    "a function": (
+        lambda: None,
+        lambda self: setattr(self, "holder", torch.sin),
+        lambda holder, x: x if holder is None else holder(x),
+    ),
+    "a longer tensor": (
+        lambda: torch.ones(1),
+        lambda self: setattr(self, "holder", torch.ones(self.rows)),
+        lambda holder, x: x * len(holder),
+    ),
+}
 
-    with pytest.raises(ExportError, match="layers"):
-        export_values(Fn(grow, calls=0, layers=torch.nn.Sequential(torch.nn.Tanh())), CALLS[0])
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_that_no_check_has_seen_is_no_cache(name):
+    make, change, read = CHANGES[name]
+
+    def model(self, x):
+        y, self.rows = read(self.holder, x), len(x)
+        if len(x) == 100:
+            change(self)
+        return y
+
+    calls = [(torch.ones(n),) for n in (3, 100, 3)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*run time")
+        try:
+            check_calls(BesideAGradient(Fn(model, holder=make())), calls, ROWS, tolerance=1e-5)
+        except (ExportError, UserWarning) as error:
+            assert re.search("holder|n != 100", str(error))  # noqa: PT017
 
 
 def test_an_array_behind_a_tensor_is_refused():

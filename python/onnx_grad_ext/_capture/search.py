@@ -83,6 +83,9 @@ class Search:
         """All other choices rest on which inputs are dynamic."""
         self._ledger.forget_all_but(*axes.QUESTIONS, session.CONVERTED)
         self._first = self._ledger.recordings
+        self._start_job()
+
+    def _start_job(self) -> None:
         state = self._state
         plan = Plan(always=state == "io") if state in ("auto", "io") else None
         plan = state if isinstance(state, Plan) else plan
@@ -150,6 +153,10 @@ class Search:
     def _has_another_option(self, failure: Exception) -> bool:
         plan, reason = self._job.plan, blame.reason_for(failure)
         refused = [x for x in plan.places.values() if x.refusal is failure] if plan else []
+        if refused and all(x.is_unchecked for x in refused) and not isinstance(self._state, Plan):
+            # With guards alone, the file fails on the paths that would fill them.
+            self._start_job()
+            return self._ledger.advance(sites.GUARDS_ONLY, None, reason)
         if plan is not None and refused and plan.take_for_caches(refused):
             self._ledger.forget(*sites.QUESTIONS)
             return True

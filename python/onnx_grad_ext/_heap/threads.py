@@ -30,13 +30,14 @@ def _tell(frame: types.FrameType, event: str, function: Any) -> None:
 @contextlib.contextmanager
 def _own_numpy_draws(shared: np.random.RandomState) -> Iterator[None]:
     """Other threads find the methods of a copy in `np.random`. No hook sees a call of those."""
-    exporter, theirs = threading.get_ident(), [copy.deepcopy(shared)]
-    used: list[str] = []
+    exporter, lock, theirs, has_moved = threading.get_ident(), threading.Lock(), shared, False
 
     def method(name: str) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            used[:] = [name]
-            return getattr(theirs[0], name)(*args, **kwargs)
+            nonlocal has_moved
+            with lock:
+                has_moved = True
+                return getattr(theirs, name)(*args, **kwargs)
 
         return call
 
@@ -47,13 +48,16 @@ def _own_numpy_draws(shared: np.random.RandomState) -> Iterator[None]:
                 return method(name)
             return super().__getattribute__(name)
 
-    kind, np.random.__class__ = type(np.random), PerThread
+    with lock:
+        kind, np.random.__class__ = type(np.random), PerThread
+        theirs = copy.deepcopy(shared)
     try:
         yield
     finally:
-        if used:
-            generators.set_state(shared, generators.state_of(theirs[0]))
-        theirs[0], np.random.__class__ = shared, kind
+        with lock:
+            if has_moved:
+                generators.set_state(shared, generators.state_of(theirs))
+            theirs, np.random.__class__ = shared, kind
 
 
 @contextlib.contextmanager

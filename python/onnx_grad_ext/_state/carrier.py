@@ -159,13 +159,7 @@ class Carrier:
         return has_grown
 
     def _replaces_an_object(self, place: Place) -> bool:
-        """A cache that is built at its first use replaces nothing, and is no further layer."""
-        stacks = map(self._heap.instances_of, (torch.nn.Sequential, torch.nn.ModuleList))
-        tables = (
-            vars(x).get(name) for each in stacks for x in each for name in _compat.MODULE_TABLES
-        )
-        if place.slot.key[0] in map(id, tables):
-            return True
+        """A cache that is built at its first use replaces nothing."""
         changed = self._heap.changed_slots()
         before = next((x for slot, x in changed if slot.key == place.slot.key), None)
         return before is not None and before is not MISSING and before is not False

@@ -46,6 +46,8 @@ class Place:
     is_rescaled: bool = False
     #: It holds nothing but numbers and other constants.
     is_flag: bool = False
+    #: It seemed to be a cache, but only a path that no check has taken fills it.
+    is_unchecked: bool = False
     #: The optimizer that keeps it.
     owner: Any = None
     #: The first line that has been seen to read it.

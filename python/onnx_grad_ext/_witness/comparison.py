@@ -18,7 +18,7 @@ from .._state import readout
 from .._state.places import Role
 from .job import Job
 from .plain import Run, TooLong, run_in_turn, run_plainly
-from .probes import FOR_BRANCHES, FURTHER, Probe, outgrowing, probes_for, shortened
+from .probes import FOR_BRANCHES, FURTHER, Probe, has_vast_cache, outgrowing, probes_for, shortened
 
 
 @dataclasses.dataclass
@@ -228,6 +228,14 @@ class Witness:
             runs = run_in_turn(job, jobs[1:], 0 if _has_large_state(job) else None)
         if plan is not None and len(runs) > 1:
             if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
+                raise Restart
+        if plan is not None and has_branches and not has_vast_cache(job):
+            # Only a call that follows the change shows that it has made no difference.
+            filled = {place for run in runs[:-1] for place in run.filled}
+            unchecked = [x for x in plan.with_role(Role.CACHE) if x not in filled]
+            for place in unchecked:
+                place.is_unchecked = True
+            if plan.distrust(unchecked):
                 raise Restart
         return jobs, runs
 

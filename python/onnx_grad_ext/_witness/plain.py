@@ -22,6 +22,7 @@ from .._sandbox.run import refuse_blocked, sandboxed
 from .._sandbox.state import Blocked, take_blocked
 from .._staging import operators
 from .._state import readout
+from .._state.places import Role
 from .job import Job
 
 Log = Callable[[torch.Tensor], None]
@@ -34,6 +35,8 @@ class Run:
     #: The plan's variables afterwards, or None if it has no layout for what the call has left.
     state: list[torch.Tensor] | None
     left_alone: dict[Any, Any]
+    #: The places of the caches that the call has changed.
+    filled: set[Any]
     draws: _C.Draws
     calls: int
     seconds: float
@@ -74,6 +77,7 @@ def _call(
     given = job.with_inputs([job.copy_of(value) for value in job.values])
     args, kwargs = pytree.tree_unflatten(given.leaves, job.structure)
     generators.scramble(snapshot.heap.generators, turn=1)
+    before = {x: x.slot.get() for x in job.plan.with_role(Role.CACHE)} if job.plan else {}
     start = time.monotonic()
     with contextlib.ExitStack() as stack:
         observer = stack.enter_context(contextlib.closing(_C.Observer(True, snapshot.meet, log)))
@@ -88,7 +92,10 @@ def _call(
     seconds, plan = time.monotonic() - start, job.plan
     state = readout.after_plain_call(plan) if keeps and plan and plan.live else []
     caches = readout.left_alone(plan) if plan else {}
-    return Run(pytree.tree_map(_kept, result), state, caches, draws, calls, seconds, has_vectors)
+    filled = {place for place, value in before.items() if place.slot.get() is not value}
+    return Run(
+        pytree.tree_map(_kept, result), state, caches, filled, draws, calls, seconds, has_vectors
+    )
 
 
 @contextlib.contextmanager

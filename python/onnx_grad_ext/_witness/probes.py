@@ -120,12 +120,24 @@ def _is_cheap(job: Job) -> bool:
     return len(axes) == 1 and count < _MANY_ELEMENTS
 
 
-def outgrowing(job: Job) -> list[Probe]:
-    """A probe that is too long for the model's caches, to see whether larger ones are the same."""
+def _cache_sizes(job: Job) -> list[int]:
     values = [x.value() for x in job.plan.with_role(Role.CACHE)] if job.plan else []
-    sizes = [n for x in values if isinstance(x, torch.Tensor) for n in x.shape]
-    most = _LARGEST_CHEAP_CACHE if _is_cheap(job) else _LARGEST_CACHE
-    size = 1 + max((n for n in sizes if n <= most), default=0)
+    return [n for x in values if isinstance(x, torch.Tensor) for n in x.shape]
+
+
+def _largest_cache(job: Job) -> int:
+    return _LARGEST_CHEAP_CACHE if _is_cheap(job) else _LARGEST_CACHE
+
+
+def has_vast_cache(job: Job) -> bool:
+    """Whether a table is too long to outgrow. It passes for a cache if its first entries stay."""
+    return max(_cache_sizes(job), default=0) > _largest_cache(job)
+
+
+def outgrowing(job: Job) -> list[Probe]:
+    """Probes that are too long for the model's caches, to see whether larger ones are the same."""
+    most = _largest_cache(job)
+    size = 1 + max((n for n in _cache_sizes(job) if n <= most), default=0)
     is_dynamic = any(each.dynamic for each in job.inputs)
     # The second fits the old caches, which the graph then uses and the model does not.
     probes = [Probe(functools.partial(max, each), is_bold=False) for each in (size, size - 1)]
