@@ -205,6 +205,9 @@ void Merger::relate(const Rebuilding& work) {
   const Builder& builder = Builder::current();
   for (const auto& [form, tensor, inPlace] : work.tensors) {
     Ancestry ancestry;
+    // With repeats, each further branch or loop would multiply its length.
+    std::unordered_set<Expr> seenKin;
+    std::unordered_set<const Variable*> seenLeaves;
     for (const Frozen* sample : form->samples) {
       for (Variable* root : sample->roots) {
         if (!inPlace && memory_.alive(root)) memory_.mayShare(tensor, root);
@@ -214,10 +217,11 @@ void Merger::relate(const Rebuilding& work) {
       if (sample->state.edge) known.kin.push_back(sample->state.edge);
       if (sample->state.edge && sample->state.isLeaf) known.leaves.push_back(sample->item.tensor);
       for (Expr edge : known.kin) {
-        if (builder.visible(edge)) ancestry.kin.push_back(edge);
+        if (builder.visible(edge) && seenKin.insert(edge).second) ancestry.kin.push_back(edge);
       }
       for (Variable* leaf : known.leaves) {
-        if (leaf != tensor && memory_.alive(leaf)) ancestry.leaves.push_back(leaf);
+        const bool counts = leaf != tensor && memory_.alive(leaf);
+        if (counts && seenLeaves.insert(leaf).second) ancestry.leaves.push_back(leaf);
       }
     }
     for (const Rebuilding::Made& other : work.tensors) {

@@ -136,3 +136,16 @@ def test_a_slow_export_shows_its_progress_on_a_terminal(monkeypatch):
         while not shown.endswith(b"over"):
             shown += screen.read(4096)
     assert b"onnx_grad_ext: recording 1" in shown and shown.endswith(b"\r\x1b[Kover")
+
+
+def test_many_branches_in_a_row_take_little_memory():
+    def model(x):
+        y = (x := x.detach().requires_grad_()) * 1
+        for k in range(48):
+            if y.sum() > k:
+                y = y.sin()
+            else:
+                y.cos()
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    check(model, [(torch.full((3,), value),) for value in (1.0, 30.0)])

@@ -15,6 +15,8 @@ from .._sandbox import state as sandbox
 class Doubts(session.Part):
     #: The tensors that share their memory with plain NumPy arrays.
     shared_memory: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    #: Those that share it with traced arrays.
+    array_aliases: list[torch.Tensor] = dataclasses.field(default_factory=list)
     #: Python has had a varying tensor's memory. Only the witness can tell what has come of that.
     has_shown_memory: bool = False
     memory_line: str = ""

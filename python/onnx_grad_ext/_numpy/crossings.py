@@ -62,7 +62,9 @@ def _unwrapped(tree: Any) -> Any:
 
 def _from_array(original: Function, array: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(array, TracedArray):
-        return array.read().data  # Autograd does not see a write through the array either.
+        # Autograd does not see a write through the array either.
+        Doubts.now().array_aliases.append(alias := array.read().data)
+        return alias
     tensor = original(array, *args, **kwargs)
     Doubts.now().shared_memory.append(tensor)
     return tensor

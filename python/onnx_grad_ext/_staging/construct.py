@@ -27,7 +27,7 @@ from .._values import bridges
 from . import grads, lists
 from .absent import UNSET, Earlier, Lost, Maybe, is_absent
 from .grads import GradNotes
-from .history import History, refuse_overwritten
+from .history import History, refuse_overwritten, saves_a_rewritten_array
 from .items import Translator
 from .joins import StartAgain
 from .seeds import Seeds
@@ -125,6 +125,7 @@ class Construct:
         present, savepoint = session.current(), _C.Savepoint()
         frozen, self._first_node = len(present.frozen), _C.next_node_number()
         present.depth += 1
+        self._savepoint = savepoint
         _Open.now().append(self)
         try:
             for tensor in self._heap.tensors:
@@ -229,6 +230,10 @@ class Construct:
             sites.try_with(sites.HOOKED, self.site, "a result of it has a gradient hook")
         with _compat.no_torch_function():
             self._writes_data |= refuse_overwritten(tensors)
+            written = self._savepoint.older_tensors()[1] if Doubts.now().array_aliases else []
+            if written and saves_a_rewritten_array(tensors, written):
+                problem = "it changes a NumPy array that autograd saves"
+                sites.fail(self.site, problem, "Pass a copy() to from_numpy.")
             self._has_history |= any(not x.is_leaf for x in tensors)
         for key, mirror, added in zip(self._lists, self._mirrors, values[count:], strict=True):
             self.translator.extend_mirror(mirror, added, (key,))

@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._base import session
 from .._base.patches import paused, refuse
+from .._control.doubts import Doubts
 from .._control.sites import Site
 
 
@@ -56,3 +57,12 @@ def refuse_overwritten(outputs: Sequence[torch.Tensor]) -> bool:
                 "Change a clone(), or take the gradient before the write.",
             )
     return latest > 0
+
+
+def saves_a_rewritten_array(outputs: Sequence[Tensor], written: Sequence[Tensor]) -> bool:
+    """Whether autograd holds one of these tensors through NumPy, which may overwrite it unseen."""
+    with paused():
+        arrays = {x.data_ptr() for x in Doubts.now().array_aliases}
+        shared = arrays and arrays & {x.data_ptr() for x in written if x.layout == torch.strided}
+        nodes = nodes_behind(outputs) if shared else ()
+        return any(x.data_ptr() in shared for node in nodes for x in _compat.saved_by(node))

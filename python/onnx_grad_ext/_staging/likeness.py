@@ -23,6 +23,7 @@ from .._control import sites
 from .._control.doubts import Doubts
 from .._values import numbers
 
+_MOST_SAMPLES = 8
 _OF_IDENTITY = (id, operator.is_, operator.is_not)
 _OF_KIND = (isinstance, type, getattr, hasattr, vars)
 
@@ -36,7 +37,7 @@ class Joined:
     twins: list[Any]
     #: The values of the paths, if they differ from it in class or in attributes.
     unlike: list[Any]
-    #: If it has twins, the values of all paths.
+    #: If it has twins, the values of the first paths.
     samples: list[Any]
 
 
@@ -58,7 +59,10 @@ def note(made: Any, site: sites.Site, samples: Sequence[Any], older: Sequence[An
     unlike += [x for each in earlier for x in each.unlike]
     if twins or unlike:
         kept = [*samples, *(x for each in earlier for x in each.samples)] if twins else []
-        joins[id(made)] = Joined(made, site, twins, list(map(numbers.example_of, unlike)), kept)
+        # With repeats, each level of nesting would multiply these.
+        twins = list({id(x): x for x in twins}.values())
+        unlike = list({repr(_kind(x)): numbers.example_of(x) for x in unlike}.values())
+        joins[id(made)] = Joined(made, site, twins, unlike, kept[:_MOST_SAMPLES])
         doubts.has_impostors = True
         asked = (*(_OF_IDENTITY if twins else ()), *(_OF_KIND if unlike else ()))
         doubts.asked_names.update(function.__name__ for function in asked)

@@ -204,7 +204,8 @@ class Plan:
             if place.role is Role.NEW:
                 is_alike = layouts.outline_of(place.value()) == place.outline
                 place.role = Role.CARRIED if is_alike or self._is_thorough else Role.HIDDEN
-                if type(place.value()) is np.ndarray:  # A branch may change a traced one.
+                # A branch may change a traced array.
+                if type(place.value()) is np.ndarray and not ledger.choice(sites.GUARDS_ONLY):
                     ledger.forget(*sites.QUESTIONS)
             if (read := ledger.reason(sites.READ, place.site)) is not None:
                 place.line = read.line
