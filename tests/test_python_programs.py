@@ -7,7 +7,7 @@ import pytest
 from python_programs import judge
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
-def test_no_file_is_wrong(first):
-    verdicts = collections.Counter(judge(seed)[0] for seed in range(first, first + 30))
-    assert verdicts["right"] >= 15
+@pytest.mark.parametrize("first", [0, 60])
+def test_no_file_is_wrong_and_most_are_right(first):
+    verdicts = collections.Counter(judge(seed)[0] for seed in range(first, first + 60))
+    assert verdicts["right"] >= 0.83 * 60

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import gc
+from collections import Counter
 from collections.abc import Hashable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -60,6 +61,7 @@ def _content(leaf: Any) -> Any:
     if isinstance(leaf, set | frozenset):
         return sorted(map(repr, map(_content, leaf)))
     has_value = is_frameworks(type(leaf)) and isinstance(leaf, Hashable) and not callable(leaf)
+    has_value &= not isinstance(leaf, tuple)
     is_plain = layouts.is_immutable(leaf) or (has_value and "__eq__" in vars(type(leaf)))
     return repr(leaf) if is_plain else None
 
@@ -96,19 +98,22 @@ def left_alone(plan: Plan) -> dict[Any, Any]:
     """What can be compared of each cache, by its place, and of each stray, by its name."""
     values: dict[Any, Any] = {each: each.value() for each in plan.with_role(Role.CACHE)}
     values |= {name: _state_of(stray, plan) for name, stray in plan.strays.items()}
-    return {
-        key: [
-            _content(x)
-            for leaf in layouts.leaves_of(value, plan.is_new)
-            for x in _within(leaf, plan)
-        ]
-        for key, value in values.items()
-    }
+    found = {}
+    for key, value in values.items():
+        leaves = list(layouts.leaves_of(value, plan.is_new))
+        hidden = (_content(x) for leaf in leaves for x in _within(leaf, plan)[1:])
+        found[key] = list(map(_content, leaves)), Counter(str(x) for x in hidden if x is not None)
+    return found
+
+
+def _has_moved(first: Any, second: Any) -> bool:
+    """Behind an object, a second call may well add something."""
+    return bool(first[0] != second[0] or first[1] - second[1])
 
 
 def check_settled(plan: Plan, first: dict[Any, Any], second: dict[Any, Any]) -> bool:
     """What is not carried must be the same after two like calls. False if a cache is none."""
-    moving = [key for key in first if first[key] != second[key]]
+    moving = [key for key in first if _has_moved(first[key], second[key])]
     for name in (key for key in moving if isinstance(key, str)):
         kind = type(plan.strays[name]).__name__
         raise refusal(f"'{name}'", f"each call changes it, and no tensor can represent this {kind}")
