@@ -280,3 +280,64 @@ def test_a_history_of_pairs_as_state():
     model = Fn(step, history=collections.deque(maxlen=20))
     with onnx_grad_ext.options(strict=True, always=True):
         check_calls(model, [(x,) for x in torch.rand(23, 3, dtype=torch.float64)])
+
+
+def _large_entries(x):
+    found = []
+    for row in x:
+        places = []
+        for i in range(len(x)):
+            if row[i % 3] > 0.5:
+                places.append(i)
+        found.append(places)
+    return found
+
+
+def padded_lists(x):
+    return torch.tensor([each + [-1] * (len(x) - len(each)) for each in _large_entries(x)])
+
+
+def one_of_the_lists(x):
+    lists = _large_entries(x)
+    return x * sum(lists[len(x) // 2]) + len(lists[-1]) + len(lists)
+
+
+def lists_of_rows(x):
+    groups = [[row * k for k in range(i + 1)] for i, row in enumerate(x)]
+    return torch.stack([torch.stack(group).sum(0) for group in groups])
+
+
+def table_of_sums(x):
+    return torch.tensor([row.sum() for row in x])
+
+
+def first_numbers(x):
+    return x * sum([len(x), 5, 7][: len(x) - 1])
+
+
+@pytest.mark.filterwarnings("ignore:onnx_grad_ext.*list of lists is not empty")
+@pytest.mark.parametrize(
+    "model", [padded_lists, one_of_the_lists, lists_of_rows, table_of_sums, first_numbers]
+)
+def test_lists_of_lists(model):
+    check_values(model, INPUTS, ROWS)
+
+
+def changed_afterwards(x):
+    lists = _large_entries(x)
+    lists[0].append(9)
+    return x * len(lists[0])
+
+
+def still_held(x):
+    lists, last = [], []
+    for i in range(len(x)):
+        last.append(i)
+        last = [i]
+        lists.append(last)
+    return x * len(lists[0])
+
+
+@pytest.mark.parametrize("model", [changed_afterwards, still_held])
+def test_a_change_to_an_inner_list_is_not_lost(model):
+    check_guarded(model, INPUTS, ROWS)

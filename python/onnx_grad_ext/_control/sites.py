@@ -78,6 +78,8 @@ RECALLING = whether("carrying a list's length and last item")
 UNROLLED = whether("putting each iteration of a loop in a branch")
 #: For a value that is a number on some paths: whether it becomes a tensor, and where it does not.
 MIXING, UNMIXED = whether("joining numbers with tensors"), whether("keeping a site's numbers")
+#: For all lists of dynamic length: whether their items may be lists, which are then copied.
+NESTING = whether("joining lists of lists")
 #: For a list or a dict that may be an older one, and is then changed. The older one is given up.
 MOVED = whether("replacing an older list")
 #: For a call of `tolist` whose result is changed, or gone through outside a loop's header.
@@ -90,7 +92,7 @@ READ = whether("carrying state that a call reads")
 _STATE_ONLY = whether("staging the whole call for its state alone")
 QUESTIONS = (
     *(STAGE, WAY, GUARDS_ONLY, GUARDED, RECURSIVE, HOOKED, JOINED, JOIN_AXIS, RECALLING, LONG),
-    *(UNROLLED, MIXING, UNMIXED, MOVED, LISTED),
+    *(UNROLLED, MIXING, UNMIXED, NESTING, MOVED, LISTED),
 )
 
 _BRANCH_ADVICE = "Compute both results, and choose with torch.where."

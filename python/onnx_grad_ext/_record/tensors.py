@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import _C, _compat
 from .._base import origin, session
 from .._base.patches import Function, Patches, paused, refuse, when_listening
-from .._control import escapes, sites
+from .._control import escapes, questions, sites
 from .._control.doubts import Doubts
 from .._staging import grads, listing
 from .._staging.grads import GradNotes
@@ -51,6 +51,8 @@ def _of_history(name: str, func: Function, tensor: Tensor) -> Any:
     """After a branch the answer may differ by the path. PyTorch's own code gets the graph's."""
     entry = History.now().partly_tracked.get((id(tensor), name))
     if entry and not origin.is_framework(sites.line_at_hand()[0]):
+        if questions.may_help():
+            session.ledger().restart()
         problem = f"`{name}` is read of a tensor for which it differs by the path"
         sites.fail(entry[1], problem, for_good=False)
     return func(tensor)

@@ -5,6 +5,10 @@
                                         second  [0.5, 0.0, 2.0]
 
 The *layout* is what the items share: here, that they are pairs. The mask tells them from None.
+Items that are lists have two columns, of which the second is longer than the mask:
+
+    [[4, 2], [], [7]]                   lengths [2, 0, 1]
+                                        all     [4, 2, 7]
 """
 
 from __future__ import annotations
@@ -18,8 +22,11 @@ import torch
 from torch import Tensor
 
 from .. import _C, _compat
+from .._base import session
+from .._base.ledger import Reason
 from .._control import sites
 from .._control.sites import Site
+from .._heap.containers import same
 from .._values import bindings, numbers
 from . import mixed
 from .absent import UNEVEN, Lost, Records, Run, grouped, is_absent, pieces
@@ -38,6 +45,8 @@ class Layout:
 
     @property
     def width(self) -> int:
+        if self == LISTS:
+            return 2
         return 1 if self.kind is Tensor else sum(part.width for part in self.parts)
 
     def leaves(self, item: Any) -> list[Any]:
@@ -55,6 +64,7 @@ class Layout:
 
 LEAF = Layout(Tensor)
 NOTHING = Layout(type(None), identity=id(None))
+LISTS = Layout(list, identity="of leaves")
 
 
 def is_scalar(value: Any) -> bool:
@@ -74,42 +84,89 @@ def layout_of(item: Any) -> Layout:
     return Layout(kind, (), item, item if kind in _BY_VALUE else id(item))
 
 
-def shared_layout(parts: Iterable[Any]) -> tuple[Layout, bool] | None:
-    """That of all items but None, if they have one, and whether some may be None."""
+def is_flat_list(item: Any) -> bool:
+    if type(item) is not list:
+        return False
+    return all(type(x) is not Records and layout_of(x) == LEAF for x in grouped(item))
+
+
+def shared_layout(parts: Iterable[Any], *, nests: bool = False) -> tuple[Layout, bool] | None:
+    """That of all items but None, if they have one, and whether some may be None.
+
+    Only with `nests` may it be LISTS. Otherwise a list is an object like any other.
+    """
     parts = list(parts)
     if any(map(is_absent, parts)):
         return None
-    found = set(map(layout_of, parts))
+    found = {LISTS if nests and is_flat_list(x) else layout_of(x) for x in parts}
+    if LISTS in found:
+        return (LISTS, False) if nests and len(found) == 1 else None
     has_holes = NOTHING in found or any(type(x) is Records and x.has_holes for x in parts)
     found.discard(NOTHING)
     return None if len(found) > 1 else (next(iter(found), NOTHING), has_holes)
 
 
-def _sizes(tensor: Tensor) -> list[Any]:
-    """This and the next two also work where no torch function mode is on."""
+def can_nest() -> bool:
+    return session.ledger().choice(sites.NESTING)
+
+
+def allow_nesting() -> None:
+    """Ends the recording, unless lists of lists are joined already."""
+    if not can_nest():
+        session.ledger().reject(sites.NESTING, None, Reason("a list of dynamic length holds lists"))
+
+
+def freeze(items: list[Any], site: Site) -> None:
+    """For a list that has been copied, or that is a copy."""
+    before = list(items)
+    session.current().frozen.append((lambda: not same(items, before), site))
+
+
+def sizes_of(tensor: Tensor) -> list[Any]:
+    """This and the next three also work where no torch function mode is on."""
     sizes = _C.sizes(tensor) if _C.listening() else tensor.shape
     return [x if type(x) is int else numbers.Whole(*x) for x in sizes]  # type: ignore[misc]
 
 
 def _count(run: Run) -> Any:
-    return _sizes(run.tensor)[0]
+    return sizes_of(run.tensor)[0]
+
+
+def called(function: Any, *args: Any) -> Tensor:
+    call = bindings.call if _C.listening() else bindings.call_with_examples
+    result: Tensor = call(function, args, {})
+    return result
 
 
 def _filled(like: Tensor, sizes: list[Any], value: int) -> Tensor:
-    call = bindings.call if _C.listening() else bindings.call_with_examples
-    filled: Tensor = call(Tensor.new_full, (like, sizes, value), {})
-    return filled
+    return called(Tensor.new_full, like, sizes, value)
 
 
 def _zeros_like(leaf: Any, count: Any, site: Site) -> Run:
     like = leaf if type(leaf) is Run else Run(as_rows(leaf), is_scalar(leaf), site, True, False)
     return dataclasses.replace(
-        like, tensor=_filled(like.tensor, [count, *_sizes(like.tensor)[1:]], 0)
+        like, tensor=_filled(like.tensor, [count, *sizes_of(like.tensor)[1:]], 0)
     )
+
+
+def _split_lists(parts: list[Any]) -> list[list[Any]]:
+    found: list[list[Any]] = [[], [], []]
+    for part in parts:
+        if type(part) is Records:
+            cells = [[part.mask], *([each] for each in part.columns)]
+        else:
+            inner = grouped(part)
+            cells = [[True], [sum(_count(x) if type(x) is Run else 1 for x in inner)], inner]
+        for column, cell in zip(found, cells, strict=True):
+            column += cell
+    return found
 
 
 def split(parts: list[Any], layout: Layout, site: Site) -> list[list[Any]]:
     """The mask and the columns, as lists of leaves and runs. If all items are None, only a mask."""
+
+    if layout == LISTS:
+        return _split_lists(parts)
 
     def leaves(part: Any) -> list[Any]:
         if type(part) not in (Run, Records):
@@ -131,7 +188,7 @@ def split(parts: list[Any], layout: Layout, site: Site) -> list[list[Any]]:
 def padded(column: Run, mask: Run) -> Run:
     """On a path where all items are None, a joined column is empty. This fills it with zeros."""
     rows = column.tensor
-    count, *sizes = _sizes(rows)
+    count, *sizes = sizes_of(rows)
     with torch.enable_grad():
         full = torch.cat([rows, _filled(rows, [max(_count(mask) - count, 0), *sizes], 0)])
     return dataclasses.replace(column, tensor=full)
@@ -182,10 +239,12 @@ def records_of(items: Iterable[Any], site: Site | None = None) -> Records:
     parts = [x.trip() if type(x) is Lost else x for x in grouped(items)]
     site = next((x.site for x in parts if type(x) in (Run, Records)), site)
     assert site is not None
-    found = shared_layout(parts)
+    found = shared_layout(parts) or shared_layout(parts, nests=can_nest())
     if found is None:
         sites.fail(site, "the items of a list of dynamic length are not alike")
     layout, has_holes = found
+    for each in (x for x in parts if layout == LISTS and type(x) is list):
+        freeze(each, site)
     if found == (LEAF, False) and not any(type(x) is Records for x in parts):
         return Records(layout, None, [joined(parts, site)], site, False)
     mask, *columns = (joined(each, site) for each in split(parts, layout, site))

@@ -95,6 +95,7 @@ class Translator:
         self._handles: dict[Any, int] = {}
         #: The tensors that have been given, by their variables.
         self._tensors: dict[int, Tensor] = {}
+        self._lists: dict[int, tuple[list[Any], bool]] = {}
         self._conditions: dict[Any, tuple[Any, Any]] = {}
         #: The older tensors that require a gradient, and that a trial has used.
         self.sources: dict[int, Tensor] = {}
@@ -129,6 +130,7 @@ class Translator:
         if path is None or type(value) is Run or _is_number(value) or _is_tensor(value):
             return self._item_of_leaf(value, path)
         if type(value) is list and len(path) <= _DEEPEST:
+            self._note_list(value, is_copied=False)
             return Item.of_parts(self.items_of_list(value, path), None)
         entries = _entries(value) if len(path) <= _DEEPEST and type(value) is not Records else None
         if entries is None:
@@ -136,6 +138,13 @@ class Translator:
         keys = [self._handle(each) for each in entries]
         parts = [self.item_of(x, (*path, k)) for k, x in zip(keys, entries.values(), strict=True)]
         return Item.of_parts([Item.of_nothing(False), *parts], [self._handle(type(value)), *keys])
+
+    def _note_list(self, items: list[Any], *, is_copied: bool) -> None:
+        """A list inside one of dynamic length is copied, so nothing else may hold it."""
+        was_copied = self._lists.setdefault(id(items), (items, is_copied))[1]
+        if was_copied != is_copied or (is_copied and self._heap.has(items)):
+            problem = "a list of dynamic length holds a list that is also kept elsewhere"
+            sites.fail(self._site, problem, "Append a copy of it.")
 
     def _item_of_leaf(self, value: Any, path: Path | None) -> Item:
         if path is not None:
@@ -160,6 +169,8 @@ class Translator:
         join.note_list(parts)
         if join.layout is None:
             return self._items_of_column(parts, path)
+        for each in (x for x in parts if join.layout == columns.LISTS and type(x) is list):
+            self._note_list(each, is_copied=True)
         found = columns.split(parts, join.layout, self._site)
         for i in range(len(found)):
             self._joins[(*path, "column", i)].lengths.add(None)
@@ -303,6 +314,8 @@ class Translator:
         if not found:
             return []
         mask, *rest = found
+        if join.layout == columns.LISTS and len(rest) < join.layout.width:
+            return [self._lost(path, ())]
         rest = [columns.padded(each, mask) for each in rest] if join.has_holes else rest
         layout = join.layout if len(rest) == join.layout.width else columns.NOTHING
         return pieces(Records(layout, mask, rest, site, join.has_holes), mask.tensor.shape[0])
@@ -315,6 +328,8 @@ class Translator:
             return self._records(parts, samples, path)
         if parts is None:
             session.current().note_absent(is_run=True)
+            if any(columns.is_flat_list(x) for each in samples for x in each):
+                return [Lost(self._site, remedy=columns.allow_nesting)]
             return [self._lost(path, ())]
         if any(part.kind == Kind.RUN for part in parts):
             return pieces(self._run(item.as_run(), samples, path))

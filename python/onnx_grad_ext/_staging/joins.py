@@ -77,7 +77,10 @@ class Join:
         is_dynamic = any(type(x) in (Run, Records) for x in parts)
         self.lengths = self.lengths | {None if is_dynamic else len(parts)}
         if parts:
-            layout, has_holes = columns.shared_layout(parts) or (None, False)
+            layout, has_holes = columns.shared_layout(parts, nests=columns.can_nest()) or (
+                None,
+                False,
+            )
             self.layouts.add(layout)
             self.has_holes |= has_holes
         if had_others and before != (self.layout, self.is_loose and mixed.is_on(self.site)):

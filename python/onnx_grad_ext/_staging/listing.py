@@ -26,7 +26,7 @@ from .._values.functions import position_of_extreme
 from .._values.numbers import is_number
 from . import loops, runs, steps, tables
 from .absent import UNEVEN, Records, Run, grouped, load, trip
-from .columns import LEAF, as_items, is_scalar, records_of
+from .columns import LEAF, LISTS, as_items, called, is_scalar, records_of, sizes_of
 from .runs import Rows, has_run, indexed, length, mapped, replace, stacked
 
 
@@ -75,19 +75,33 @@ def _hstack(tensors: Any) -> Tensor:
     return _cat(tensors, int(rank > 1)) if rank else _stack(tensors)
 
 
+def _table(lengths: Tensor, numbers: Tensor) -> Tensor:
+    """For a list of lists. PyTorch raises unless their lengths are equal."""
+    count = sizes_of(lengths)[0]
+    if _C.listening():
+        _C.assume((lengths == lengths[:1]).all(), True, "the lists have one length", False)
+        if is_number(count):
+            _C.assume((count > 0).tensor, True, "a list of lists is not empty", True)
+    width = sizes_of(numbers)[0] // max(count, 1)
+    return called(Tensor.reshape, called(Tensor.narrow, numbers, 0, 0, count * width), count, width)
+
+
 def as_data(data: Any) -> Any:
     """For torch.tensor, an index and their kin: with Elements for each list of dynamic length."""
     if not has_run(data):
         is_nested = type(data) in (list, tuple) and session.current().has_runs
         return type(data)(map(as_data, data)) if is_nested else data
     records = records_of(data)
+    if records.layout == LISTS and records.columns[1].of_numbers:
+        rows = _table(*(run.tensor for run in records.columns))
+        return Elements(rows) if _C.listening() else rows.tolist()
     if records.has_holes or any(part != LEAF for part in records.layout.parts or [records.layout]):
         trip(data)
     columns = [run.tensor.detach() for run in records.columns]
     rows = columns[0] if records.layout == LEAF else torch.stack(columns, 1)
     if not all(run.of_numbers for run in records.columns):
         # PyTorch takes each tensor for the one number in it.
-        return rows.reshape(rows.shape[: 1 + bool(records.layout.parts)])
+        return called(Tensor.reshape, rows, sizes_of(rows)[: 1 + bool(records.layout.parts)])
     return Elements(rows) if _C.listening() else rows.tolist()
 
 

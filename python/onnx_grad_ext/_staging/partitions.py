@@ -120,15 +120,16 @@ def replacement(function: Any) -> Function | None:
 
 
 def sliced(items: Any, index: slice) -> Any:
-    """None unless the slice's ends are dynamic, and the items are tensors of one type."""
+    """None unless the slice's ends are dynamic, and the items are numbers or alike tensors."""
     ends = [
         x.item() if type(x) is Tensor and x.dim() == 0 else x for x in (index.start, index.stop)
     ]
-    if (
-        index.step is not None
-        or not any(map(is_number, ends))
-        or {type(x) for x in items} != {Tensor}
-    ):
+    kinds = {type(example_of(x)) for x in items}
+    if index.step is not None or not any(map(is_number, ends)):
+        return None
+    if kinds in ({int}, {float}) and (site := sites.for_run()):
+        return type(items)(runs.sliced(columns.records_of(items, site), slice(*ends)))
+    if kinds != {Tensor}:
         return None
     types = {(x.dtype, x.requires_grad, *_C.Item.of_tensor(x).size_identities()) for x in items}
     site = sites.for_run() if len(types) == 1 else None

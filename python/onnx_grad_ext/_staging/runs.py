@@ -24,8 +24,8 @@ from .._control.sites import Site
 from .._values import numbers
 from .._values.numbers import example_of
 from . import lists, mixed
-from .absent import UNEVEN, Lost, Piece, Records, Run, grouped, is_absent, load, trip
-from .columns import LEAF, NOTHING, as_items, as_rows, is_scalar, records_of
+from .absent import UNEVEN, Lost, Piece, Records, Run, grouped, is_absent, load, pieces, trip
+from .columns import LEAF, LISTS, NOTHING, as_items, as_rows, freeze, is_scalar, records_of
 
 
 def has_run(value: Any) -> bool:
@@ -80,6 +80,8 @@ def mapped(records: Records, function: Callable[[Tensor], Tensor]) -> Records:
             _C.may_share(rows, run.tensor)
         return dataclasses.replace(run, tensor=rows)
 
+    if records.layout == LISTS:
+        sites.fail(records.site, "a list of lists of dynamic length is sliced, sorted or changed")
     mask = records.mask and changed(records.mask)
     return dataclasses.replace(records, mask=mask, columns=list(map(changed, records.columns)))
 
@@ -109,6 +111,12 @@ def element(records: Records, index: Any) -> Any:
     def read(run: Run) -> Any:
         return value_of(_with_row(run.tensor, index)[index], run)
 
+    if records.layout == LISTS:
+        lengths, pool = records.columns
+        end = read(dataclasses.replace(lengths, tensor=lengths.tensor.cumsum(0)))
+        items = pieces(dataclasses.replace(pool, tensor=pool.tensor[end - read(lengths) : end]))
+        freeze(items, records.site)
+        return items
     if records.mask and not records.columns and _C.listening():
         is_there = (index >= -records.count) & (index < records.count)
         if numbers.is_number(is_there):
