@@ -2,6 +2,7 @@
 
 import copy
 import io
+import linecache
 import pickle
 
 import numpy as np
@@ -11,7 +12,16 @@ from torch import func, nn
 from torch.autograd import grad
 
 import onnx_grad_ext
-from helpers import ExportError, Fn, check, check_calls, check_gradients, leaf, operator_types
+from helpers import (
+    ExportError,
+    Fn,
+    check,
+    check_calls,
+    check_gradients,
+    export,
+    leaf,
+    operator_types,
+)
 
 ROWS = {0: {0: "n"}}
 HABITS = {}
@@ -237,3 +247,26 @@ def test_a_first_call_sets_hooks_and_a_flag():
 
     with onnx_grad_ext.options(strict=True):
         check_calls(Fn(model, net=nn.Linear(3, 2).double()), rows(4, 7, 2, 3, 5), ROWS)
+
+
+def test_a_generators_state_that_each_call_puts_back():
+    def model(self, x):
+        outer = np.random.get_state()
+        np.random.set_state(self.states[0])
+        self.total = self.total + grad((x := leaf(x)).sin().sum(), x)[0].sum()
+        self.states[0] = np.random.get_state()
+        np.random.set_state(outer)
+        return self.total
+
+    members = {"states": [np.random.RandomState(0).get_state()], "total": torch.zeros(()).double()}
+    check_calls(Fn(model, **members), rows(), ROWS)
+
+
+def test_a_model_that_holds_the_cache_of_source_lines():
+    def model(self, x):
+        return grad((x := leaf(x)).sin().sum(), x)[0] if x.sum() > 0 else x
+
+    linecache.clearcache()
+    with onnx_grad_ext.options(strict=True):
+        proto = export(Fn(model, lines=linecache.cache), rows()[0], ROWS)
+    assert len(proto.graph.input) == 1

@@ -182,3 +182,16 @@ def test_a_method_of_none_is_a_check():
         runtime = session(export_values(model, (torch.ones(2),)))
     with pytest.raises(Exception, match="AttributeError"):
         run(runtime, (-torch.ones(2),))
+
+
+def test_a_slice_that_differs_by_the_path(trials):
+    def model(x):
+        parts = []
+        for k in range(1, 5):
+            part = slice(k // 2, -k) if len(x) > 2 * k else slice(None)
+            parts.append(x[part].sum() * (2 if part.stop is None else 3))
+        return torch.stack(parts)
+
+    with onnx_grad_ext.options(strict=True):
+        check_values(model, [(torch.randn(n),) for n in (5, 1, 3, 7, 12)], {0: {0: "n"}})
+    assert "tail" not in {site.kind for site in trials}

@@ -63,6 +63,8 @@ def whether(text: str) -> Question[bool]:
 class Ledger:
     def __init__(self) -> None:
         self.recordings = 0
+        #: How many trials the recordings have run inside others.
+        self.trials = 0
         #: Whether another recording will replace the present one.
         self.is_void = False
         #: For each subject that has left its first option: its position, and why it last moved.

@@ -25,7 +25,9 @@ class Path:
     def __init__(self, site: Site, answers: Sequence[bool]) -> None:
         self.site = site
         self._answers = iter(answers)
+        #: The first decision that has no answer, and its line.
         self.fork: _C.Item | None = None
+        self.line = ("", 0)
         #: The file and the line of the first decision whose answer is not the example's.
         self.departure: tuple[str, int] | None = None
 
@@ -36,7 +38,8 @@ class Path:
     def decide(self, condition: _C.Item, truth: bool) -> bool:
         answer = None if self.fork else next(self._answers, None)
         if answer is None:
-            self.fork = self.fork or condition
+            if self.fork is None:
+                self.fork, self.line = condition, sites.line_at_hand()
             raise Fork
         if answer != truth and self.departure is None:
             self.departure = sites.line_at_hand()

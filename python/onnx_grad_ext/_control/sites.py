@@ -58,7 +58,8 @@ class Way(NamedTuple):
 Candidate = tuple[tuple[Site, ...], CodeType | None]
 ROOT = Site("", 0, 0, "value")
 WAYS = (Way(0, False), Way(0, True), Way(1, False), Way(1, True), Way(2, True))
-MOST_TRIALS = 5000
+#: Inside one outermost trial, and inside all those of an export.
+MOST_TRIALS, _MOST_TRIALS_IN_ALL = 5000, 20_000
 _MOST_DECISIONS = 2000
 
 STAGE = Question("staging a piece of code", tuple(Stage))
@@ -145,6 +146,18 @@ def fail(site: Site, problem: str, advice: str = "", *, for_good: bool = True) -
     ledger.restart()
 
 
+def guard_all(site: Site, lines: Iterable[tuple[str, int]], problem: str) -> NoReturn:
+    """As `fail`, where any larger piece would fail too. The lines' decisions are guarded."""
+    ledger = session.ledger()
+    if ledger.is_void or site == ROOT or site.is_loop:
+        fail(site, problem)
+    reason = Reason(problem, _BRANCH_ADVICE)
+    for line in lines:
+        ledger.advance(GUARDED, line, reason)
+    ledger.advance(STAGE, site, reason, Stage.GIVEN_UP)
+    ledger.restart()
+
+
 def try_with(question: Question[bool], site: Site, problem: str) -> NoReturn:
     """Ends the recording. The next one answers the question with yes, unless this one has."""
     ledger = session.ledger()
@@ -166,8 +179,9 @@ def count_trial() -> None:
     counts = _Counts.now()
     counts.decisions = 0
     counts.trials = counts.trials + 1 if session.current().depth else 0
-    if counts.trials > MOST_TRIALS:
-        problem = f"more than {MOST_TRIALS} paths lead through nested branches and loops"
+    session.ledger().trials += counts.trials > 0
+    if counts.trials > MOST_TRIALS or session.ledger().trials > _MOST_TRIALS_IN_ALL:
+        problem = "too many paths lead through nested branches and loops"
         session.ledger().advance(GUARDS_ONLY, None, Reason(problem, _BRANCH_ADVICE))
         session.ledger().restart()
 

@@ -9,6 +9,7 @@ import array
 import contextlib
 import dataclasses
 import functools
+import linecache
 import queue
 import sys
 import threading
@@ -340,7 +341,8 @@ class Heap:
         if type(value) is types.FunctionType:  # These two are most of a large library's heap.
             return self._save_function(value)
         if type(value) is dict:
-            return self._save_container(value)
+            # An export reads source itself, through the cache that a library may hold too.
+            return [] if value is vars(linecache)["cache"] else self._save_container(value)
         if type(value).__module__.startswith(__name__.partition(".")[0]):
             # A stand-in, which must not be asked for its class.
             return [

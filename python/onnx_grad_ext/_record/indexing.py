@@ -11,8 +11,10 @@ from torch import Tensor
 from .. import _C
 from .._base.patches import Function
 from .._staging import listing, runs
+from .._staging.absent import Unsure, as_in_example, load
 from .._values import bindings
 from .._values.numbers import Truth, as_tensor, is_number, item
+from .sizes import shape_of
 from .tensors import from_data, is_assembled
 
 aten = torch.ops.aten
@@ -37,7 +39,8 @@ def _part(part: Any, device: torch.device) -> Any:
         return part
     part = listing.as_data(part)
     if isinstance(part, slice):
-        return slice(*map(_scalar, (part.start, part.stop, part.step)))
+        ends = (x if type(x) is Unsure else _scalar(x) for x in (part.start, part.stop))
+        return slice(*ends, _scalar(load(part.step)))
     if isinstance(part, bool):
         return torch.tensor(bool(part), device=device)
     if is_number(part) or isinstance(part, int):
@@ -69,6 +72,21 @@ def _width(part: Any) -> int:
     return part.dim() if isinstance(part, Tensor) and part.dtype in _MASKS else 1
 
 
+def _end(end: Any, tensor: Tensor, axis: int | None) -> Any:
+    """A slice's start, or with an axis its stop. After a branch it may be None on some paths."""
+    if type(end) is not Unsure:
+        return end
+    otherwise = 0 if axis is None else shape_of(tensor)[axis]
+    return _scalar(end.maybe.value) * end.maybe.present + otherwise * (1 - end.maybe.present)
+
+
+def of_example(index: Any) -> Any:
+    """For a run that is not recorded: an index with no such ends."""
+    if type(index) is slice:
+        return slice(*map(as_in_example, (index.start, index.stop, index.step)))
+    return tuple(map(of_example, index)) if type(index) is tuple else index
+
+
 def _split(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
     """The view that the basic parts of an index select, and the tensors that index into that."""
     parts = _parts(tensor, index)
@@ -86,7 +104,8 @@ def _split(tensor: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
                 view = view.unsqueeze(axis)
             elif not (part.start is part.stop is part.step is None):
                 step = 1 if part.step is None else part.step
-                view = _apply(aten.slice.Tensor, view, axis, part.start, part.stop, step)
+                ends = _end(part.start, view, None), _end(part.stop, view, axis)
+                view = _apply(aten.slice.Tensor, view, axis, *ends, step)
             indices.append(None)
             axis += 1
         elif isinstance(part, Tensor):

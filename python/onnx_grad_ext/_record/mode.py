@@ -94,6 +94,8 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not _C.listening():
+            if func in indexing.HANDLERS:
+                args = args[0], indexing.of_example(args[1]), *args[2:]
             return bindings.call_with_examples(func, args, kwargs)
         if not _KNOWN_TYPES.issuperset(types) and _compat.any_overrides(set(types) - _KNOWN_TYPES):
             return NotImplemented  # A subclass goes first, and its own calls come here.

@@ -38,8 +38,10 @@ _BY_VALUE = (str, bytes, torch.dtype, torch.device)
 
 
 def _entries(value: Any) -> dict[Any, Any] | None:
-    """The parts of a tuple, a dict or a plain object."""
+    """The parts of a tuple, a slice, a dict or a plain object."""
     kind = type(value)
+    if kind is slice:
+        return dict(enumerate((value.start, value.stop, value.step)))
     if kind in (dict, collections.OrderedDict):
         return dict(value)
     if issubclass(kind, tuple):
@@ -54,6 +56,8 @@ def _entries(value: Any) -> dict[Any, Any] | None:
 
 def _rebuilt(like: Any, entries: dict[Any, Any]) -> Any:
     kind = type(like)
+    if kind is slice:
+        return slice(*entries.values())
     if issubclass(kind, tuple):
         return kind(*entries.values()) if hasattr(kind, "_fields") else kind(entries.values())
     if issubclass(kind, dict):
@@ -347,7 +351,7 @@ class Translator:
         if older and all(each is older[0] for each in samples):
             return older[0]
         key = frozenset(map(id, samples))
-        if key in self._made and not issubclass(kind, tuple):
+        if key in self._made and not issubclass(kind, tuple | slice):
             return self._made[key]
         if keys is None:
             made: Any = self.elements_of(item, samples, path)
@@ -360,7 +364,7 @@ class Translator:
                 for k, name, part in zip(keys[1:], names, parts[1:], strict=True)
             )
             made = _rebuilt(samples[0], dict(zip(names, values, strict=True)))
-        if not issubclass(kind, tuple):
+        if not issubclass(kind, tuple | slice):
             twins = [other for ids, other in self._made.items() if ids & key]
             self._made[key] = made
             likeness.note(made, self._site, samples, older)

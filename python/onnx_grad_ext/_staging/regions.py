@@ -75,6 +75,8 @@ class _Branch:
     def __init__(self, construct: Construct, piece: Callable[[], Any]) -> None:
         self._construct, self._piece = construct, piece
         self._paths = 0
+        #: The lines of its decisions.
+        self._lines: set[tuple[str, int]] = set()
         #: What is known at the end of each path that does not raise, by its answers.
         self.ends: dict[tuple[bool, ...], _C.Facts] = {}
 
@@ -105,7 +107,7 @@ class _Branch:
         is_whole = construct.site == sites.ROOT
         most = _MOST_PATHS // 8 * present.phases if is_whole else _MOST_PATHS
         if len(answers) > _MOST_ANSWERS or self._paths > most:
-            sites.fail(construct.site, "too many paths lead through it")
+            sites.guard_all(construct.site, self._lines, "too many paths lead through it")
         path = Path(construct.site, answers)
         with construct.trial() as savepoint:
             draws, failure = _C.draw_count(), None
@@ -130,6 +132,7 @@ class _Branch:
                 savepoint.keep_variables()
                 self.ends[answers] = facts
                 return items
+            self._lines.add(path.line)
             # Each side draws anew, so it must use no number that the condition has seen.
             is_small = construct.site.kind in ("statement", "loop") and not answers
             if _C.draw_count() != draws and path.fork.is_random() and not is_small:

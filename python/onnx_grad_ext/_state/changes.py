@@ -103,6 +103,29 @@ def _places(slots: list[Slot], heap: Heap, names: Names, adds_hooks: bool) -> It
         yield place
 
 
+def _is_equal_constant(now: Any, before: Any) -> bool:
+    if now is before or type(now) is not type(before):
+        return now is before
+    if type(now) in (list, tuple):
+        return len(now) == len(before) and all(map(_is_equal_constant, now, before))
+    if type(now) is Tensor:
+        if now.requires_grad or before.requires_grad or _C.is_written(before) or _C.varies(now):
+            return False
+        with paused():
+            return now.dtype == before.dtype and torch.equal(now.cpu(), before.cpu())
+    if type(now) is np.ndarray:
+        return now.dtype == before.dtype and np.array_equal(now, before)
+    return layouts.Same(now) == layouts.Same(before)
+
+
+def _is_put_back(slot: Slot, before: Any, heap: Heap) -> bool:
+    """For what cannot be carried, such as the state of a generator that no call draws from."""
+    arrays = [x for x in layouts.leaves_of(before, lambda _: True) if type(x) is np.ndarray]
+    if all(map(layouts.is_plain, arrays)) or set(map(id, arrays)) & set(map(id, heap.strays())):
+        return False
+    return _is_equal_constant(slot.get(), before)
+
+
 def _has_plain_key(slot: Slot) -> bool:
     return type(slot.label) in ATOMS or not any(
         numbers.is_number(leaf) or type(leaf) is Text
@@ -136,11 +159,13 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
     """`known` has the keys of slots and the ids of tensors. `names` is called if it is needed."""
     found, slots, moved = Changes(), [], set()
     tables, own = Optimizers.own_slots(weights, heap)
-    for slot, _ in heap.changed_slots():
+    for slot, before in heap.changed_slots():
         if slot.key in known or slot.key in own or slot.key[0] in tables or heap.is_shared(slot):
             continue
         if slot.tensor is not None or (slot.key[1] == "data" and not slot.label):
             moved.add(slot.key)
+        elif _is_put_back(slot, before, heap):
+            continue
         elif _has_plain_key(slot) and not _is_hook(slot):
             slots.append(slot)
         else:
