@@ -80,3 +80,27 @@ def test_an_attribute_that_is_an_expanded_scalar():
         return torch.autograd.grad((x.requires_grad_().tanh() * self.last).sum(), x)
 
     check_calls(Fn(step, last=None), batches(), ROWS, tolerance=1e-5)
+
+
+class CountsOnce(torch.optim.Optimizer):
+    def step(self):
+        if "steps" not in self.state:
+            self.state["steps"] = torch.tensor([0])
+        self.state["steps"] += 1
+        for p in self.param_groups[0]["params"]:
+            if "total" not in self.state[p]:
+                self.state[p]["total"] = torch.zeros_like(p)
+            self.state[p]["total"] += p.grad
+            p.data.sub_(self.state[p]["total"], alpha=0.1 / self.state["steps"].item())
+
+
+def test_an_entry_that_belongs_to_no_parameter():
+    def step(self, x):
+        self.optimizer.zero_grad()
+        (loss := self.net(x).square().mean()).backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    net = nn.Linear(3, 2).double()
+    model = Fn(step, net=net, optimizer=CountsOnce(net.parameters(), {}))
+    check_calls(model, [(x,) for x in torch.randn(4, 5, 3).double()])

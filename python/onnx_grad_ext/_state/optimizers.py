@@ -65,7 +65,8 @@ class Optimizers:
             if hasattr(state, "default_factory"):
                 patches.callback(setattr, state, "default_factory", state.default_factory)
                 state.default_factory = _Entries
-                state.update({p: _Entries() for p, entries in state.items() if not entries})
+                empty = [p for p, x in state.items() if isinstance(x, dict) and not x]
+                state.update({p: _Entries() for p in empty})
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
@@ -106,5 +107,10 @@ class Optimizers:
         """The ids of the dicts, and the keys of the further slots, that this class looks after."""
         owners = [vars(each) for each in weights.optimizers]
         tables = [heap.entries_of(each)["state"] for each in owners]
-        tables += [entries for table in tables for entries in heap.entries_of(table).values()]
-        return set(map(id, tables)), {(id(each), "state") for each in owners}
+        # An entry under a name, such as a count of steps, is state like any other.
+        keys = {entry_slot(each.state, p).key for each, p, _, _ in weights.optimised()}
+        pairs = (pair for table in tables for pair in heap.entries_of(table).items())
+        inner = {id(entries) for key, entries in pairs if not isinstance(key, str)}
+        named = {id(x) for x in tables if any(isinstance(key, str) for key in x)}
+        keys |= {(id(each), "state") for each in owners}
+        return inner | set(map(id, tables)) - named, keys
