@@ -300,3 +300,246 @@ def cantilever_compliance():
         return (beam.solve(differentiable_parameters=thickness)[0] * beam.forces).sum()
 
     return Job(with_slope(compliance), [(1 + torch.rand(2),) for _ in range(2)], [{}])
+
+
+@job("torch-harmonics")
+def shallow_water():
+    """The shallow-water equations on a sphere, for any number of steps"""
+    from torch_harmonics.examples import ShallowWaterSolver
+
+    def advance(self, fields, steps):
+        return self.solver.spec2grid(self.solver.timestep(self.solver.grid2spec(fields), steps))
+
+    solver = ShallowWaterSolver(16, 32, 60.0, lmax=8, mmax=8)
+    starts = [solver.spec2grid(solver.random_initial_condition()) for _ in range(2)]
+    inputs = [(x, torch.tensor(steps)) for x, steps in zip(starts, (4, 9), strict=True)]
+    return Job(Model(advance, solver=solver), inputs, [{}, {}], takes_gradients=False)
+
+
+@job("pyqtorch")
+def quantum_circuit():
+    """The expectation of a quantum circuit, and its gradient for the angles"""
+    import pyqtorch as pyq
+
+    def expectation(self, angles):
+        values = {"theta": angles[:, 0], "phi": angles[:, 1]}
+        return pyq.expectation(self.circuit, pyq.zero_state(2), values, self.observable)
+
+    gates = [pyq.RX(0, "theta"), pyq.H(1), pyq.CNOT(0, 1), pyq.RY(1, "phi"), pyq.CNOT(1, 0)]
+    parts = {"circuit": pyq.QuantumCircuit(2, gates), "observable": pyq.Observable(pyq.Z(0))}
+    inputs = [(torch.randn(n, 2).double(),) for n in (3, 5)]
+    return Job(with_slope(expectation, **parts), inputs, [BATCH])
+
+
+@job("tmm-fast")
+def thin_films():
+    """The reflectance of a stack of thin films, and its gradient for their thicknesses"""
+    from tmm_fast import coh_tmm
+
+    def reflectance(self, thicknesses):
+        ends = thicknesses.new_full((len(thicknesses), 1), torch.inf)
+        layers = torch.cat([ends, 1e-9 * thicknesses, ends], 1)
+        indices = torch.tensor([1, 2.1 + 0.02j, 1.4, 1.5], dtype=torch.complex128)
+        indices = indices[None, :, None].expand(len(layers), 4, 9)
+        angles, colours = torch.tensor([0.0, 0.5]).double(), torch.linspace(4e-7, 8e-7, 9).double()
+        return coh_tmm("s", indices, layers, angles, colours)["R"]
+
+    inputs = [(80 + 100 * torch.rand(n, 2).double(),) for n in (2, 5)]
+    return Job(with_slope(reflectance), inputs, [{0: "stacks"}])
+
+
+@job("vmas")
+def robots_in_a_plane():
+    """Successive steps of robots that push a package, in four worlds at once"""
+    import vmas
+
+    def step(self, actions):
+        observations, rewards, done, _ = self.world.step(list(actions))
+        return torch.stack(observations), torch.stack(rewards), done
+
+    world = vmas.make_env("transport", num_envs=4, seed=0, n_agents=2)
+    inputs = [(2 * torch.rand(2, 4, 2) - 1,) for _ in range(3)]
+    return Job(Model(step, world=world), inputs, [{}], takes_gradients=False)
+
+
+@job("lettucecfd")
+def lattice_boltzmann():
+    """Successive runs of a Taylor-Green vortex by the lattice Boltzmann method"""
+    import lettuce
+
+    context = lettuce.Context("cpu", torch.float64, use_native=False)
+    flow = lettuce.TaylorGreenVortex(context, [12, 12], 100, 0.05, stencil=lettuce.D2Q9)
+    collision = lettuce.BGKCollision(tau=flow.units.relaxation_parameter_lu)
+
+    def advance(self, push):
+        self.simulation.flow.f = self.simulation.flow.f + push
+        self.simulation(num_steps=3)
+        return self.simulation.flow.u()
+
+    model = Model(advance, simulation=lettuce.Simulation(flow, collision, []))
+    inputs = [(1e-3 * torch.rand(9, 12, 12).double(),) for _ in range(3)]
+    return Job(model, inputs, [{}], takes_gradients=False)
+
+
+@job("odak")
+def hologram():
+    """The gradient of a propagated beam's intensity for a hologram's phase
+
+    Its phases of 60,000 radians are float32, which rounds them by 0.004.
+    """
+    from odak.learn import wave
+
+    def intensity(self, phase):
+        field = wave.generate_complex_field(torch.ones_like(phase), phase)
+        beam = wave.propagate_beam(field, wave.wavenumber(515e-9), 5e-3, 8e-6, 515e-9)
+        return wave.calculate_amplitude(beam) ** 4
+
+    return Job(with_slope(intensity), [(6 * torch.rand(16, 16),) for _ in range(2)], [{}], 1e-2)
+
+
+@job("sionna-no-rt")
+def viterbi_decoding():
+    """Viterbi decoding of a convolutional code"""
+    from sionna.phy.fec.conv import ViterbiDecoder
+
+    decoder = ViterbiDecoder(rate=1 / 2, constraint_length=3)
+    model = Model(lambda self, ratios: self.decoder(ratios), decoder=decoder)
+    return Job(model, [(torch.randn(n, 20),) for n in (3, 5)], [BATCH], takes_gradients=False)
+
+
+@job("mrphy")
+def bloch_equations():
+    """The gradient of spins' magnetisation for the field, by the Bloch equations
+
+    Its loop writes into the parts of a split, so the number of steps is guarded.
+    """
+    from mrphy.sims import blochsim
+
+    def magnetisation(self, field):
+        start = torch.tensor([0.0, 0.0, 1.0]).repeat(1, field.shape[1], 1)
+        return blochsim(start, field, T1=torch.tensor([[1.0]]), T2=torch.tensor([[0.04]]))
+
+    inputs = [(torch.randn(1, spins, steps, 3),) for spins, steps in ((4, 6), (3, 11))]
+    return Job(with_slope(magnetisation), inputs, [{1: "spins", 2: "time"}])
+
+
+@job("psf-generator")
+def microscope():
+    """A microscope's point spread function, for its aberrations"""
+    from psf_generator.propagators import ScalarCartesianPropagator
+
+    def field(self, aberrations):
+        sizes = {"n_pix_pupil": 15, "n_pix_psf": 11, "n_defocus": 3}
+        propagator = ScalarCartesianPropagator(zernike_coefficients=aberrations, **sizes)
+        return propagator.compute_focus_field().abs()
+
+    return Job(Model(field), [(torch.rand(5),) for _ in range(2)], [{}], takes_gradients=False)
+
+
+@job("caustics")
+def gravitational_lens():
+    """A lensed galaxy's image, and its gradient for the lens's parameters"""
+    import caustics
+
+    lens = caustics.SIE(cosmology=caustics.FlatLambdaCDM(), name="lens", z_l=0.5, z_s=1.0)
+    source = caustics.Sersic(name="source", x0=0.0, y0=0.0, q=0.5, phi=-1.0, n=1.3, Re=1.0, Ie=5.0)
+    sky = caustics.LensSource(lens=lens, source=source, pixelscale=0.3, pixels_x=12)
+    inputs = [(torch.tensor([-0.2, 0.1, 0.4, 1.5, 1.7]) + 0.1 * torch.rand(5),) for _ in range(2)]
+    return Job(with_slope(lambda self, x: self.sky(x), sky=sky), inputs, [{}])
+
+
+@job("deepquantum")
+def quantum_classifier():
+    """A variational quantum circuit's gradient for the data that it encodes"""
+    import deepquantum
+
+    def expectation(self, x):
+        self.circuit(x)
+        return self.circuit.expectation()
+
+    circuit = deepquantum.QubitCircuit(3)
+    circuit.rxlayer(encode=True)
+    circuit.cnot_ring()
+    circuit.rylayer()
+    circuit.observable(0)
+    inputs = [(torch.randn(n, 3),) for n in (4, 2)]
+    return Job(with_slope(expectation, circuit=circuit), inputs, [BATCH])
+
+
+@job("rectified-flow-pytorch")
+def rectified_flow():
+    """Samples of a rectified flow, from given noise
+
+    A dynamic batch is guarded, since einx writes code for each size.
+    """
+    from rectified_flow_pytorch import RectifiedFlow, Unet
+
+    def sample(self, noise):
+        return self.flow.sample(len(noise), steps=3, noise=noise)
+
+    flow = RectifiedFlow(Unet(dim=8, dim_mults=(1, 2)), data_shape=(3, 8, 8))
+    inputs = [(torch.randn(n, 3, 8, 8),) for n in (2, 2)]
+    return Job(Model(sample, flow=flow), inputs, [{}], takes_gradients=False)
+
+
+@job("pytorchfire")
+def wildfire():
+    """Successive steps of a wildfire's cellular automaton, in a changing wind"""
+    from pytorchfire import WildfireModel
+
+    def step(self, wind):
+        torch.manual_seed(0)
+        self.fire.wind_velocity = wind
+        self.fire.compute()
+        return self.fire.state
+
+    fields = "p_veg", "p_den", "wind_velocity", "wind_towards_direction"
+    land = {name: torch.zeros(10, 10) for name in fields} | {"slope": torch.zeros(10, 10, 3, 3)}
+    lit = torch.zeros(10, 10, dtype=torch.bool).index_fill(0, torch.tensor([4]), True)
+    model = Model(step, fire=WildfireModel(land | {"initial_ignition": lit}))
+    inputs = [(5 * torch.rand(10, 10),) for _ in range(3)]
+    return Job(model, inputs, [{}], takes_gradients=False)
+
+
+@job("qandle")
+def embedded_angles():
+    """A quantum circuit's probabilities, and their gradient for the embedded angles"""
+    import qandle
+
+    gates = [qandle.RX(qubit=1), qandle.RY(qubit=0), qandle.CNOT(control=0, target=1)]
+    layers = [qandle.AngleEmbedding(name="x", qubits=[0, 1]), *gates, qandle.MeasureProbability()]
+    model = with_slope(lambda self, x: self.circuit(x=x), circuit=qandle.Circuit(layers=layers))
+    return Job(model, [(torch.rand(n, 2),) for n in (3, 5)], [BATCH])
+
+
+@job("torchcontrol")
+def feedback_loop():
+    """Successive steps of second-order plants under PID control"""
+    from torchcontrol.controllers import PID, PIDCfg
+    from torchcontrol.plants import InputOutputSystem, InputOutputSystemCfg
+
+    common = {"dt": 0.01, "num_envs": 4}
+    fraction = {"numerator": [1.0], "denominator": [1.0, 2.0, 1.0]}
+    plant = InputOutputSystem(
+        InputOutputSystemCfg(initial_state=torch.rand(4, 1), **fraction, **common)
+    )
+    pid = PID(PIDCfg(Kp=120.0, Ki=600.0, Kd=30.0, state_dim=1, action_dim=1, plant=plant, **common))
+    model = Model(lambda self, target: self.pid.step(target), pid=pid)
+    return Job(model, [(torch.rand(4, 1),) for _ in range(3)], [{}], takes_gradients=False)
+
+
+@job("torchrir")
+def room_acoustics():
+    """A room's impulse response by image sources, for a source's position"""
+    from torchrir import MicrophoneArray, Room, Source, StaticScene
+    from torchrir.config import SimulationConfig
+    from torchrir.sim import simulate
+
+    def response(self, position):
+        room = Room.shoebox(size=[6.0, 4.0, 3.0], fs=4000, beta=[0.9] * 6)
+        microphones = MicrophoneArray.from_positions([[2.0, 2.0, 1.5]])
+        scene = StaticScene(room=room, sources=Source.from_positions(position), mics=microphones)
+        return simulate(scene, SimulationConfig(max_order=2, tmax=0.05)).rirs
+
+    inputs = [(0.2 + torch.rand(1, 3),) for _ in range(2)]
+    return Job(Model(response), inputs, [{}], takes_gradients=False)
