@@ -149,3 +149,14 @@ def test_many_branches_in_a_row_take_little_memory():
         return torch.autograd.grad(y.sum(), x)[0]
 
     check(model, [(torch.full((3,), value),) for value in (1.0, 30.0)])
+
+
+def test_a_refusal_on_the_examples_path_is_not_tried_in_every_caller(recordings, tmp_path):
+    lines = ["import statistics", "def f0(x):", "    if x.sum() > 0:"]
+    lines += ["        x = x * statistics.fmean([x.sum().item(), 1.0])", "    return x"]
+    for k in range(8):
+        lines += [f"def f{k + 1}(x):", f"    x = f{k}(x)", "    return x + 1"]
+    lines += ["def run(x):", "    return f8(slope(x))"]
+    with pytest.raises(ExportError):
+        export(function_of(lines, tmp_path), (torch.ones(3),))
+    assert len(recordings) < 10

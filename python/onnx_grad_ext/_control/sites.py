@@ -146,12 +146,21 @@ def fail(site: Site, problem: str, advice: str = "", *, for_good: bool = True) -
     ledger.restart()
 
 
-def guard_all(site: Site, lines: Iterable[tuple[str, int]], problem: str) -> NoReturn:
+def has_failed_for(problem: str) -> bool:
+    """Whether another piece has been given up for the same problem."""
+    ledger = session.ledger()
+    reasons = (ledger.reason(STAGE, site) for site in ledger.subjects(STAGE, Stage.GIVEN_UP))
+    return any(each is not None and each.problem == problem for each in reasons)
+
+
+def guard_all(
+    site: Site, lines: Iterable[tuple[str, int]], problem: str, advice: str = ""
+) -> NoReturn:
     """As `fail`, where any larger piece would fail too. The lines' decisions are guarded."""
     ledger = session.ledger()
     if ledger.is_void or site == ROOT or site.is_loop:
-        fail(site, problem)
-    reason = Reason(problem, _BRANCH_ADVICE)
+        fail(site, problem, advice)
+    reason = Reason(problem, advice or _BRANCH_ADVICE)
     for line in lines:
         ledger.advance(GUARDED, line, reason)
     ledger.advance(STAGE, site, reason, Stage.GIVEN_UP)

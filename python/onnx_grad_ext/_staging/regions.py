@@ -92,6 +92,8 @@ class _Branch:
                 sites.GUARDED, path.departure
             ):
                 session.ledger().reject(sites.GUARDED, path.departure, reason)
+        if isinstance(error, _C.ExportError) and sites.has_failed_for(described(error)[0]):
+            sites.guard_all(path.site, self._lines, *described(error))
         if isinstance(error, _C.ExportError) or would_catch(type(error)):
             sites.fail(path.site, *described(error))
         if isinstance(error, SystemExit) or is_raised_on_purpose(error) or is_pythons_own(error):
