@@ -1,7 +1,11 @@
 """Text, arithmetic errors, seeds and memory layouts, at sizes and values that no probe has."""
 
+import copy
+import io
+import json
 import math
 import random
+import string
 import warnings
 
 import numpy as np
@@ -94,13 +98,33 @@ def reshaped_on_one_path(x):
     return x * weight.dim()
 
 
+def conjugated_on_one_path(x):
+    z = torch.complex(x, x)
+    if is_far(x):
+        z = z.conj()
+    return x * (1 + z.is_conj())
+
+
+def copied_after_a_seed_in_a_branch(x):
+    generator = random.Random(0)
+    if is_far(x):
+        generator.seed(1)
+    return x * copy.copy(generator).random()
+
+
+def printed_into_a_stream(x):
+    print(len(x), file=(stream := io.StringIO()))
+    return x * (2 if "37" in stream.getvalue() else 3)
+
+
 RIGHT = {
+    "conjugated on one path": conjugated_on_one_path,
+    "a generator's copy": copied_after_a_seed_in_a_branch,
+    "the type of a maximum": lambda x: x * (2 if isinstance(max(len(x), 30.5), int) else 3),
+    "the type of a minimum": lambda x: x * (2 if type(min(len(x), 30.5)) is int else 3),
     "keys in two orders": keys_in_two_orders,
     "tracked on one path": tracked_on_one_path,
     "a caught index": caught(lambda x: [1.0, 2.0, 3.0, 4.0, 5.0][len(x)], IndexError),
-    "a caught infinity": caught(
-        lambda x: min(int(x.sum().item() * (1e308 if is_far(x) else 1)), 7), OverflowError
-    ),
     "digits as a key": lambda x: x * TABLE.get(str(len(x)), 1.25),
     "digits after a digit": lambda x: x * TABLE.get("3" + str(len(x)), 1.25),
     "text compared": lambda x: x * (2 if f"a{len(x)}b" == "a37b" else 3),
@@ -117,6 +141,9 @@ RIGHT = {
     "no SymInt": lambda x: x * (2 + isinstance(len(x), torch.SymInt)) if is_far(x) else x,
 }
 MAY_BE_GUARDED = {
+    "text in a stream": printed_into_a_stream,
+    "text in JSON": lambda x: x * (2 if "37" in json.dumps({"rows": f"{len(x)}"}) else 3),
+    "text in a template": lambda x: x * ("37" in string.Template("$n").substitute(n=str(len(x)))),
     "reshaped on one path": reshaped_on_one_path,
     "text in an unbound method": lambda x: x * str.count(str(len(x)), "7"),
     "padded digits": lambda x: x * TABLE.get(f"{len(x):02d}", 1.25),
@@ -146,6 +173,14 @@ def test_the_file_is_right_or_fails_as_it_has_warned(name):
             assert any("run time" in str(each.message) for each in said)
         else:
             assert_close(got, MAY_BE_GUARDED[name](*args))
+
+
+def test_a_caught_infinity():
+    def scale(x):
+        return min(int(x.sum().item() * (1e308 if is_far(x) else 1)), 7)
+
+    with pytest.warns(UserWarning, match="fits in 64 bits"):  # The product may be finite, too.
+        check_values(caught(scale, OverflowError), INPUTS, ROWS)
 
 
 def test_the_file_fails_where_python_divides_by_zero():

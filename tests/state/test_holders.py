@@ -5,11 +5,13 @@ import contextvars
 import ctypes
 import decimal
 import functools
+import importlib.util
 import io
 import itertools
 import queue
 import random
 import re
+import sys
 import threading
 import time
 import types
@@ -194,6 +196,79 @@ def test_an_array_behind_a_tensor_is_refused():
     model = Fn(late(tick), array=(array := np.zeros(2)), tensor=torch.from_numpy(array))
     with pytest.raises(ExportError, match="array"):
         export_values(model, CALLS[0])
+
+
+LIBRARY = """
+import torch
+calls, totals, average = 0, {"calls": 0}, torch.zeros(())
+
+def count():
+    global calls
+    calls += 1
+    return calls
+
+def count_through_another():
+    return count()
+
+def count_in_a_dict():
+    totals["calls"] += 1
+    return totals["calls"]
+
+def count_in_a_tensor():
+    return average.add_(1)
+
+def name():
+    return f"node{count()}"
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    (file := tmp_path / "site-packages" / "counting.py").parent.mkdir()
+    file.write_text(LIBRARY)
+    spec = importlib.util.spec_from_file_location("counting", file)
+    monkeypatch.setitem(sys.modules, "counting", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.mark.parametrize("how", ["", "_through_another", "_in_a_dict", "_in_a_tensor"])
+def test_a_librarys_count_is_carried(library, how):
+    model = Fn(late(lambda self: self.holder()), holder=getattr(library, f"count{how}"))
+    check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)
+
+
+def test_a_librarys_count_may_only_make_names(library):
+    check_calls(BesideAGradient(lambda x: first({library.name(): x * 2}.values())), CALLS)
+    assert library.calls == len(CALLS)
+
+
+def counted(holder):
+    holder.n = getattr(holder, "n", 0) + 1
+    return holder.n
+
+
+@pytest.mark.parametrize(
+    ("make", "tick"),
+    [(lambda: torch.zeros(()), lambda x: x.add_(1)), (types.SimpleNamespace, counted)],
+    ids=["tensor", "object"],
+)
+def test_what_a_cached_function_gives_is_state(make, tick):
+    model = Fn(late(lambda self: tick(self.holder())), holder=functools.cache(make))
+    with pytest.raises(ExportError, match="holder"):
+        export_values(model, CALLS[0])
+    model.holder()
+    check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)
+
+
+def test_a_size_that_each_call_keeps_beside_a_table_is_no_cache():
+    def model(self, x):
+        y = x * self.hundreds
+        self.table, self.hundreds = torch.ones(2), len(x) // 100
+        return y
+
+    calls = [(torch.ones(n),) for n in (3, 130, 3)]
+    check_calls(BesideAGradient(Fn(model, table=None, hundreds=0)), calls, ROWS)
 
 
 def test_a_stream_that_is_only_written_is_a_log():

@@ -187,7 +187,7 @@ def _learning(lessons: Lessons, snapshot: Snapshot) -> Iterator[None]:
         if Doubts.now().has_impostors:
             asking = filter(bytecode.tests_identity, present.codes())
             present.convert(asking, "`is` may be asked of a stand-in")
-            names = Doubts.now().asked_names
+        if names := Doubts.now().asked_names:
             asking = filter(lambda x: names.intersection(x.co_names), _near(lessons, snapshot))
             present.convert(asking, "a result of a branch may be asked for its class or identity")
         if present.is_void:

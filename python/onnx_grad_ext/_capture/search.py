@@ -153,6 +153,10 @@ class Search:
     def _has_another_option(self, failure: Exception) -> bool:
         plan, reason = self._job.plan, blame.reason_for(failure)
         refused = [x for x in plan.places.values() if x.refusal is failure] if plan else []
+        is_later = getattr(failure, "is_later", False)
+        if plan is not None and plan.leave_libraries(plan.places.values() if is_later else refused):
+            self._ledger.forget(*sites.QUESTIONS)
+            return True
         if refused and all(x.is_unchecked for x in refused) and not isinstance(self._state, Plan):
             # With guards alone, the file fails on the paths that would fill them.
             self._start_job()
@@ -167,7 +171,7 @@ class Search:
         if self._convert_type_tests(failure) or self._be_plainer(reason):
             return True
         is_on_a_probe = isinstance(failure, Contradiction) and failure.job is not self._job
-        if plan is None or (is_on_a_probe and not getattr(failure, "is_later", False)):
+        if plan is None or (is_on_a_probe and not is_later):
             return False
         if plan.be_thorough():
             self._ledger.forget(*sites.QUESTIONS)

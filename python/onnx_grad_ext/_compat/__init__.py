@@ -263,6 +263,7 @@ def compiled_module(module: torch.jit.ScriptModule) -> Any:
 
 
 _tensor: Any = torch.Tensor
+VERSION = "_version"
 BOOKKEEPING = _tensor._version.__get__, _tensor._base.__get__
 
 

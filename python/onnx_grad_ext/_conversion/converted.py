@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 import re
 import sys
@@ -41,6 +42,10 @@ __all__ += ["load", "loop", "region"]
 #: Python's compiled functions that do not look at text, or that look at their caller.
 _BLIND = frozenset(
     "_getframe callable dir eval exec globals id locals print setattr vars warn".split()
+)
+#: These make plain text of the text that they are given.
+_TEXT_MODULES = frozenset(
+    "html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
 )
 _LEGACY_TYPES = type(torch.FloatTensor)
 
@@ -119,6 +124,10 @@ def _replacement(function: Any) -> Any:
     owner: Any = function.__self__ if kind is BuiltinFunctionType else None
     if type(owner) is re.Pattern or (kind is FunctionType and function.__globals__ is vars(re)):
         return functools.partial(text.reading, function)
+    if type(owner) is io.StringIO and function.__name__.startswith(("getvalue", "read")):
+        return functools.partial(text.from_stream, function)
+    if kind in (FunctionType, MethodType) and function.__module__ in _TEXT_MODULES:
+        return functools.partial(text.passing, function)
     # Not isinstance, which would call a `__getattribute__` that may be what is running.
     is_text = issubclass(type(owner), str)
     if is_text and function.__name__ == "join":

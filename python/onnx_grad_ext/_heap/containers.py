@@ -112,12 +112,17 @@ class Containers:
                     del container[i]
 
 
-def mutable_results(function: Any) -> list[Any]:
-    """The containers that an lru_cache holds. A getter that returns one makes it a singleton."""
+def cache_entries(function: Any) -> list[Any]:
+    """The results that an lru_cache holds, among its other parts."""
     own = vars(function)
     parts = [x for x in gc.get_referents(function) if x is not own]
     table = [x for x in parts if type(x) is dict][-1]
-    return [x for x in (*parts, *table.values()) if x is not table and type(x) in (dict, list, set)]
+    return [x for x in (*parts, *table.values()) if x is not table]
+
+
+def mutable_results(function: Any) -> list[Any]:
+    """The containers that an lru_cache holds. A getter that returns one makes it a singleton."""
+    return [x for x in cache_entries(function) if type(x) in (dict, list, set)]
 
 
 def save_cache(function: Any) -> Undo:

@@ -16,7 +16,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,16 @@ from .. import _C, _compat
 from .._base import source
 from .._base.origin import is_framework, is_library, is_ours
 from .._sandbox.threads import is_at_hand
-from . import generators, iterators, opaque
-from .containers import CACHED, SHARED_STATE, Containers, mutable_results, same, save_cache
+from . import generators, iterators, libraries, opaque
+from .containers import (
+    CACHED,
+    SHARED_STATE,
+    Containers,
+    cache_entries,
+    mutable_results,
+    same,
+    save_cache,
+)
 from .scripts import Attribute
 
 ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
@@ -155,13 +163,23 @@ def _may_hold_state(value: Any) -> bool:
     return is_pythons or not is_frameworks(type(value))
 
 
+def cached_objects(function: Any) -> list[Any]:
+    """The tensors and the instances that one of the user's own lru_caches holds."""
+    code = getattr(function.__wrapped__, "__code__", None)
+    if code is not None and is_library(code.co_filename):
+        return []
+    found = (x for x in cache_entries(function) if not callable(x) or isinstance(x, _TORCH_STATE))
+    return [x for x in found if isinstance(x, torch.Tensor) or _may_hold_state(x)]
+
+
 def _may_change(member: Any) -> bool:
     """False for a library's method that holds nothing. Most of them are so."""
     if type(member) is not types.FunctionType or not is_library(member.__code__.co_filename):
         return True
     defaults = (*(member.__defaults__ or ()), *(member.__kwdefaults__ or {}).values())
     is_bare = member.__code__.co_freevars in ((), ("__class__",)) and not vars(member)
-    return not is_bare or not ATOMS.issuperset(map(type, defaults))
+    is_bare = is_bare and ATOMS.issuperset(map(type, defaults))
+    return not is_bare or bool(libraries.state_in(member.__globals__))
 
 
 def _restore_type(value: Any, kind: type) -> None:
@@ -213,6 +231,8 @@ class Heap:
         self.namespaces: set[int] = set()
         self.codes: list[types.CodeType] = []
         self._seen: dict[int, Any] = {}
+        #: The ids of the globals of installed libraries' modules.
+        self.libraries: set[int] = set()
         self._containers = containers or Containers()
         self._undo: list[Callable[[], object]] = []
         #: Each with its value, or its items.
@@ -385,14 +405,19 @@ class Heap:
         elif isinstance(value, staticmethod | classmethod | property):
             return [getattr(value, "__func__", None), getattr(value, "fget", None)]
         elif type(value) is CACHED:
-            self._undo.append(save_cache(value))
-            self._watch(value, lambda: len(mutable_results(value)))
-            return [value.__wrapped__, *mutable_results(value)]
+            return self._save_cache(value)
         elif isinstance(value, type):
             return self._save_class(value)
         else:
             return self._save_object(value)
         return []
+
+    def _save_cache(self, function: Any) -> list[Any]:
+        self._undo.append(save_cache(function))
+        self._watch(function, lambda: len(mutable_results(function)))
+        if not self._is_brief:  # A branch may well be the first to ask for a cached tensor.
+            self._watch(function, lambda: len(cached_objects(function)))
+        return [function.__wrapped__, *mutable_results(function), *cached_objects(function)]
 
     def _save_contents(self, value: Any, contents: opaque.Contents) -> None:
         before = contents.read()
@@ -434,7 +459,7 @@ class Heap:
             keys = (key for key, each in entries if each is value)
             yield from (functools.partial(container.__setitem__, key) for key in keys)
 
-    def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
+    def _save_names(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
         return [self._save_slot(entry_slot(namespace, name)) for name in sorted(names)]
 
     def _save_function(self, function: types.FunctionType) -> list[Any]:
@@ -447,13 +472,23 @@ class Heap:
             found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
         self.codes += [] if is_ours(code) else [code]
         if is_library(code.co_filename):
-            return found
+            return found + self._save_library(function.__globals__)
         names = _names_in(code)
         found += self._save_names(function.__globals__, names)
         for module in [each for each in found if type(each) is types.ModuleType]:
             if not is_library(vars(module).get("__file__") or "<frozen"):
                 found += self._save_names(vars(module), names & vars(module).keys())
+            else:
+                named = map(vars(module).get, names)
+                used = (x.__globals__ for x in named if type(x) is types.FunctionType)
+                found += [x for each in (vars(module), *used) for x in self._save_library(each)]
         return found
+
+    def _save_library(self, namespace: dict[str, Any]) -> list[Any]:
+        if id(namespace) in self.libraries:
+            return []
+        self.libraries.add(id(namespace))
+        return self._save_names(namespace, libraries.state_in(namespace))
 
     def _save_class(self, kind: type) -> list[Any]:
         if is_frameworks(kind):

@@ -6,6 +6,7 @@ from the real generator so that the result is eager's own, and the two can be co
 
 from __future__ import annotations
 
+import copy
 import functools
 import random
 from collections.abc import Iterable
@@ -249,9 +250,13 @@ class Draws:
     def replacement(self, function: Any) -> Function | None:
         if self._follows and any(function is maker for maker in _MAKERS):
             return functools.partial(self._make, function)
+        if self.unsure and (function is copy.copy or function is copy.deepcopy):
+            return lambda x, *args: function(self._check_readable(x), *args)
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
         if not issubclass(type(generator), generators.OUTSIDE):
             return None
+        if function.__name__ in ("getstate", "get_state"):
+            self._check_readable(generator)
         if function.__name__ == "seed":
             return functools.partial(self._seed, function)
         is_free = self._follows and id(generator) in self.free and not self.has_moved(generator)
@@ -270,6 +275,12 @@ class Draws:
             if generators.fingerprint(generator) != state:
                 problem = "it seeds a random generator, which later code draws from"
                 sites.fail(site, problem, "Set the seed outside.")
+
+    def _check_readable(self, value: Any) -> Any:
+        if id(value) in self.unsure:
+            problem = "it seeds a random generator, whose state later code copies"
+            sites.fail(self.unsure[id(value)][2], problem, "Set the seed outside.")
+        return value
 
     def _make(self, maker: Function, *args: Any, **kwargs: Any) -> Any:
         if any(seed is not None for seed in (*args, *kwargs.values())):

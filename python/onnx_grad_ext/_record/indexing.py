@@ -39,8 +39,8 @@ def _part(part: Any, device: torch.device) -> Any:
         return part
     part = listing.as_data(part)
     if isinstance(part, slice):
-        ends = (x if type(x) is Unsure else _scalar(x) for x in (part.start, part.stop))
-        return slice(*ends, _scalar(load(part.step)))
+        start, stop = (x if type(x) is Unsure else _scalar(x) for x in (part.start, part.stop))
+        return slice(start, stop, _scalar(load(part.step)))
     if isinstance(part, bool):
         return torch.tensor(bool(part), device=device)
     if is_number(part) or isinstance(part, int):

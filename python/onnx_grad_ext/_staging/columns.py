@@ -152,6 +152,7 @@ def _zeros_like(leaf: Any, count: Any, site: Site) -> Run:
 def _split_lists(parts: list[Any]) -> list[list[Any]]:
     found: list[list[Any]] = [[], [], []]
     for part in parts:
+        cells: list[list[Any]]
         if type(part) is Records:
             cells = [[part.mask], *([each] for each in part.columns)]
         else:

@@ -375,7 +375,7 @@ class Construct:
                 each[start:] = self.translator.appended(self._mirrors[i], samples, (key,))
         self.translator.end_values()
         for key, tensor in self._written.items():
-            History.now().partly_tracked[key, "_version"] = tensor, self.site
+            History.now().partly_tracked[key, _compat.VERSION] = tensor, self.site
         for tensor in self._replaced.values():
             _spoil(tensor)
         for tensor in self._written.values() if self._writes_data else ():

@@ -270,8 +270,10 @@ class Translator:
         for name in ("requires_grad", "is_leaf", "grad_fn") if len(history) > 1 else ():
             if name != "requires_grad" or len({each.requires_grad for each in tensors}) > 1:
                 History.now().partly_tracked[id(made), name] = made, self._site
+        if len({(x.is_conj(), x.is_neg()) for x in (made, *tensors)}) > 1:
+            History.now().partly_tracked[id(made), "is_conj"] = made, self._site
         if len(set(map(_compat.bookkeeping_of, (made, *tensors)))) > 1:
-            History.now().partly_tracked[id(made), "_version"] = made, self._site
+            History.now().partly_tracked[id(made), _compat.VERSION] = made, self._site
         if len({x.is_contiguous() for x in (made, *tensors) if x.layout == torch.strided}) > 1:
             History.now().layouts[made.numel()] = self._site
         likeness.note(made, self._site, tensors, list(filter(self._heap.has, tensors)))

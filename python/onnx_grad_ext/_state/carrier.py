@@ -189,6 +189,8 @@ class Carrier:
             for each in plan.with_role(Role.CACHE)
             if (on_data and (each.can_be_carried or self._replaces_an_object(each)))
             or (doubts.branches_vary and each.is_rescaled)
+            # Nothing decides whether to fill it, so a call that reads it gets the last call's.
+            or (each.follows_sizes and not doubts.branches_vary and not _C.assumptions())
         ]
         if plan.distrust(doubted):
             present.ledger.restart("a branch may read what seemed to be a cache")

@@ -39,14 +39,14 @@ class Changes:
     strays: list[Any] = dataclasses.field(default_factory=list)
 
 
-def _holds_data(leaf: Any) -> bool:
-    if is_absent(leaf):
-        return True
+def _varies(leaf: Any) -> int:
     held = leaf if issubclass(type(leaf), Tensor) else getattr(leaf, "__dict__", {}).get("tensor")
     tensor: Any = leaf.inexact if numbers.is_number(leaf) else held
-    return issubclass(type(tensor), Tensor) and bool(
-        _C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM)
-    )
+    return _C.varies(tensor) if issubclass(type(tensor), Tensor) else 0
+
+
+def _holds_data(leaf: Any) -> bool:
+    return is_absent(leaf) or bool(_varies(leaf) & (_C.WITH_DATA | _C.AT_RANDOM))
 
 
 def _start_alike(a: Tensor, b: Tensor) -> bool:
@@ -100,6 +100,7 @@ def _places(slots: list[Slot], heap: Heap, names: Names, adds_hooks: bool) -> It
         place.can_be_carried &= not (adds_hooks and slot.get() is True)
         before = befores.get(slot.key) if len(leaves) == 1 else None
         place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)
+        place.follows_sizes = is_cache and any(_varies(x) & _C.WITH_SIZES for x in leaves)
         yield place
 
 

@@ -86,7 +86,7 @@ class Plan:
         #: The positions of those that the file keeps.
         self.live: list[int] = []
         self._names: Names | None = None
-        self._has_tried_caches, self._finds = False, 0
+        self._has_tried_caches, self._has_left_libraries, self._finds = False, False, 0
         self._read, self._is_thorough, self._has_left_idle = 0, False, False
 
     def with_role(self, role: Role) -> list[Place]:
@@ -184,6 +184,16 @@ class Plan:
         for place in differing:
             place.role = Role.IDLE
         self._has_left_idle, self.phases.all = True, []
+        return True
+
+    def leave_libraries(self, places: Collection[Place]) -> bool:
+        """After a failure. A library's counter may only number things, as in `f"node{count}"`."""
+        counters = [x for x in places if x.slot.key[0] in self._heap.libraries]
+        if not counters or self._has_left_libraries:
+            return False
+        for place in counters:
+            place.role, place.refusal = Role.IDLE, None
+        self._has_left_libraries, self.phases.all = True, []
         return True
 
     def be_thorough(self) -> bool:

@@ -6,7 +6,7 @@ import array
 import gc
 from collections import Counter
 from collections.abc import Hashable
-from types import CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._heap import iterators
 from .._heap.containers import CACHED, mutable_results
-from .._heap.heap import is_frameworks
+from .._heap.heap import cached_objects, is_frameworks
 from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
 from .._values import numbers
@@ -89,7 +89,8 @@ def _state_of(stray: Any, plan: Plan) -> Any:
     if isinstance(stray, np.ndarray):
         return stray.tobytes()
     if type(stray) is CACHED:
-        return mutable_results(stray)
+        # Each call may add objects, which a cell allows. It must not change one.
+        return [*mutable_results(stray), CellType(cached_objects(stray))]
     state = plan.contents_of(stray) if not isinstance(stray, set) else stray
     return bytes(state) if isinstance(state, bytearray | array.array) else state
 

@@ -21,6 +21,7 @@ from .. import _C, _compat
 from .._base import session
 from .._base.patches import Function
 from .._control import escapes
+from .._control.doubts import Doubts
 from .._control.handlers import would_catch
 from . import bounds
 from .bounds import Bounds, Interval
@@ -214,7 +215,11 @@ def extreme(a: Any, b: Any, *, largest: bool) -> Any:
         return float(best) if float in kinds else int(best) if int in kinds else best
 
     interval = bounds.monotonic(lambda x, y: y if (y > x if largest else y < x) else x)
-    return compute(in_python, choose, a, b, interval=interval, by_order=True)
+    result = compute(in_python, choose, a, b, interval=interval, by_order=True)
+    if type(result) is Real and isinstance(a, int) != isinstance(b, int) and _C.listening():
+        result.is_int = lambda: (b > a if largest else b < a) == isinstance(b, int)
+        Doubts.now().asked_names.update(("isinstance", "type"))
+    return result
 
 
 def _compare(name: str, a: Any, b: Any) -> Any:

@@ -19,7 +19,7 @@ from .._base import session
 from .._base.patches import Function, Patches
 from . import bounds
 from .arithmetic import extreme
-from .numbers import Whole, compute, is_number, item
+from .numbers import Real, Whole, compute, is_number, item
 from .text import Text
 
 
@@ -102,10 +102,14 @@ def _of_complex(original: Function, function: Function, *counts: int) -> tuple[F
 
 
 def _type(value: Any, /, *more: Any, **options: Any) -> Any:
+    if type(value) is Real and value.is_int and value.is_int():
+        return int
     return value.kind if is_number(value) else type(value, *more, **options)
 
 
 def _is_instance(value: Any, kinds: Any, /) -> bool:
+    if type(value) is Real and value.is_int and isinstance(0, kinds) != isinstance(0.0, kinds):
+        return issubclass(_type(value), kinds)
     return isinstance(value.example if type(value) is Whole else value, kinds)
 
 

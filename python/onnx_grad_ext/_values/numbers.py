@@ -295,6 +295,8 @@ class Real(Number):
     kind = float
     #: In eager it is a NumPy float64, which decides the dtype of a tensor or an array made with it.
     is_numpy = False
+    #: For `max(n, 0.5)` and the like: gives the condition under which Python has an int.
+    is_int: Function | None = None
 
     def __getattr__(self, name: str) -> Any:
         if self.is_numpy and not name.startswith("_") and hasattr(np.float64, name):

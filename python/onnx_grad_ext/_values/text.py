@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .. import _C
+from .. import _C, _compat
 from .._base import origin, session, source
 from .._base.patches import Function
 from .._control import escapes
@@ -24,12 +24,14 @@ Shown = tuple[tuple[torch.Tensor, Any], ...]
 class _OpenTexts(list[list[tuple[torch.Tensor, Any]]], session.Part):
     """For each piece of text that is being made, the scalars that it shows."""
 
-    has_any = False
+    def __init__(self) -> None:
+        #: By their ids, the scalars that any text of this recording has shown.
+        self.shown: dict[int, tuple[torch.Tensor, Any]] = {}
 
 
 def exists() -> bool:
     """Whether this recording has made any such text."""
-    return _OpenTexts.now().has_any
+    return bool(_OpenTexts.now().shown)
 
 
 class Text(str):
@@ -90,7 +92,7 @@ def _bare(text: str) -> str:
 def _text(content: str, shown: Iterable[tuple[torch.Tensor, Any]]) -> str:
     made = Text(content)
     made.shown = tuple(shown)
-    _OpenTexts.now().has_any |= bool(made.shown)
+    _OpenTexts.now().shown.update({id(each[0]): each for each in made.shown})
     return made if made.shown else _bare(content)
 
 
@@ -125,6 +127,21 @@ def derive(function: Function, *args: Any, **kwargs: Any) -> Any:
     if type(made) is Text and type(result) is Text:
         made.spelling = result.spelling
     return made
+
+
+def passing(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """For a function such as `json.dumps`, whose result may hold any text in its arguments."""
+    result = function(*args, **kwargs)
+    if not isinstance(result, str):
+        return reading(lambda *_, **__: result, *args, **kwargs)
+    texts = (x for x in _compat.pytree.tree_leaves((result, args, kwargs)) if type(x) is Text)
+    return _text(result, [each for x in texts for each in x.shown])
+
+
+def from_stream(method: Function, *args: Any) -> Any:
+    """What a StringIO gives back may be any text that has been made."""
+    result, shown = method(*args), list(_OpenTexts.now().shown.values())
+    return [_text(x, shown) for x in result] if type(result) is list else _text(result, shown)
 
 
 def spelled(content: str, number: Any) -> str:

@@ -1,0 +1,60 @@
+"""Which globals of an installed library may be a model's state.
+
+Most that change are registries and flags, which the library fills once and needs from then on. So
+only these are saved and carried:
+
+    calls = 0                       A number that a function of the module assigns with `global`.
+    totals = {"calls": 0}           A small dict of numbers.
+    average = torch.zeros(3)        A tensor.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from .._base import caches
+from .._base.origin import is_framework
+
+_NUMBERS = frozenset((int, float))
+#: A larger dict is a table of constants.
+_MOST_TOTALS = 16
+
+
+def _codes(namespace: dict[str, Any]) -> Iterator[CodeType]:
+    """Of the functions and methods that have these globals."""
+    classes = (x for x in list(namespace.values()) if issubclass(type(x), type))
+    for members in (namespace, *map(vars, classes)):
+        for member in list(members.values()):
+            member = member.__func__ if type(member) in (staticmethod, classmethod) else member
+            if type(member) is FunctionType and member.__globals__ is namespace:
+                yield member.__code__
+
+
+def _holds_numbers(value: Any) -> bool:
+    is_small = type(value) is dict and 0 < len(value) <= _MOST_TOTALS
+    return is_small and _NUMBERS.issuperset(map(type, value.values()))
+
+
+@caches.per_export
+def _state_in(module: str) -> frozenset[str]:
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    if is_framework(namespace.get("__file__") or "<frozen"):
+        return frozenset()
+    entries = list(namespace.items())
+    numbers = {name for name, value in entries if type(value) in _NUMBERS}
+    codes = (x for x in _codes(namespace) if numbers.intersection(x.co_names)) if numbers else ()
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    assigned = numbers & {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    held = {name for name, x in entries if type(x) is torch.Tensor or _holds_numbers(x)}
+    return frozenset(assigned | held)
+
+
+def state_in(namespace: dict[str, Any]) -> frozenset[str]:
+    """The names, for a module's globals."""
+    return _state_in(namespace.get("__name__", ""))
