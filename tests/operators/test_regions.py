@@ -1,6 +1,6 @@
 """torchvision's operators on boxes."""
 
-import ctypes
+import sys
 
 import pytest
 import torch
@@ -36,16 +36,15 @@ def test_nms():
     check_values(lambda x, score: nms(x, score, 0.2), inputs, {0: {0: "n"}, 1: {0: "n"}})
 
 
-def test_no_probe_names_an_image_that_is_not_there():
+def test_no_probe_names_an_image_that_is_not_there(monkeypatch):
     """torchvision would read, and its gradient write, out of bounds."""
-    calls, strays = ctypes.c_int(), ctypes.c_int()  # An export would restore a list.
+    monkeypatch.setattr(sys, "strays", [], raising=False)  # An export restores the model's lists.
 
     def pooled(x, regions):
         if not torch._C._len_torch_function_stack():
-            calls.value += 1
-            strays.value += int(((regions[:, 0] >= len(x)) | (regions[:, 0] <= -1)).sum())
+            sys.strays.append(int(((regions[:, 0] >= len(x)) | (regions[:, 0] <= -1)).sum()))
         return roi_align(x, regions, 2) * (2 if x.sum() > 0 else 3)
 
     regions = torch.cat([torch.full((3, 1), 7.0), boxes(3).float()], 1)
     export_values(pooled, (torch.rand(8, 1, 5, 5), regions))
-    assert calls.value > 1 and strays.value == 0
+    assert len(sys.strays) > 1 and not any(sys.strays)

@@ -97,7 +97,7 @@ def written(x):
     out = torch.zeros_like(x)
     for t in range(len(x)):
         out[t] = (x[t] + out[t - 1]).sin()
-    return out
+    return out + x  # Without rows, `out` alone has no gradient, and the test gives fewer results.
 
 
 def nested(x):

@@ -12,6 +12,7 @@ import torch
 
 from .. import _C, _compat
 from .._base import session
+from .._base.ledger import whether
 from .._base.patches import Function
 from .._control import sites
 from .._control.handlers import would_catch
@@ -28,6 +29,7 @@ _MOST_COMPARISONS = 64
 #: Up to so many items, an index is a branch for each. Like tensors are gathered from fewer on.
 _MOST_ITEMS, _FEW_ITEMS = 64, 8
 _MODULE_LISTS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ParameterList)
+PLAIN_KEYS = whether("guarding the numbers in keys that are text")
 
 
 @dataclasses.dataclass
@@ -44,7 +46,7 @@ def holds_number(key: Any) -> bool:
 
 def _is_spelled(key: Any, table: Any) -> bool:
     """Whether it is text that can be compared with each key of the table, whatever its number."""
-    if type(key) is not Text or key.spelling is None:
+    if type(key) is not Text or key.spelling is None or session.ledger().choice(PLAIN_KEYS):
         return False
     return all(key.equals(each) is not None for each in table if isinstance(each, str))
 

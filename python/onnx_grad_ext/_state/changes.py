@@ -13,13 +13,14 @@ from torch import Tensor
 
 from .. import _C, _compat
 from .._base import session
+from .._base.ledger import Reason
 from .._base.patches import paused
 from .._heap import generators
 from .._heap.heap import ATOMS, MISSING, Heap, Slot
 from .._staging import likeness
 from .._staging.absent import is_absent
 from .._staging.grads import GradNotes
-from .._staging.tables import Tables
+from .._staging.tables import PLAIN_KEYS, Tables
 from .._values import numbers
 from .._values.text import Text
 from . import layouts
@@ -145,6 +146,8 @@ def _refuse_if_read(slot: Slot, names: Any) -> None:
     if slot.key[0] in Tables.now().searched and not present.is_void:
         if any(map(_holds_data, layouts.leaves_of(slot.get(), lambda _: True))):
             problem = "it keeps data under a key that only run time knows, and reads it later"
+            if type(slot.label) is Text and not present.ledger.choice(PLAIN_KEYS):
+                present.ledger.reject(PLAIN_KEYS, None, Reason(problem))
             raise refusal(f"'{names().of_slot(slot)}'", problem)
 
 
