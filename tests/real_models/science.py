@@ -7,8 +7,6 @@ import torch
 from job import BATCH, IMAGES, Job, Model, atoms, job, mlp, with_slope
 from torch import nn
 
-import onnx_grad_ext
-
 
 @job("tad-dftd3")
 def dispersion_forces():
@@ -238,18 +236,8 @@ def cepstral_loss_gradient():
 
 @job("torchaudio")
 def filter_gradient():
-    """The gradient through a recursive low-pass filter
-
-    Its compiled loop needs a [decomposition](custom-operators.md#a-decomposition).
-    """
+    """The gradient through a recursive low-pass filter"""
     from torchaudio.functional import lowpass_biquad
 
-    def recursion(signal, feedback, out):
-        order = feedback.size(1)
-        for t in range(signal.size(2)):
-            earlier = (out[..., t : t + order] * feedback).sum(2)
-            out[..., t + order - 1] = signal[..., t] - earlier
-
-    onnx_grad_ext.register_decomposition("torchaudio::_lfilter_core_loop", recursion)
     model = with_slope(lambda _, x, y: lowpass_biquad(x / 9, 8000, 900.0) * y)
     return Job(model, waves(), [BATCH | {1: "samples"}] * 2)

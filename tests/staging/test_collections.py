@@ -341,3 +341,17 @@ def still_held(x):
 @pytest.mark.parametrize("model", [changed_afterwards, still_held])
 def test_a_change_to_an_inner_list_is_not_lost(model):
     check_guarded(model, INPUTS, ROWS)
+
+
+class Summary:
+    def __init__(self, rows):
+        self.first = rows[0].cos()
+
+
+def test_a_list_reaches_code_that_the_example_does_not_run():
+    def model(x):
+        rows = [row.sin() for row in x]
+        return x * globals()["Summary"](rows).first if len(x) > 5 else x
+
+    with onnx_grad_ext.options(strict=True):
+        check_values(model, INPUTS, ROWS)

@@ -349,3 +349,13 @@ def test_another_thread_keeps_its_own_random_numbers(seed, draw):
     seed(5)
     assert len(drawn) > 5
     assert drawn == [draw() for _ in drawn]
+
+
+def test_a_shape_that_is_none_at_first():
+    def model(self, x):
+        if self.shape != x.shape:
+            self.shape, self.grid = x.shape, [torch.linspace(0, 1, len(x))]
+        return x * self.grid[0]
+
+    calls = [(torch.ones(n),) for n in (3, 3, 8, 8, 3)]
+    check_calls(BesideAGradient(Fn(model, shape=None, grid=None)), calls, ROWS, tolerance=1e-5)

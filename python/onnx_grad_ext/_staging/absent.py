@@ -48,6 +48,9 @@ class Lost:
         if self.remedy is not None:
             self.remedy()
         if type(self) is Piece:
+            # Code that the example has not led to so far is not converted yet.
+            if escapes.ask_for_conversion(past_pytorch=True):
+                session.ledger().restart()
             problem = "a list of dynamic length cannot be used so"
             sites.fail(self.site, problem, "Stack its items, and compute with that tensor.")
         what = f", as it is {self.what}," if self.what else ""

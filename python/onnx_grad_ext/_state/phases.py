@@ -248,6 +248,8 @@ class Phases:
             place = next(place for place, a, b in pairs if a != b)
             place.refuse(f"it takes more than {_MOST_PHASES} different structures")
         self.widen(phase)
+        # A plain run has a plain number where a recording has a dynamic one, as in a shape.
+        self._varying.update(leaf.path for leaf in phase.values if leaf.kind == "number")
         with paused():
             phase.values = {leaf: x.detach().clone() for leaf, x in phase.values.items()}
         self.all.append(phase)
