@@ -143,7 +143,8 @@ def test_a_failed_check_shows_where_gather_does_not_fail(function, options, monk
     def call(args):
         feeds = {f"in{i}": x.numpy() for i, x in enumerate(args)}
         if "portable" in options:
-            return in_openvino(proto, monkeypatch)(feeds)[0]
+            compiled = in_openvino(proto, monkeypatch)  # Some versions drop an unused input.
+            return compiled({x.any_name: feeds[x.any_name] for x in compiled.inputs})[0]
         with np.errstate(invalid="ignore"):
             return ReferenceEvaluator(proto, new_ops=[Gather]).run(None, feeds)[0]
 

@@ -273,7 +273,7 @@ def test_a_failing_save_keeps_the_file_that_was_there(save, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        with pytest.raises(RuntimeError):
+        with pytest.raises(OSError, match="too large"):
             save(traced, path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import BesideAGradient, ExportError, Fn, check_calls, export_values
+from helpers import BesideAGradient, ExportError, Fn, check_calls, export_values, state_of
 
 CALLS = [(torch.ones(3),)] * 14
 ROWS = {0: {0: "n"}}
@@ -271,6 +271,16 @@ def test_a_size_that_each_call_keeps_beside_a_table_is_no_cache():
     check_calls(BesideAGradient(Fn(model, table=None, hundreds=0)), calls, ROWS)
 
 
+def test_the_length_of_a_cache_is_no_state():
+    def model(self, x):
+        if self.table is None or len(x) > self.length:
+            self.table, self.length = torch.arange(len(x)), len(x)
+        return x * self.table[: len(x)]
+
+    calls = [(torch.ones(n),) for n in (3, 130, 3)]
+    assert not state_of(check_calls(BesideAGradient(Fn(model, table=None, length=0)), calls, ROWS))
+
+
 def test_a_stream_that_is_only_written_is_a_log():
     def model(self, x):
         self.log.write("called")
@@ -359,3 +369,7 @@ def test_a_shape_that_is_none_at_first():
 
     calls = [(torch.ones(n),) for n in (3, 3, 8, 8, 3)]
     check_calls(BesideAGradient(Fn(model, shape=None, grid=None)), calls, ROWS, tolerance=1e-5)
+
+
+def test_a_class_whose_module_is_no_text():
+    export_values(Fn(lambda _, x: x * 2, odd=type("Odd", (), {"__module__": None})()), CALLS[0])

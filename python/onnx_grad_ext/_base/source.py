@@ -232,5 +232,8 @@ def resolve(node: ast.AST | None, names: Mapping[str, Any]) -> Any:
 def is_in_subscript() -> bool:
     """PyTorch asks an index for its length, and only to tell it from a tuple."""
     frame = next(origin.frames(), None)
+    if frame and not has_columns(frame.f_code):
+        steps = bytecode.listing(frame.f_code)
+        return steps.steps[steps.running(frame)].opname.endswith("_SUBSCR")
     place = frame and place_of(frame)
     return bool(place and isinstance(place.path[-1], ast.Subscript))

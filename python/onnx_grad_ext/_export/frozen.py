@@ -59,6 +59,9 @@ def _is_at_a_branch(name: str) -> bool:
     place = source.place_of(frame)
     pairs = list(itertools.pairwise(place.path)) if place else []
     tests = [outer for outer, inner in pairs if inner is getattr(outer, "test", None)]
+    if not source.has_columns(frame.f_code) and (function := source.definition_of(frame.f_code)):
+        deciding: list[Any] = [x for x in ast.walk(function) if hasattr(x, "test")]
+        tests = [x for x in deciding if x.test.lineno <= frame.f_lineno <= x.test.end_lineno]
     if any(isinstance(x, ast.Assert) or _only_raises(x) for x in tests):
         return False
     return bool(tests) or (name == "__bool__" and bytecode.raising_answer(frame) is None)

@@ -73,9 +73,12 @@ def _as_module(
 
 
 def _save(compiled: Any, f: str | os.PathLike[str], **kwargs: Any) -> None:
-    """Writes the module, or else leaves the file as it was. libtorch's `save` empties it first."""
+    """Writes the module, or else leaves the file as it was.
+
+    libtorch's `save` empties the file first, and in PyTorch 2.9 it aborts if the disk is full.
+    """
     with files.staged(f) as path:
-        compiled.save(str(path), **kwargs)
+        path.write_bytes(compiled.save_to_buffer(**kwargs))
 
 
 def argument_names(model: Any, count: int) -> list[str]:

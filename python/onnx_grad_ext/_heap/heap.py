@@ -142,6 +142,14 @@ def is_uninitialised(module: Any) -> bool:
     return isinstance(module, lazy) and bool(module.has_uninitialized_params())
 
 
+def _package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]  # Some of Cython's types have no text there.
+
+
+def is_stand_in(value: Any) -> bool:
+    return _package_of(type(value)) == __name__.partition(".")[0]
+
+
 def is_frameworks(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     if kind.__module__ == "__main__" or module is None:
@@ -158,7 +166,7 @@ def _may_hold_state(value: Any) -> bool:
         return not is_at_hand(value)  # What another thread does to it must not be undone.
     if isinstance(value, _OWN_STATE):
         return True
-    package = type(value).__module__.partition(".")[0].lstrip("_")
+    package = _package_of(type(value)).lstrip("_")
     is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
     return is_pythons or not is_frameworks(type(value))
 
@@ -363,8 +371,7 @@ class Heap:
         if type(value) is dict:
             # An export reads source itself, through the cache that a library may hold too.
             return [] if value is vars(linecache)["cache"] else self._save_container(value)
-        if type(value).__module__.startswith(__name__.partition(".")[0]):
-            # A stand-in, which must not be asked for its class.
+        if is_stand_in(value):  # It must not be asked for its class.
             return [
                 object.__getattribute__(value, name) for name in getattr(type(value), "holds", ())
             ]

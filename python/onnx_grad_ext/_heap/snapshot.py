@@ -13,13 +13,11 @@ from .. import _C, _compat
 from .._base.origin import is_framework, is_in_model
 from . import threads
 from .containers import CACHED, Containers, save_cache
-from .heap import ATOMS, Heap
+from .heap import ATOMS, Heap, is_stand_in
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:
-    if type(value).__module__.startswith(__name__.partition(".")[0]) or isinstance(
-        value, torch.Tensor
-    ):
+    if is_stand_in(value) or isinstance(value, torch.Tensor):
         return True
     if depth == 0 or type(value) in ATOMS or callable(value):
         return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import threading
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,6 +51,7 @@ def _own_numpy_draws(shared: np.random.RandomState) -> Iterator[None]:
 
     with lock:
         kind, np.random.__class__ = type(np.random), PerThread
+        time.sleep(0.001)  # Another thread may have looked up a function, and not yet called it.
         theirs = copy.deepcopy(shared)
     try:
         yield

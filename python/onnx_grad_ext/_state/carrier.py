@@ -189,11 +189,12 @@ class Carrier:
             for each in plan.with_role(Role.CACHE)
             if (on_data and (each.can_be_carried or self._replaces_an_object(each)))
             or (doubts.branches_vary and each.is_rescaled)
-            # Nothing decides whether to fill it, so a call that reads it gets the last call's.
-            or (each.follows_sizes and not doubts.branches_vary and not _C.assumptions())
         ]
         if plan.distrust(doubted):
             present.ledger.restart("a branch may read what seemed to be a cache")
+        # With no decision on it, a call that reads such a number computes with the last call's.
+        if not doubts.branches_vary and not _C.assumptions() and plan.hide_sizes():
+            present.ledger.restart("a call may read a size that the one before has kept")
         if doubts.branches_vary:
             is_examples = all(getattr(each, "is_examples", True) for each in present.active)
             self._strays[is_examples].update(map(self._identify, found.strays))

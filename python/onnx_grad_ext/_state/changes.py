@@ -101,7 +101,8 @@ def _places(slots: list[Slot], heap: Heap, names: Names, adds_hooks: bool) -> It
         place.can_be_carried &= not (adds_hooks and slot.get() is True)
         before = befores.get(slot.key) if len(leaves) == 1 else None
         place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)
-        place.follows_sizes = is_cache and any(_varies(x) & _C.WITH_SIZES for x in leaves)
+        had_value = all(befores.get(slot.key) is not x for x in (None, MISSING))
+        place.keeps_a_size = had_value and any(map(_varies, filter(numbers.is_number, leaves)))
         yield place
 
 

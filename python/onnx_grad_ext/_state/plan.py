@@ -149,6 +149,13 @@ class Plan:
             place.role = Role.NEW
         return bool(caches)
 
+    def hide_sizes(self) -> bool:
+        """The next recording shows whether the sizes that are kept beside a cache are read."""
+        sizes = [x for x in self.with_role(Role.CACHE) if x.keeps_a_size]
+        for place in sizes:
+            place.role, place.keeps_a_size = Role.HIDDEN, False
+        return bool(sizes)
+
     def take_for_caches(self, places: Collection[Place]) -> bool:
         """For what a first call builds, if that cannot be carried. It may be a cache that also
         notes the last input, and the witness will show whether any call reads that."""

@@ -108,7 +108,9 @@ void lowerPooling(Lowerings& table) {
           },
       .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
         OnnxAttributes attributes = onnxAttributesOf(n);
-        if (Window::of(n).padded()) attributes["count_include_pad"] = int64_t{1};
+        if (Window::of(n).padded() || avoids(onnx.target(), fault::uncountedPadding)) {
+          attributes["count_include_pad"] = int64_t{1};
+        }
         return {onnx.node("AveragePool", {n[0]}, attributes)};
       },
   };

@@ -27,6 +27,13 @@ bool mayPassForOne(const OnnxEmitter& out, Expr x) {
          distance < 2e-5;
 }
 
+/// Where the runtime knows the sizes, it merges a Transpose with a Reshape that follows.
+bool isTransposedAtFixedSizes(Expr x) {
+  if (!numel(x.shape()).integer()) return false;
+  while (x.is(prim::reshape) || x.is(prim::expand)) x = x.node()[0];
+  return x.is(prim::permute);
+}
+
 bool comesFromSizes(Expr x) {
   return isFloating(x.dtype()) && x.rank() == 0 && x.value()->varies == kWithSizes;
 }
@@ -67,7 +74,7 @@ std::string matmulOperand(OnnxEmitter& out, Expr x) {
                       (isFixedFactor(source.node()[0]) || isFixedFactor(source.node()[1]));
   std::string name = scaled ? copyNode(out, x) : out.name(x);
   if (isStored(x) || !avoids(out.target(), fault::fusedFloat64Transpose)) return name;
-  return barrierNode(out, name, x.rank());
+  return isTransposedAtFixedSizes(x) ? copyNode(out, name) : barrierNode(out, name, x.rank());
 }
 
 }  // namespace oge
