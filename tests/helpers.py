@@ -27,6 +27,13 @@ __all__ = ["jit_load", "jit_save", "jit_trace", "script"]
 
 #: The two calls: with dynamo=False, and plain.
 ROUTES = ("legacy", "default")
+#: Python 3.10 gets none after 1.23. docs/runtimes.md lists the faults of the older ones.
+RUNTIME = tuple(map(int, ort.__version__.split(".")[:2]))
+RUNS_EMPTY_TENSORS = RUNTIME >= (1, 30)
+
+
+def needs_runtime(*version, fault):
+    return pytest.mark.skipif(RUNTIME < version, reason=f"this ONNX Runtime {fault}")
 
 
 class Fn(torch.nn.Module):
@@ -159,6 +166,8 @@ def check(model, inputs, dynamic=None, route="legacy", tolerance=1e-4, **options
     proto = export(model, inputs[0], dynamic, route, **options)
     runtime = session(proto)
     for k, args in enumerate(inputs):
+        if not RUNS_EMPTY_TENSORS and not all(x.numel() for x in tensors(args)):
+            continue
         got, want = run(runtime, args), eager(model, args)
         assert len(got) == len(want)
         for j, (g, w) in enumerate(zip(got, want, strict=True)):

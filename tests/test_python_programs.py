@@ -1,6 +1,7 @@
 """A seeded sample of python_programs.py."""
 
 import collections
+import sys
 
 import pytest
 
@@ -10,4 +11,5 @@ from python_programs import judge
 @pytest.mark.parametrize("first", [0, 60])
 def test_no_file_is_wrong_and_most_are_right(first):
     verdicts = collections.Counter(judge(seed)[0] for seed in range(first, first + 60))
-    assert verdicts["right"] >= 0.83 * 60
+    # Python 3.10 tells no columns, so some pieces of a line cannot be staged.
+    assert verdicts["right"] >= (0.83 if sys.version_info >= (3, 11) else 0.8) * 60

@@ -24,6 +24,7 @@ from helpers import (
     export,
     export_values,
     leaf,
+    needs_runtime,
     operator_types,
     script,
 )
@@ -212,6 +213,7 @@ def chain_of(count, keyword, folder):
     return script(runpy.run_path(str(path))["model"])
 
 
+@needs_runtime(1, 30, fault="takes too long to load 30 levels")
 def test_branches_nest_only_as_deep_as_protobuf_reads(tmp_path):
     inputs = [(torch.ones(2), torch.tensor(mode)) for mode in (0, 29, 50)]
     with onnx_grad_ext.options(always=True):

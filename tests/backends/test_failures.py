@@ -13,7 +13,18 @@ import torch
 from torch import nn
 from torch.autograd import grad
 
-from helpers import Fn, assert_close, check, check_guarded, eager, export, leaf, run, session
+from helpers import (
+    Fn,
+    assert_close,
+    check,
+    check_guarded,
+    eager,
+    export,
+    leaf,
+    needs_runtime,
+    run,
+    session,
+)
 
 SEEDS = range(*map(int, os.environ.get("FAILING_PROGRAMS", "0:40").split(":")))
 
@@ -86,6 +97,7 @@ FAULTS = [{}, {"others": 3}, {"i": 4}, {"j": 5}, {"d": 0}, {"rows": 0, "others":
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@needs_runtime(1, 26, fault="ends the process for some invalid inputs")
 def test_the_file_fails_where_the_model_does(seed, tmp_path):
     torch.manual_seed(seed)
     model = draw_model(seed, tmp_path)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd import grad
 
 from helpers import (
+    RUNTIME,
     ExportError,
     Fn,
     assert_close,
@@ -20,12 +21,13 @@ from helpers import (
     export,
     export_values,
     leaf,
+    needs_runtime,
     operator_types,
     run,
     session,
 )
 
-OPSETS = [9, 10, 11, 12, 13, 14, 16, 17, 18, 20, 23, 26]
+OPSETS = [9, 10, 11, 12, 13, 14, 16, 17, 18, 20, 23] + [26] * (RUNTIME >= (1, 29))
 MATRIX = {0: {0: "n", 1: "m"}}
 SPECIAL = [-math.inf, -2.5, -1.0, -0.5, 0.0, 0.5, 1.5, 2.5, math.inf, math.nan]
 
@@ -104,6 +106,7 @@ def test_scatter_add_is_the_same_on_several_threads():
 
 
 @pytest.mark.parametrize("opset", [9, 13, 20])
+@needs_runtime(1, 29, fault="gives no NaN for erf of NaN")
 def test_infinities_and_nans(opset):
     def function(x):
         rows = torch.stack([x, x.nan_to_num(7), x.flip(0)])

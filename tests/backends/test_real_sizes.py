@@ -14,7 +14,18 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
 import onnx_grad_ext
-from helpers import Fn, check, check_calls, check_values, eager, export, leaf, run, session
+from helpers import (
+    Fn,
+    check,
+    check_calls,
+    check_values,
+    eager,
+    export,
+    leaf,
+    needs_runtime,
+    run,
+    session,
+)
 
 ROWS = {0: {0: "n"}}
 
@@ -181,6 +192,7 @@ def packed(self, x):
     ],
     ids=["linear", "attention", "lstm", "packed", "convolution"],
 )
+@needs_runtime(1, 24, fault="has no kernel for its own quantised convolution")
 def test_the_runtimes_quantiser_finds_the_weights(make, function, tmp_path):
     model, args = Fn(function, net=make()), (torch.randn(4, 3, 128),)
     with onnx_grad_ext.options(always=True):

@@ -122,6 +122,11 @@ def test_a_loop_whose_count_is_computed():
     def step(x):
         return x.cummax(0)[0]
 
+    if torch.__version__ < "2.10":
+        with pytest.raises(ExportError, match="out of dynamic_shapes"):
+            export_aten(step, x := torch.randn(16, 4), dynamic_shapes=[{0: Dim.DYNAMIC}])
+        assert_close(export_aten(step, x).module()(x)[0], step(x))
+        return
     module = export_aten(step, torch.randn(16, 4), dynamic_shapes=[{0: Dim.DYNAMIC}]).module()
     for rows in (9, 100):
         x = torch.randn(rows, 4)

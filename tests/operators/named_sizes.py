@@ -5,7 +5,16 @@ import re
 
 import torch
 
-from helpers import assert_close, check, check_values, eager, run, session, with_derivatives
+from helpers import (
+    RUNS_EMPTY_TENSORS,
+    assert_close,
+    check,
+    check_values,
+    eager,
+    run,
+    session,
+    with_derivatives,
+)
 
 # The first is the example. Each size is both odd and even, since strides leave a remainder.
 SIZES = (
@@ -42,7 +51,7 @@ def check_smallest_sizes(proto, model, shapes, example, make=torch.randn, tolera
     names = sorted({size for shape in shapes for size in shape if isinstance(size, str)})
     groups = [[name] for name in names] + [names] * (len(names) > 1)
     runtime = session(proto) if names else None
-    for group, size in itertools.product(groups, (0, 1)):
+    for group, size in itertools.product(groups, (0, 1) if RUNS_EMPTY_TENSORS else (1,)):
         smallest = {name: max(size, dict(least).get(name, 0)) for name in group}
         try:
             (args,), _ = inputs_for(shapes, [example | smallest], make)

@@ -65,11 +65,17 @@ def check_elements(functions, args, one_by_one=False, atol=1e-5):
 
 
 def without_trap(divide):
-    """PyTorch's own truncating division crashes for the lowest number and -1."""
+    """PyTorch's own truncating division crashes for the lowest number and -1. In 2.9, all do."""
     return lambda a, b: divide(a, b.masked_fill((a == torch.iinfo(a.dtype).min) & (b == -1), 1))
 
 
-INTEGER_PAIRS = named(torch, "add sub mul floor_divide remainder maximum minimum lt le eq") | {
+def negated(x):
+    return x // -1 if torch.__version__ >= "2.10" else x.clamp(min=-torch.iinfo(x.dtype).max) // -1
+
+
+FLOORED = without_trap(torch.floor_divide) if torch.__version__ < "2.10" else torch.floor_divide
+INTEGER_PAIRS = named(torch, "add sub mul remainder maximum minimum lt le eq") | {
+    "floor_divide": FLOORED,
     "fmod": without_trap(torch.fmod),
     "truncated": without_trap(lambda a, b: a.div(b, rounding_mode="trunc")),
     "clamp": lambda a, b: a.clamp(b, b.abs()),
@@ -78,7 +84,7 @@ INTEGER_ALONE = named(torch, "neg abs sign square relu bitwise_not") | {
     "by_numbers": lambda x: (x // 100, x % 100, x**3, x >> 1, x.float(), x.bool()),
     "bounded": lambda x: (x.clamp(min=1), x.clamp(min=0), x.clamp(max=1), (-x).clamp(min=0)),
     "ordered": lambda x: (x < torch.iinfo(x.dtype).max, x <= torch.iinfo(x.dtype).max - 1),
-    "by_negatives": lambda x: (x // -3, x % -3, x // -1, x % -1) if x.dtype.is_signed else (),
+    "by_negatives": lambda x: (x // -3, x % -3, negated(x), x % -1) if x.dtype.is_signed else (),
 }
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from named_sizes import IMAGES, SIGNALS, check_row, doubles, inputs_for
 
-from helpers import check
+from helpers import check, needs_runtime
 
 MEAN = torch.tensor([0.5, -1.0, 2.0, 0.0])
 VARIANCE = torch.tensor([1.0, 0.3, 2.0, 4.0])
@@ -27,7 +27,9 @@ ROWS = {
 
 @pytest.mark.parametrize("name", ROWS)
 def test_normalisation(name):
-    check_row(*ROWS[name])
+    # PyTorch 2.9 gives NaN gradients for groups without pixels, and later releases zeros.
+    is_old = name == "group" and torch.__version__ < "2.10"
+    check_row(*ROWS[name], least={"h": 1, "w": 1} if is_old else {})
 
 
 @pytest.mark.parametrize("name", ["batch", "layer", "rms"])
@@ -52,6 +54,7 @@ def test_running_statistics_are_updated(norm):
 
 
 @pytest.mark.parametrize("norm", [F.batch_norm, F.instance_norm])
+@needs_runtime(1, 30, fault="gives NaN where a variance overflows")
 def test_inputs_whose_squares_overflow(norm):
     """PyTorch's variance overflows too, which leaves zeros."""
 

@@ -82,7 +82,9 @@ ROWS = {
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", ROWS)
 def test_reduction(name):
-    check_row(*ROWS[name], make=doubles, tolerance=1e-10)
+    crashes = name == "_weight_norm" and torch.__version__ < "2.10"  # Without elements, in eager.
+    least = dict.fromkeys("ncdhw", 1) if crashes else {}
+    check_row(*ROWS[name], make=doubles, tolerance=1e-10, least=least)
 
 
 @pytest.mark.parametrize(

@@ -195,10 +195,10 @@ def test_listed_state_can_be_bound_in_place(is_trainer):
     else:
         assert not {"first", "turned"} & set(listed)
     for (x,) in CALLS:
-        binding = runtime.io_binding()
+        binding, held = runtime.io_binding(), dict(state)  # A binding may not keep them alive.
         binding.bind_cpu_input("in0", x.numpy())
         binding.bind_output("output_0")
-        for name, value in state.items():
+        for name, value in held.items():
             binding.bind_ortvalue_input(name, value)
             if name not in listed:
                 value = state[name] = OrtValue.ortvalue_from_numpy(value.numpy().copy())

@@ -23,6 +23,7 @@ from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.scan import scan_op
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad, functional
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.jit._recursive import wrap_cpp_module
 from torch.nn.utils import rnn, stateless
 from torch.onnx import _constants
@@ -54,6 +55,11 @@ DEFAULT_EXPORT: Target = (
 )
 DEFAULT_OPSET: int = _constants.ONNX_DEFAULT_OPSET
 IS_EXPORTING: Target = (_flags, "_is_onnx_exporting")
+
+
+def is_undecided(error: BaseException) -> bool:
+    """Whether torch.export has needed the value of a size that depends on the data."""
+    return isinstance(error, GuardOnDataDependentSymNode)
 
 
 def violates_constraints(error: BaseException) -> bool:

@@ -210,6 +210,12 @@ def export(
     try:
         return attempt()
     except RuntimeError as error:
+        if _compat.is_undecided(error):
+            raise _C.ExportError(
+                "cannot export this call: torch.export cannot reason about a size that is computed "
+                "in a loop or from the data.\nLeave the sizes out of dynamic_shapes, or use a newer "
+                "PyTorch."
+            ) from error
         if not _compat.violates_constraints(error):
             raise
     # torch.export wants to know that a size such as `length - 1` is not 1. It can check that later.
