@@ -69,13 +69,18 @@ def without_trap(divide):
     return lambda a, b: divide(a, b.masked_fill((a == torch.iinfo(a.dtype).min) & (b == -1), 1))
 
 
-def negated(x):
-    return x // -1 if torch.__version__ >= "2.10" else x.clamp(min=-torch.iinfo(x.dtype).max) // -1
+def floored(divide):
+    return without_trap(divide) if torch.__version__ < "2.10" else divide
 
 
-FLOORED = without_trap(torch.floor_divide) if torch.__version__ < "2.10" else torch.floor_divide
-INTEGER_PAIRS = named(torch, "add sub mul remainder maximum minimum lt le eq") | {
-    "floor_divide": FLOORED,
+def by_negatives(x):
+    safe = x.clamp(min=-torch.iinfo(x.dtype).max) if torch.__version__ < "2.10" else x
+    return x // -3, x % -3, safe // -1, safe % -1
+
+
+INTEGER_PAIRS = named(torch, "add sub mul maximum minimum lt le eq") | {
+    "floor_divide": floored(torch.floor_divide),
+    "remainder": floored(torch.remainder),
     "fmod": without_trap(torch.fmod),
     "truncated": without_trap(lambda a, b: a.div(b, rounding_mode="trunc")),
     "clamp": lambda a, b: a.clamp(b, b.abs()),
@@ -84,7 +89,7 @@ INTEGER_ALONE = named(torch, "neg abs sign square relu bitwise_not") | {
     "by_numbers": lambda x: (x // 100, x % 100, x**3, x >> 1, x.float(), x.bool()),
     "bounded": lambda x: (x.clamp(min=1), x.clamp(min=0), x.clamp(max=1), (-x).clamp(min=0)),
     "ordered": lambda x: (x < torch.iinfo(x.dtype).max, x <= torch.iinfo(x.dtype).max - 1),
-    "by_negatives": lambda x: (x // -3, x % -3, negated(x), x % -1) if x.dtype.is_signed else (),
+    "by_negatives": lambda x: by_negatives(x) if x.dtype.is_signed else (),
 }
 
 

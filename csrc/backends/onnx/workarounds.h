@@ -48,8 +48,9 @@ inline constexpr Fault fusedComputedReshape{"ONNX Runtime 1.30"};
 inline constexpr Fault fusedLayerNormalization{"ONNX Runtime 1.29"};
 /// It fuses a Transpose into a product that it has no float64 kernel for.
 inline constexpr Fault fusedFloat64Transpose{"ONNX Runtime 1.23"};
-/// It fuses a Pad into an AveragePool that does not count its padding.
-inline constexpr Fault uncountedPadding{"ONNX Runtime 1.23"};
+/// From opset 19 on, an AveragePool miscounts its padding unless that is the same on all sides. It
+/// also fuses a Pad into one.
+inline constexpr Fault unevenlyPaddedAverage{"ONNX Runtime 1.24"};
 /// It reads 6, 9, 15, ... channels of a Conv three at a time, and gets that wrong.
 inline constexpr Fault channelsInThrees{"ONNX Runtime's WebGPU provider 0.4", kPortableFiles};
 

@@ -213,8 +213,8 @@ def export(
         if _compat.is_undecided(error):
             raise _C.ExportError(
                 "cannot export this call: torch.export cannot reason about a size that is computed "
-                "in a loop or from the data.\nLeave the sizes out of dynamic_shapes, or use a newer "
-                "PyTorch."
+                "in a loop or from the data.\nLeave the sizes out of dynamic_shapes, or use a "
+                "newer PyTorch."
             ) from error
         if not _compat.violates_constraints(error):
             raise

@@ -33,12 +33,14 @@ def _look_up_in(node: ast.AST) -> tuple[ast.AST, ast.AST] | None:
     return (node.comparators[0], node.left) if isinstance(node, ast.Compare) and is_test else None
 
 
-def _look_up_at(place: source.Place) -> tuple[ast.AST, ast.AST] | None:
-    """Python 3.10 tells only the statement, so all look-ups on the line must be alike."""
+def _look_up_at(place: source.Place, table: Any) -> tuple[ast.AST, ast.AST] | None:
+    """Python 3.10 tells only the line, so all its look-ups in the table must be alike."""
     if source.has_columns(place.frame.f_code):
         return _look_up_in(place.path[-1])
     nodes = (x for x in ast.walk(place.path[-1]) if getattr(x, "lineno", 0) == place.frame.f_lineno)
-    found = {tuple(map(ast.unparse, pair)): pair for pair in filter(None, map(_look_up_in, nodes))}
+    pairs = filter(None, map(_look_up_in, nodes))
+    own = (pair for pair in pairs if source.resolve(pair[0], place.names) is table)
+    found = {tuple(map(ast.unparse, pair)): pair for pair in own}
     return found.popitem()[1] if len(found) == 1 else None
 
 
@@ -101,7 +103,7 @@ def stand_in(table: Any, key: Any) -> Memo | None:
         return None
     frame = next(origin.frames(), None)
     place = frame and source.place_of(frame)
-    found = place and _look_up_at(place)
+    found = place and _look_up_at(place, table)
     if not (frame and place and found) or any(_holds_data(x) for x, _ in key.shown):
         return None
     site = sites.Site(frame.f_code.co_filename, getattr(place.path[0], "lineno", 0), 0, "run")

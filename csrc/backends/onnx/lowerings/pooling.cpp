@@ -63,8 +63,8 @@ Exprs legaliseMaxPoolSpread(const Node& node, const Target& /*target*/) {
   return {addToPixels(node[0], indices, spatialSizes(x))};
 }
 
-OnnxAttributes onnxAttributesOf(const Node& n) {
-  OnnxAttributes attributes = windowAttributes(Window::of(n));
+OnnxAttributes onnxAttributesOf(const Node& n, const Window& window) {
+  OnnxAttributes attributes = windowAttributes(window);
   attributes["kernel_shape"] = n.integers("kernel");
   return attributes;
 }
@@ -90,13 +90,30 @@ Exprs legaliseMaxPool(const Node& n, const Target& target) {
       target, {n[0]}, n.outputs, [&] { return fast; }, [&] { return n.op->expand(n); });
 }
 
+bool isPaddedEvenly(const Window& window) {
+  return window.before == window.after && window.before == Ints(window.axes(), window.before[0]);
+}
+
+Names averageInOnnx(const Node& n, OnnxEmitter& onnx) {
+  Window window = Window::of(n);
+  OnnxOperand image = n[0];
+  if (avoids(onnx.target(), fault::unevenlyPaddedAverage) && onnx.opset() >= 19 &&
+      window.axes() > 1 && (n[0].is(prim::pad) || !isPaddedEvenly(window))) {
+    image = barrierNode(onnx, padImage(n[0], window), n[0].rank());
+    window = window.unpadded();
+  }
+  OnnxAttributes attributes = onnxAttributesOf(n, window);
+  if (window.padded()) attributes["count_include_pad"] = int64_t{1};
+  return {onnx.node("AveragePool", {image}, attributes)};
+}
+
 }  // namespace
 
 void lowerPooling(Lowerings& table) {
   table[&prim::max_pool] = {
       .legalise = legaliseMaxPool,
       .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-        return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n))};
+        return {onnx.node("MaxPool", {n[0]}, onnxAttributesOf(n, Window::of(n)))};
       },
   };
   table[&prim::max_pool_spread] = {.legalise = legaliseMaxPoolSpread};
@@ -106,13 +123,7 @@ void lowerPooling(Lowerings& table) {
           [](const Node& n, const Target& target) {
             return hasOnnxForm(n, target) ? Exprs{} : n.op->expand(n);
           },
-      .onnx = [](const Node& n, OnnxEmitter& onnx) -> Names {
-        OnnxAttributes attributes = onnxAttributesOf(n);
-        if (Window::of(n).padded() || avoids(onnx.target(), fault::uncountedPadding)) {
-          attributes["count_include_pad"] = int64_t{1};
-        }
-        return {onnx.node("AveragePool", {n[0]}, attributes)};
-      },
+      .onnx = averageInOnnx,
   };
 }
 

@@ -27,10 +27,11 @@ bool mayPassForOne(const OnnxEmitter& out, Expr x) {
          distance < 2e-5;
 }
 
-/// Where the runtime knows the sizes, it merges a Transpose with a Reshape that follows.
+/// Where the runtime knows the sizes, it moves a Transpose past a Neg, and merges it with a
+/// Reshape.
 bool isTransposedAtFixedSizes(Expr x) {
   if (!numel(x.shape()).integer()) return false;
-  while (x.is(prim::reshape) || x.is(prim::expand)) x = x.node()[0];
+  while (isOneOf(x.node(), {&prim::reshape, &prim::expand, &prim::negate})) x = x.node()[0];
   return x.is(prim::permute);
 }
 
