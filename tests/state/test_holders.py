@@ -373,3 +373,12 @@ def test_a_shape_that_is_none_at_first():
 
 def test_a_class_whose_module_is_no_text():
     export_values(Fn(lambda _, x: x * 2, odd=type("Odd", (), {"__module__": None})()), CALLS[0])
+
+
+def test_a_set_of_sizes_that_is_counted_is_refused():
+    def model(self, x):
+        self.seen.add(len(x))
+        return x * (len(self.seen) > 5)
+
+    with pytest.raises(ExportError, match="seen.*counted"):
+        export_values(Fn(model, seen=set()), CALLS[0], ROWS)

@@ -24,6 +24,7 @@ import torch
 from .. import _C
 from .._base import session
 from .._base.patches import Function, Patches
+from .._control.logs import is_only_logged
 from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
@@ -211,6 +212,8 @@ def identical(a: Any, b: Any) -> bool:
 
 def _with_known_length(value: Any) -> Any:
     """A dict holds a stand-in for what only some paths or calls put in it."""
+    if issubclass(type(value), set) and _C.listening() and not is_only_logged():
+        tables.Tables.now().counted.add(id(value))
     if issubclass(type(value), dict) and session.is_open() and session.current().converts_all:
         for entry in (x for x in dict.values(value) if type(x) is not Unsure):
             load(entry)

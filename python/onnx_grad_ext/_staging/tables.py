@@ -38,6 +38,8 @@ class Tables(session.Part):
     dynamic: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: The ids of those in which a dynamic number has been looked for.
     searched: set[int] = dataclasses.field(default_factory=set)
+    #: The ids of the sets that have been counted or gone through.
+    counted: set[int] = dataclasses.field(default_factory=set)
 
 
 def holds_number(key: Any) -> bool:

@@ -177,6 +177,9 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
             _refuse_if_read(slot, names)
             found.strays.append(slot)
     for stray in heap.strays():
+        if id(stray) in Tables.now().counted and id(stray) in Tables.now().dynamic:
+            problem = "it is a set that collects numbers which only run time knows, and is counted"
+            raise refusal(f"'{names().of(stray)}'", problem)
         is_array = type(stray) is np.ndarray and not _backs_a_tensor(stray, heap)
         holder = names().only_holder(stray) if is_array else None
         if holder is not None and holder.key not in known:
