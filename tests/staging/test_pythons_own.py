@@ -141,6 +141,7 @@ RIGHT = {
     "no SymInt": lambda x: x * (2 + isinstance(len(x), torch.SymInt)) if is_far(x) else x,
 }
 MAY_BE_GUARDED = {
+    "copied text": lambda x: x * (2 if copy.deepcopy(f"{len(x):d}") == "37" else 3),
     "text in a stream": printed_into_a_stream,
     "text in JSON": lambda x: x * (2 if "37" in json.dumps({"rows": f"{len(x)}"}) else 3),
     "text in a template": lambda x: x * ("37" in string.Template("$n").substitute(n=str(len(x)))),

@@ -200,7 +200,7 @@ def test_an_array_behind_a_tensor_is_refused():
 
 LIBRARY = """
 import torch
-calls, totals, average = 0, {"calls": 0}, torch.zeros(())
+calls, totals, average, late = 0, {"calls": 0}, torch.zeros(()), None
 
 def count():
     global calls
@@ -217,6 +217,11 @@ def count_in_a_dict():
 def count_in_a_tensor():
     return average.add_(1)
 
+def count_from_none():
+    global late
+    late = torch.ones(()) if late is None else late + 1
+    return late
+
 def name():
     return f"node{count()}"
 """
@@ -232,7 +237,9 @@ def library(tmp_path, monkeypatch):
     return module
 
 
-@pytest.mark.parametrize("how", ["", "_through_another", "_in_a_dict", "_in_a_tensor"])
+@pytest.mark.parametrize(
+    "how", ["", "_through_another", "_in_a_dict", "_in_a_tensor", "_from_none"]
+)
 def test_a_librarys_count_is_carried(library, how):
     model = Fn(late(lambda self: self.holder()), holder=getattr(library, f"count{how}"))
     check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)
@@ -375,10 +382,41 @@ def test_a_class_whose_module_is_no_text():
     export_values(Fn(lambda _, x: x * 2, odd=type("Odd", (), {"__module__": None})()), CALLS[0])
 
 
-def test_a_set_of_sizes_that_is_counted_is_refused():
+@pytest.mark.parametrize("read", [len, max, sum, lambda x: 100 * (40 in x)])
+def test_a_set_of_sizes_that_is_read_is_refused(read):
     def model(self, x):
         self.seen.add(len(x))
-        return x * (len(self.seen) > 5)
+        return x * (read(self.seen) > 50)
 
-    with pytest.raises(ExportError, match="seen.*counted"):
+    with pytest.raises(ExportError, match="seen.*is read"):
         export_values(Fn(model, seen=set()), CALLS[0], ROWS)
+
+
+@pytest.mark.parametrize("first", [None, torch.ones(1)], ids=["none", "tensor"])
+def test_a_table_that_each_call_replaces_is_no_cache(first):
+    def model(self, x):
+        hundreds = 0 if self.table is None else len(self.table) // 100
+        self.table = torch.ones(len(x))
+        return x * hundreds
+
+    calls = [(torch.ones(n),) for n in (3, 130, 3)]
+    check_calls(BesideAGradient(Fn(model, table=first)), calls, ROWS)
+
+
+def test_a_write_to_a_result_that_is_cached_by_its_size_is_refused():
+    def model(self, x):
+        return x * (self.zeros(len(x)).add_(1) > 12)
+
+    with pytest.raises(ExportError, match="zeros"):
+        export_values(Fn(model, zeros=functools.cache(lambda n: torch.zeros(n))), CALLS[0], ROWS)
+
+
+def test_a_set_of_sizes_may_keep_a_log_short():
+    def model(self, x):
+        if len(x) not in self.seen:
+            self.seen.add(len(x))
+            print("a new size")
+        return x * 2
+
+    calls = [(torch.ones(n),) for n in (3, 130, 3)]
+    check_calls(BesideAGradient(Fn(model, seen=set())), calls, ROWS)

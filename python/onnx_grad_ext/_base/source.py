@@ -234,6 +234,6 @@ def is_in_subscript() -> bool:
     frame = next(origin.frames(), None)
     if frame and not has_columns(frame.f_code):
         steps = bytecode.listing(frame.f_code)
-        return steps.steps[steps.running(frame)].opname.endswith("_SUBSCR")
+        return "SUBSCR" in steps.steps[steps.running(frame)].opname
     place = frame and place_of(frame)
     return bool(place and isinstance(place.path[-1], ast.Subscript))

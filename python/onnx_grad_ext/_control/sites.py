@@ -303,6 +303,12 @@ def for_run() -> Site | None:
     return site if stage_at_once(site) else None
 
 
+def for_cache() -> Site | None:
+    """The site of the running call, if that may go past a cache. It needs nothing staged."""
+    site = Site(*line_at_hand(), 0, "run")
+    return None if is_given_up(site) else site
+
+
 def _function_at_hand() -> tuple[str, int]:
     code = next((frame.f_code for frame, _ in _places()), _function_at_hand.__code__)
     return code.co_filename, source.originals.get(code, code).co_firstlineno

@@ -24,11 +24,11 @@ import torch
 from .. import _C
 from .._base import session
 from .._base.patches import Function, Patches
-from .._control.logs import is_only_logged
+from .._control import sites
 from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
-from .._staging import displays, likeness, listing, mixed, partitions, runs, tables
+from .._staging import displays, likeness, listing, memos, mixed, partitions, runs, tables
 from .._staging.absent import UNSET, Unsure, load
 from .._staging.loops import collected, each, emit, emit_all, ended_by, loop
 from .._staging.producers import Producer
@@ -44,16 +44,19 @@ __all__ += ["load", "loop", "region"]
 _BLIND = frozenset(
     "_getframe callable dir eval exec globals id locals print setattr vars warn".split()
 )
-#: These make plain text of the text that they are given.
+#: These read the text that they are given, or make plain text of it.
 _TEXT_MODULES = frozenset(
-    "html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
+    "ast html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
 )
 _LEGACY_TYPES = type(torch.FloatTensor)
 
 
 def _uncached(function: Any, *args: Any, **kwargs: Any) -> Any:
     is_dynamic = tables.holds_number((args, tuple(kwargs.values())))
-    return (function.__wrapped__ if is_dynamic else function)(*args, **kwargs)
+    if not is_dynamic or not (site := sites.for_cache()):
+        return function(*args, **kwargs)
+    memos.forbid_writes(result := function.__wrapped__(*args, **kwargs), site)
+    return result
 
 
 def _join(separator: str, parts: Any, /) -> Any:
@@ -87,8 +90,18 @@ _REPLACED: dict[int, Function] = {
 def callee(function: Any) -> Any:
     found = _replacement(function)
     found = likeness.checking(function, found) if _C.listening() else found
+    if _C.listening() and any(
+        function is x for x in (max, min, sum, sorted, any, all, list, tuple)
+    ):
+        return functools.partial(_going_through, found)
     is_about_class = function is isinstance or function is type
     return functools.partial(_of_decided, found) if is_about_class and session.is_open() else found
+
+
+def _going_through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    for items in args[:1]:
+        tables.note_read(items)
+    return function(*args, **kwargs)
 
 
 def _of_decided(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -125,9 +138,9 @@ def _replacement(function: Any) -> Any:
     owner: Any = function.__self__ if kind is BuiltinFunctionType else None
     if type(owner) is re.Pattern or (kind is FunctionType and function.__globals__ is vars(re)):
         return functools.partial(text.reading, function)
-    if type(owner) is io.StringIO and function.__name__.startswith(("getvalue", "read")):
+    if type(owner) is io.StringIO and function.__name__.startswith(("getvalue", "read", "tell")):
         return functools.partial(text.from_stream, function)
-    if kind in (FunctionType, MethodType) and function.__module__ in _TEXT_MODULES:
+    if kind in (FunctionType, MethodType, type) and function.__module__ in _TEXT_MODULES:
         return functools.partial(text.passing, function)
     # Not isinstance, which would call a `__getattribute__` that may be what is running.
     is_text = issubclass(type(owner), str)
@@ -212,8 +225,7 @@ def identical(a: Any, b: Any) -> bool:
 
 def _with_known_length(value: Any) -> Any:
     """A dict holds a stand-in for what only some paths or calls put in it."""
-    if issubclass(type(value), set) and _C.listening() and not is_only_logged():
-        tables.Tables.now().counted.add(id(value))
+    tables.note_read(value)
     if issubclass(type(value), dict) and session.is_open() and session.current().converts_all:
         for entry in (x for x in dict.values(value) if type(x) is not Unsure):
             load(entry)

@@ -16,7 +16,7 @@ import threading
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,23 @@ def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
     return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put, label=key)
 
 
+def _library_slot(namespace: dict[str, Any], name: str) -> Slot:
+    """If a global that is None gets an object, such as a handle, the library keeps that."""
+    slot = entry_slot(namespace, name)
+    if slot.get() is not None:
+        return slot
+
+    def is_kept() -> bool:
+        value = slot.get()
+        return not (value is None or is_stand_in(value) or isinstance(value, torch.Tensor))
+
+    return dataclasses.replace(
+        slot,
+        get=lambda: None if is_kept() else slot.get(),
+        set=lambda value: is_kept() or slot.set(value),
+    )
+
+
 def _items_slot(container: Any, before: list[Any]) -> Slot:
     def put(items: list[Any]) -> None:
         container.clear()
@@ -176,8 +193,16 @@ def cached_objects(function: Any) -> list[Any]:
     code = getattr(function.__wrapped__, "__code__", None)
     if code is not None and is_library(code.co_filename):
         return []
-    found = (x for x in cache_entries(function) if not callable(x) or isinstance(x, _TORCH_STATE))
-    return [x for x in found if isinstance(x, torch.Tensor) or _may_hold_state(x)]
+    parts = (
+        x for each in cache_entries(function) for x in (each if type(each) is tuple else [each])
+    )
+    found = (x for x in parts if not is_stand_in(x))
+    found = (x for x in found if not callable(x) or isinstance(x, _TORCH_STATE))
+    return [x for x in found if isinstance(x, torch.Tensor | np.ndarray) or _may_hold_state(x)]
+
+
+def _is_written(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool(_compat.version_and_memory(value)[0])
 
 
 def _may_change(member: Any) -> bool:
@@ -422,9 +447,13 @@ class Heap:
     def _save_cache(self, function: Any) -> list[Any]:
         self._undo.append(save_cache(function))
         self._watch(function, lambda: len(mutable_results(function)))
-        if not self._is_brief:  # A branch may well be the first to ask for a cached tensor.
-            self._watch(function, lambda: len(cached_objects(function)))
-        return [function.__wrapped__, *mutable_results(function), *cached_objects(function)]
+        # A branch may well be the first to ask for a cached tensor, if it writes to none.
+        counts = _is_written if self._is_brief else lambda _: True
+        older = {id(x): x for x in cached_objects(function)}
+        self._watch(
+            function, lambda: sum(counts(x) for x in cached_objects(function) if id(x) not in older)
+        )
+        return [function.__wrapped__, *mutable_results(function), *older.values()]
 
     def _save_contents(self, value: Any, contents: opaque.Contents) -> None:
         before = contents.read()
@@ -466,7 +495,7 @@ class Heap:
             keys = (key for key, each in entries if each is value)
             yield from (functools.partial(container.__setitem__, key) for key in keys)
 
-    def _save_names(self, namespace: dict[str, Any], names: Iterable[str]) -> list[Any]:
+    def _save_names(self, namespace: dict[str, Any], names: set[str]) -> list[Any]:
         return [self._save_slot(entry_slot(namespace, name)) for name in sorted(names)]
 
     def _save_function(self, function: types.FunctionType) -> list[Any]:
@@ -487,15 +516,16 @@ class Heap:
                 found += self._save_names(vars(module), names & vars(module).keys())
             else:
                 named = map(vars(module).get, names)
-                used = (x.__globals__ for x in named if type(x) is types.FunctionType)
-                found += [x for each in (vars(module), *used) for x in self._save_library(each)]
+                found += [x for x in named if type(x) is types.FunctionType]
+                found += self._save_library(vars(module))
         return found
 
     def _save_library(self, namespace: dict[str, Any]) -> list[Any]:
         if id(namespace) in self.libraries:
             return []
         self.libraries.add(id(namespace))
-        return self._save_names(namespace, libraries.state_in(namespace))
+        names = sorted(libraries.state_in(namespace))
+        return [self._save_slot(_library_slot(namespace, name)) for name in names]
 
     def _save_class(self, kind: type) -> list[Any]:
         if is_frameworks(kind):

@@ -5,7 +5,7 @@ only these are saved and carried:
 
     calls = 0                       A number that a function of the module assigns with `global`.
     totals = {"calls": 0}           A small dict of numbers.
-    average = torch.zeros(3)        A tensor.
+    average = torch.zeros(3)        A tensor, or None that such a function replaces by a tensor.
 """
 
 from __future__ import annotations
@@ -47,10 +47,10 @@ def _state_in(module: str) -> frozenset[str]:
     if is_framework(namespace.get("__file__") or "<frozen"):
         return frozenset()
     entries = list(namespace.items())
-    numbers = {name for name, value in entries if type(value) in _NUMBERS}
-    codes = (x for x in _codes(namespace) if numbers.intersection(x.co_names)) if numbers else ()
+    plain = {name for name, value in entries if value is None or type(value) in _NUMBERS}
+    codes = (x for x in _codes(namespace) if plain.intersection(x.co_names))
     steps = (step for code in codes for step in dis.get_instructions(code))
-    assigned = numbers & {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    assigned = plain & {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
     held = {name for name, x in entries if type(x) is torch.Tensor or _holds_numbers(x)}
     return frozenset(assigned | held)
 

@@ -71,6 +71,13 @@ def _holds_data(value: Any) -> bool:
     return isinstance(tensor, Tensor) and bool(_C.varies(tensor) & (_C.WITH_DATA | _C.AT_RANDOM))
 
 
+def forbid_writes(result: Any, site: sites.Site) -> None:
+    """In eager PyTorch, a write to a cached result would reach the next call."""
+    tensors = [x for x in pytree.tree_leaves(result) if issubclass(type(x), Tensor)]
+    counts = list(map(_C.write_count, tensors))
+    session.current().frozen.append((lambda: list(map(_C.write_count, tensors)) != counts, site))
+
+
 class _Remembered(dict[Any, Any], session.Part):
     """What the model has stored in the dicts that are gone past."""
 
@@ -92,9 +99,7 @@ class Memo:
         parts = pytree.tree_leaves([value, getattr(value, "__dict__", None)])
         if isinstance(value, list | dict | set) or any(map(_holds_data, parts)):
             sites.fail(self._site, "a dict keeps data under a key that is made of sizes")
-        tensors = [x for x in parts if isinstance(x, Tensor)]
-        counts, present = list(map(_C.write_count, tensors)), session.current()
-        present.frozen.append((lambda: list(map(_C.write_count, tensors)) != counts, self._site))
+        forbid_writes(parts, self._site)
         _Remembered.now()[self._key] = value
 
 

@@ -16,6 +16,7 @@ from .._base.ledger import whether
 from .._base.patches import Function
 from .._control import sites
 from .._control.handlers import would_catch
+from .._control.logs import is_only_logged
 from .._values.numbers import Whole, compute, example_of, is_number
 from .._values.text import Text
 from . import columns, memos, partitions, runs
@@ -38,8 +39,13 @@ class Tables(session.Part):
     dynamic: dict[int, Any] = dataclasses.field(default_factory=dict)
     #: The ids of those in which a dynamic number has been looked for.
     searched: set[int] = dataclasses.field(default_factory=set)
-    #: The ids of the sets that have been counted or gone through.
-    counted: set[int] = dataclasses.field(default_factory=set)
+    #: The ids of the sets that have been counted, gone through or asked for a fixed key.
+    read: set[int] = dataclasses.field(default_factory=set)
+
+
+def note_read(value: Any) -> None:
+    if issubclass(type(value), set) and _C.listening() and not is_only_logged():
+        Tables.now().read.add(id(value))
 
 
 def holds_number(key: Any) -> bool:
@@ -217,6 +223,8 @@ class Table:
         self._call(operator.delitem, key)
 
     def __contains__(self, key: Any) -> bool:
+        if isinstance(self._container, set) and not holds_number(key) and type(key) is not Text:
+            note_read(self._container)
         found = bool(self._call(operator.contains, key))
         if (
             found

@@ -101,6 +101,7 @@ def _places(slots: list[Slot], heap: Heap, names: Names, adds_hooks: bool) -> It
         place.can_be_carried &= not (adds_hooks and slot.get() is True)
         before = befores.get(slot.key) if len(leaves) == 1 else None
         place.is_rescaled = any(_is_rescaled(leaf, before) for leaf in leaves)
+        place.follows_sizes = is_cache and any(type(x) is Text or _varies(x) for x in leaves)
         had_value = all(befores.get(slot.key) is not x for x in (None, MISSING))
         place.keeps_a_size = had_value and any(map(_varies, filter(numbers.is_number, leaves)))
         yield place
@@ -152,6 +153,15 @@ def _refuse_if_read(slot: Slot, names: Any) -> None:
             raise refusal(f"'{names().of_slot(slot)}'", problem)
 
 
+def _refuse_a_read_set(stray: Any, names: Any) -> None:
+    """A set of dynamic numbers may be left out if it only keeps a log from repeating itself."""
+    if isinstance(stray, set) and id(stray) in Tables.now().dynamic:
+        session.current().note_absent()  # Only converted code shows the reads.
+        if id(stray) in Tables.now().read:
+            problem = "it is a set that collects numbers which only run time knows, and is read"
+            raise refusal(f"'{names().of(stray)}'", problem)
+
+
 def _backs_a_tensor(array: Any, heap: Heap) -> bool:
     """As after `torch.from_numpy`. In the file, the tensor would not change with the array."""
     start = array.__array_interface__["data"][0]
@@ -177,9 +187,7 @@ def find(heap: Heap, weights: Weights, known: set[Any], names: Any) -> Changes:
             _refuse_if_read(slot, names)
             found.strays.append(slot)
     for stray in heap.strays():
-        if id(stray) in Tables.now().counted and id(stray) in Tables.now().dynamic:
-            problem = "it is a set that collects numbers which only run time knows, and is counted"
-            raise refusal(f"'{names().of(stray)}'", problem)
+        _refuse_a_read_set(stray, names)
         is_array = type(stray) is np.ndarray and not _backs_a_tensor(stray, heap)
         holder = names().only_holder(stray) if is_array else None
         if holder is not None and holder.key not in known:

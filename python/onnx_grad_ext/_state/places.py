@@ -44,6 +44,8 @@ class Place:
     can_be_carried: bool = True
     #: It holds a tensor of fixed sizes whose values follow a dynamic size.
     is_rescaled: bool = False
+    #: What it holds depends on a dynamic size.
+    follows_sizes: bool = False
     #: A number that depends on a dynamic size has replaced an earlier value in it.
     keeps_a_size: bool = False
     #: It holds nothing but numbers and other constants.

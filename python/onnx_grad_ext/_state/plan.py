@@ -149,6 +149,12 @@ class Plan:
             place.role = Role.NEW
         return bool(caches)
 
+    def distrust_sizes(self) -> bool:
+        sizes = [x for x in self.with_role(Role.CACHE) if x.follows_sizes]
+        for place in sizes:
+            place.follows_sizes = False
+        return self.distrust(sizes)
+
     def hide_sizes(self) -> bool:
         """The next recording shows whether the sizes that are kept beside a cache are read."""
         sizes = [x for x in self.with_role(Role.CACHE) if x.keeps_a_size]

@@ -81,6 +81,9 @@ class Text(str):
     def __radd__(self, other: Any) -> Any:
         return joined([other, self]) if isinstance(other, str) else NotImplemented
 
+    def __deepcopy__(self, _: Any) -> Text:
+        return self
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return str, (_bare(self),)
 
@@ -141,6 +144,8 @@ def passing(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 def from_stream(method: Function, *args: Any) -> Any:
     """What a StringIO gives back may be any text that has been made."""
     result, shown = method(*args), list(_OpenTexts.now().shown.values())
+    if type(result) is int:
+        return reading(lambda _: result, _text("", shown))
     return [_text(x, shown) for x in result] if type(result) is list else _text(result, shown)
 
 

@@ -229,6 +229,9 @@ class Witness:
         if plan is not None and len(runs) > 1:
             if not readout.check_settled(plan, runs[0].left_alone, runs[1].left_alone):
                 raise Restart
+            # What a like call fills again saves no time. It may hold the last sizes for the next.
+            if any(not x.slot.is_list for x in runs[1].filled) and plan.distrust_sizes():
+                raise Restart
         if plan is not None and has_branches and not has_vast_cache(job):
             # Only a call that follows the change shows that it has made no difference.
             filled = {place for run in runs[:-1] for place in run.filled}
