@@ -16,6 +16,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import fitting  # noqa: F401
 import learning  # noqa: F401
 import networks  # noqa: F401
 import numpy as np

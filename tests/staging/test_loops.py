@@ -314,3 +314,17 @@ def test_the_guided_sampler_of_the_examples(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "guided_sampler.py"
     done = subprocess.run([sys.executable, example, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("steps") == 3, done.stdout + done.stderr
+
+
+def test_a_squeeze_of_what_the_loop_carries():
+    def balanced(x):
+        dual, costs = x[:, 0] * 0, -torch.cdist(x, x)
+        for _ in range(1000):
+            step = -(costs + dual[:, None]).logsumexp(0).squeeze() - dual
+            dual = dual + step / 2
+            if step.norm() < 1e-9:
+                break
+        return dual
+
+    with pytest.warns(UserWarning, match="n != 1, so that squeeze"):
+        check_values(balanced, [(torch.randn(n, 3).double(),) for n in (4, 2, 9)], ROWS)

@@ -24,6 +24,13 @@ std::string describe(Expr holds) {
   return text.find('%') == std::string::npos ? text : "";
 }
 
+/// As squeeze() assumes. That holds for nearly all sizes, also if a loop's steps change them.
+bool isOtherThanOne(Expr holds) {
+  if (!holds.is(prim::logical_not) || !holds.node()[0].is(prim::equal)) return false;
+  const Node& n = holds.node()[0].node();
+  return isSizeLike(n[0]) && isSizeLike(n[1]) && (n[0].integer() == 1 || n[1].integer() == 1);
+}
+
 }  // namespace
 
 void Assumptions::add(Expr holds, const std::string& reason, bool narrows) {
@@ -33,7 +40,7 @@ void Assumptions::add(Expr holds, const std::string& reason, bool narrows) {
   const Builder& builder = Builder::current();
   if (builder.block() != builder.root() && checkInBlock) {
     if (narrows) note(text, builder.origin());
-    if (narrows && holds.node().block != builder.root()) ++localCount;
+    if (narrows && holds.node().block != builder.root() && !isOtherThanOne(holds)) ++localCount;
     return checkInBlock(holds, Refusal(builder.origin(), text, "").summary());
   }
   known_.insert(holds);
