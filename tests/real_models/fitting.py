@@ -271,7 +271,7 @@ def lovasz_loss():
 def histogram_loss():
     """The gradient of a regression loss over Gaussian histograms
 
-    It adds an attribute to the model when it first warns of a value.
+    It warns once of a value out of range, through a flag in a closure.
     """
     from hl_gauss_pytorch import HLGaussLoss
 

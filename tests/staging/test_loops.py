@@ -318,11 +318,11 @@ def test_the_guided_sampler_of_the_examples(tmp_path):
 
 def test_a_squeeze_of_what_the_loop_carries():
     def balanced(x):
-        dual, costs = x[:, 0] * 0, -torch.cdist(x, x)
+        dual, costs = torch.zeros(len(x)).double(), -torch.cdist(x, x)
         for _ in range(1000):
-            step = -(costs + dual[:, None]).logsumexp(0).squeeze() - dual
-            dual = dual + step / 2
-            if step.norm() < 1e-9:
+            target = -(costs + dual[:, None]).logsumexp(0).squeeze()
+            dual = (dual + target) / 2
+            if torch.norm(dual - target) < 1e-9:
                 break
         return dual
 

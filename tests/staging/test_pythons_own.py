@@ -202,5 +202,5 @@ def test_a_check_in_a_branch_comes_before_its_shape_error():
             x = x * torch.arange(12).view(4, 3)
         return x
 
-    with pytest.raises(Exception, match="n == 4, so that the model raises no"):
+    with pytest.raises(Exception, match="AssertionError"):
         run(session(export_values(model, INPUTS[0], ROWS)), INPUTS[1])

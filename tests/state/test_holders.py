@@ -420,3 +420,14 @@ def test_a_set_of_sizes_may_keep_a_log_short():
 
     calls = [(torch.ones(n),) for n in (3, 130, 3)]
     check_calls(BesideAGradient(Fn(model, seen=set())), calls, ROWS)
+
+
+def test_an_attribute_of_an_annotated_class():
+    class Meter:
+        total: float = 0.0
+
+    def model(x):
+        Meter.total = Meter.total + x.sum().item()
+        return x * Meter.total
+
+    check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)

@@ -62,7 +62,7 @@ class Listing:
         """The exception classes that these steps load. BaseException stands for any other."""
         found: list[Any] = []
         for step in map(self.steps.__getitem__, positions):
-            if step.opname == "LOAD_ASSERTION_ERROR":
+            if step.opname == "LOAD_ASSERTION_ERROR" or step.argrepr == "AssertionError":
                 found.append(AssertionError)
             elif step.opname == "LOAD_GLOBAL":
                 found.append(frame.f_globals.get(step.argval, vars(builtins).get(step.argval)))
@@ -91,6 +91,10 @@ def listing(code: CodeType) -> Listing:
     return Listing(code)
 
 
+def _loads_number(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) in (int, float)
+
+
 def raising_answer(frame: FrameType) -> tuple[bool, tuple[int, ...]] | None:
     """For a frame that asks for a truth: the answer after which it surely raises, and the steps up
     to that. None unless just one answer does.
@@ -106,7 +110,7 @@ def raising_answer(frame: FrameType) -> tuple[bool, tuple[int, ...]] | None:
     raising = [answer for answer, path in paths.items() if path]
     if len(raising) != 1:
         return None
-    if step.opname != "COMPARE_OP":
+    if step.opname != "COMPARE_OP" or _loads_number(code.steps[position - 1]):
         return raising[0], paths[raising[0]]
     # A comparison of tuples asks whether two of their items are equal. From Python 3.13 on, any
     # comparison also asks for the truth of its own result, and only for `==` do the two agree.

@@ -505,7 +505,9 @@ class Heap:
         found: list[Any] = [vars(function), function.__defaults__, function.__kwdefaults__]
         if function.__closure__:
             cells = zip(function.__closure__, code.co_freevars, strict=True)
-            found += [self._save_slot(cell_slot(cell, name)) for cell, name in cells]
+            # From Python 3.12 on, that cell has a class's own dict. A write to it can crash Python.
+            slots = (cell_slot(cell, name) for cell, name in cells if name != "__classdict__")
+            found += map(self._save_slot, slots)
         self.codes += [] if is_ours(code) else [code]
         if is_library(code.co_filename):
             return found + self._save_library(function.__globals__)
