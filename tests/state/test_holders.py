@@ -225,6 +225,15 @@ def count_from_none():
 def name():
     return f"node{count()}"
 """
+LAZY_LIBRARY = """
+width, is_ready = 0, False
+
+def get_width():
+    global width, is_ready
+    if not is_ready:
+        width, is_ready = 7, True
+    return width
+"""
 
 
 @pytest.fixture
@@ -431,3 +440,9 @@ def test_an_attribute_of_an_annotated_class():
         return x * Meter.total
 
     check_calls(BesideAGradient(model), CALLS, tolerance=1e-5)
+
+
+def test_a_library_keeps_what_it_sets_up_once(library):
+    exec(compile(LAZY_LIBRARY, library.__file__, "exec"), vars(library))
+    export_values(Fn(lambda self, x: x * self.width(), width=library.get_width), CALLS[0])
+    assert library.get_width() == 7

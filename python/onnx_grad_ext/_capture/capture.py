@@ -10,7 +10,7 @@ import torch
 
 from .. import _C
 from .._compat import pytree
-from .._heap.heap import is_uninitialised
+from .._heap.kinds import is_uninitialised
 from .._options import settings
 from .._state.plan import Plan
 from .._witness.job import Input, Job

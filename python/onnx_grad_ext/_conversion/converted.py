@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import io
 import math
@@ -48,6 +49,8 @@ _BLIND = frozenset(
 _TEXT_MODULES = frozenset(
     "ast html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
 )
+#: By name, since a recording replaces `max` and `min`.
+_GOING_THROUGH = "all any list max min sorted sum tuple".split()
 _LEGACY_TYPES = type(torch.FloatTensor)
 
 
@@ -90,9 +93,7 @@ _REPLACED: dict[int, Function] = {
 def callee(function: Any) -> Any:
     found = _replacement(function)
     found = likeness.checking(function, found) if _C.listening() else found
-    if _C.listening() and any(
-        function is x for x in (max, min, sum, sorted, any, all, list, tuple)
-    ):
+    if _C.listening() and any(function is vars(builtins)[name] for name in _GOING_THROUGH):
         return functools.partial(_going_through, found)
     is_about_class = function is isinstance or function is type
     return functools.partial(_of_decided, found) if is_about_class and session.is_open() else found

@@ -23,7 +23,8 @@ from .._capture.capture import capture, modules_of
 from .._capture.signature import check_nesting
 from .._control.tripwires import Attempt, Reroute, armed
 from .._heap import threads
-from .._heap.heap import Heap, is_uninitialised
+from .._heap.heap import Heap
+from .._heap.kinds import is_uninitialised
 from .._heap.snapshot import Snapshot
 from .._options import settings
 from .._record import autograd, script

@@ -7,14 +7,11 @@ from __future__ import annotations
 
 import array
 import contextlib
-import dataclasses
 import functools
 import linecache
 import queue
-import sys
 import threading
 import types
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,124 +26,35 @@ from .._sandbox.threads import is_at_hand
 from . import generators, iterators, libraries, opaque
 from .containers import (
     CACHED,
-    SHARED_STATE,
     Containers,
-    cache_entries,
     mutable_results,
     same,
     save_cache,
 )
+from .kinds import (
+    ATOMS,
+    cached_objects,
+    is_frameworks,
+    is_stand_in,
+    is_uninitialised,
+    may_change,
+    may_hold_state,
+)
 from .scripts import Attribute
+from .slots import (
+    MISSING,
+    Slot,
+    attribute_slot,
+    cell_slot,
+    entry_slot,
+    grad_slot,
+    items_slot,
+    library_slot,
+    plain_slot,
+)
 
-ATOMS = frozenset((str, bytes, int, float, bool, type(None), types.ModuleType))
-#: The value of a slot that is empty.
-MISSING: Any = object()
-_TORCH_STATE = (
-    *(torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler),
-    *(torch.distributions.Distribution, torch.distributions.Transform, torch.amp.GradScaler),
-    *(torch.utils.data.Dataset, torch.utils.data.Sampler),
-)
-#: Python's modules whose objects never change, or belong to the whole process.
-_NO_STATE = frozenset(
-    """asyncio builtins bz2 concurrent ctypes datetime decimal enum fractions gzip importlib inspect
-    io logging lzma multiprocessing os pathlib queue re socket sqlite3 ssl subprocess tempfile
-    thread threading typing unittest uuid weakref weakrefset zipfile""".split()
-)
-_OWN_STATE = (threading.local, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _COMPARABLE = ATOMS | {tuple, bytearray, array.array}
 _CLASS_STATE = (int, float, bool, type(None), torch.Tensor)
-
-
-@dataclasses.dataclass
-class Slot:
-    key: tuple[int, Any]
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    #: For a `.grad`, whose it is.
-    tensor: torch.Tensor | None = None
-    #: Its value is all the items of a list.
-    is_list: bool = False
-    #: For a list that has only grown: the list, and its length before.
-    appends: tuple[list[Any], int] | None = None
-    #: The attribute's name, or the entry's key.
-    label: Any = ""
-
-
-def _attribute_slot(owner: Any, name: str) -> Slot:
-    def get() -> Any:
-        try:
-            return object.__getattribute__(owner, name)
-        except (AttributeError, ValueError):
-            return MISSING
-
-    def put(value: Any) -> None:
-        if value is not get():
-            object.__delattr__(owner, name) if value is MISSING else object.__setattr__(
-                owner, name, value
-            )
-
-    return Slot((id(owner), name), get, put, label=name)
-
-
-def _plain_slot(owner: Any, name: str) -> Slot:
-    get, put = functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
-    return Slot((id(owner), name), get, put, label=name)
-
-
-def cell_slot(cell: types.CellType, name: str = "") -> Slot:
-    slot = _attribute_slot(cell, "cell_contents")
-    slot.label = name
-    return slot
-
-
-def _name_of(key: Any) -> Any:
-    """The same for the keys that two calls make alike, and found without a call of user code."""
-    if type(key) in (tuple, torch.Size):
-        return (tuple, *map(_name_of, key))
-    return key if type(key) in ATOMS or type(key) is torch.device else (id(key),)
-
-
-def entry_slot(table: dict[Any, Any], key: Any) -> Slot:
-    def put(value: Any) -> None:
-        if value is MISSING:
-            table.pop(key, None)
-        else:
-            table[key] = value
-
-    name = _name_of(key)
-    return Slot((id(table), name), lambda: dict.get(table, key, MISSING), put, label=key)
-
-
-def _library_slot(namespace: dict[str, Any], name: str) -> Slot:
-    """If a global that is None gets an object, such as a handle, the library keeps that."""
-    slot = entry_slot(namespace, name)
-    if slot.get() is not None:
-        return slot
-
-    def is_kept() -> bool:
-        value = slot.get()
-        return not (value is None or is_stand_in(value) or isinstance(value, torch.Tensor))
-
-    return dataclasses.replace(
-        slot,
-        get=lambda: None if is_kept() else slot.get(),
-        set=lambda value: is_kept() or slot.set(value),
-    )
-
-
-def _items_slot(container: Any, before: list[Any]) -> Slot:
-    def put(items: list[Any]) -> None:
-        container.clear()
-        container.extend(items)
-
-    grown = type(container) is list and same(container[: len(before)], before)
-    appends = (container, len(before)) if grown else None
-    return Slot((id(container), None), lambda: list(container), put, None, True, appends)
-
-
-def _grad_slot(tensor: torch.Tensor) -> Slot:
-    put = functools.partial(setattr, tensor, "grad")
-    return Slot((id(tensor), "grad"), lambda: tensor.grad, put, tensor)
 
 
 def _names_in(code: types.CodeType) -> set[str]:
@@ -154,65 +62,8 @@ def _names_in(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*map(_names_in, inner))
 
 
-def is_uninitialised(module: Any) -> bool:
-    lazy: Any = torch.nn.modules.lazy.LazyModuleMixin
-    return isinstance(module, lazy) and bool(module.has_uninitialized_params())
-
-
-def _package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]  # Some of Cython's types have no text there.
-
-
-def is_stand_in(value: Any) -> bool:
-    return _package_of(type(value)) == __name__.partition(".")[0]
-
-
-def is_frameworks(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__ == "__main__" or module is None:
-        return False
-    # Not getattr, which is slow where the name is missing.
-    return is_framework(getattr(module, "__dict__", {}).get("__file__") or "<frozen")
-
-
-def _may_hold_state(value: Any) -> bool:
-    """Of the frameworks' classes, PyTorch's are left alone unless named, and Python's if named."""
-    if isinstance(value, (*_TORCH_STATE, types.SimpleNamespace, Exception)):
-        return True
-    if isinstance(value, SHARED_STATE):
-        return not is_at_hand(value)  # What another thread does to it must not be undone.
-    if isinstance(value, _OWN_STATE):
-        return True
-    package = _package_of(type(value)).lstrip("_")
-    is_pythons = package in sys.stdlib_module_names and package not in _NO_STATE
-    return is_pythons or not is_frameworks(type(value))
-
-
-def cached_objects(function: Any) -> list[Any]:
-    """The tensors and the instances that one of the user's own lru_caches holds."""
-    code = getattr(function.__wrapped__, "__code__", None)
-    if code is not None and is_library(code.co_filename):
-        return []
-    parts = (
-        x for each in cache_entries(function) for x in (each if type(each) is tuple else [each])
-    )
-    found = (x for x in parts if not is_stand_in(x))
-    found = (x for x in found if not callable(x) or isinstance(x, _TORCH_STATE))
-    return [x for x in found if isinstance(x, torch.Tensor | np.ndarray) or _may_hold_state(x)]
-
-
 def _is_written(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and bool(_compat.version_and_memory(value)[0])
-
-
-def _may_change(member: Any) -> bool:
-    """False for a library's method that holds nothing. Most of them are so."""
-    if type(member) is not types.FunctionType or not is_library(member.__code__.co_filename):
-        return True
-    defaults = (*(member.__defaults__ or ()), *(member.__kwdefaults__ or {}).values())
-    is_bare = member.__code__.co_freevars in ((), ("__class__",)) and not vars(member)
-    is_bare = is_bare and ATOMS.issuperset(map(type, defaults))
-    return not is_bare or bool(libraries.state_in(member.__globals__))
 
 
 def _restore_type(value: Any, kind: type) -> None:
@@ -340,7 +191,7 @@ class Heap:
                 keys += [key for key in before if key not in container]
                 yield from ((entry_slot(container, k), before.get(k, MISSING)) for k in keys)
             elif not same(list(container), before):
-                yield _items_slot(container, before), before
+                yield items_slot(container, before), before
 
     def strays(self) -> list[Any]:
         """What has changed and is no slot, such as a set or a NumPy array."""
@@ -368,7 +219,7 @@ class Heap:
         if isinstance(tensor, torch.nn.Parameter):
             self._watch(tensor, lambda: tensor.requires_grad)
         if tensor.is_leaf:
-            self._slots.append((_grad_slot(tensor), tensor.grad))
+            self._slots.append((grad_slot(tensor), tensor.grad))
             self._memories.append((tensor, _compat.version_and_memory(tensor)[1]))
         return [hooks, vars(tensor)]
 
@@ -527,7 +378,7 @@ class Heap:
             return []
         self.libraries.add(id(namespace))
         names = sorted(libraries.state_in(namespace))
-        return [self._save_slot(_library_slot(namespace, name)) for name in names]
+        return [self._save_slot(library_slot(namespace, name)) for name in names]
 
     def _save_class(self, kind: type) -> list[Any]:
         if is_frameworks(kind):
@@ -535,7 +386,7 @@ class Heap:
         before = dict(vars(kind))
         self._later(_restore_class, kind, before)
         self._slots += [
-            (_plain_slot(kind, name), value)
+            (plain_slot(kind, name), value)
             for name, value in before.items()
             if type(value) in _CLASS_STATE and not name.startswith("__")
         ]
@@ -543,7 +394,7 @@ class Heap:
         self._watch(kind, lambda: [id(vars(kind).get(name)) for name in fixed])
         self._watch(kind, lambda: [name for name in vars(kind) if not name.startswith("__")])
         members = before.values()
-        return [*kind.__bases__, *(filter(_may_change, members) if self._is_brief else members)]
+        return [*kind.__bases__, *(filter(may_change, members) if self._is_brief else members)]
 
     def _save_object(self, value: Any) -> list[Any]:
         # A lazy module's first call changes its class, which cannot be undone.
@@ -562,7 +413,7 @@ class Heap:
                 *map(self._save_slot, slots),
                 *value.children(),
             ]
-        return self._save_attributes(value) if _may_hold_state(value) else []
+        return self._save_attributes(value) if may_hold_state(value) else []
 
     def _save_attributes(self, value: Any) -> list[Any]:
         found: list[Any] = [kind := type(value)]
@@ -575,5 +426,5 @@ class Heap:
         for base in (each for each in kind.__mro__ if vars(each).get("__slots__")):
             for slot in vars(base).values():
                 if isinstance(slot, types.MemberDescriptorType):
-                    found.append(self._save_slot(_attribute_slot(value, slot.__name__)))
+                    found.append(self._save_slot(attribute_slot(value, slot.__name__)))
         return found

@@ -6,6 +6,9 @@ only these are saved and carried:
     calls = 0                       A number that a function of the module assigns with `global`.
     totals = {"calls": 0}           A small dict of numbers.
     average = torch.zeros(3)        A tensor, or None that such a function replaces by a tensor.
+
+If the module sets a flag, such as `is_ready`, that may say that the others have been filled. Then
+only what a function reads before it assigns, as in `calls += 1`, can be put back without the flag.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from .._base import caches
 from .._base.origin import is_framework
 
 _NUMBERS = frozenset((int, float))
+_PLAIN = _NUMBERS | {bool, type(None)}
 #: A larger dict is a table of constants.
 _MOST_TOTALS = 16
 
@@ -46,13 +50,21 @@ def _state_in(module: str) -> frozenset[str]:
     namespace = getattr(sys.modules.get(module), "__dict__", {})
     if is_framework(namespace.get("__file__") or "<frozen"):
         return frozenset()
-    entries = list(namespace.items())
-    plain = {name for name, value in entries if value is None or type(value) in _NUMBERS}
-    codes = (x for x in _codes(namespace) if plain.intersection(x.co_names))
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    assigned = plain & {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-    held = {name for name, x in entries if type(x) is torch.Tensor or _holds_numbers(x)}
-    return frozenset(assigned | held)
+    entries = dict(namespace)
+    plain = {name for name, value in entries.items() if type(value) in _PLAIN}
+    assigned, updated = set(), set()
+    for code in (x for x in _codes(namespace) if plain.intersection(x.co_names)):
+        read = set()
+        for step in (x for x in dis.get_instructions(code) if x.opname.endswith("GLOBAL")):
+            if step.opname == "LOAD_GLOBAL":
+                read.add(step.argval)
+            elif step.argval in plain:
+                assigned.add(step.argval)
+                updated |= read & {step.argval}
+    flags = {name for name in assigned if type(entries[name]) is bool}
+    tensors = {name for name, x in entries.items() if type(x) is torch.Tensor}
+    totals = {name for name, x in entries.items() if _holds_numbers(x)}
+    return frozenset(tensors | (updated - flags if flags else assigned | totals))
 
 
 def state_in(namespace: dict[str, Any]) -> frozenset[str]:

@@ -13,7 +13,8 @@ from .. import _C, _compat
 from .._base.origin import is_framework, is_in_model
 from . import threads
 from .containers import CACHED, Containers, save_cache
-from .heap import ATOMS, Heap, is_stand_in
+from .heap import Heap
+from .kinds import ATOMS, is_stand_in
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:

@@ -22,7 +22,8 @@ from .._C import Item
 from .._control import sites
 from .._control.doubts import Doubts
 from .._control.sites import Site
-from .._heap.heap import MISSING, Heap, Slot, cell_slot
+from .._heap.heap import Heap
+from .._heap.slots import MISSING, Slot, cell_slot
 from .._values import bridges
 from . import grads, lists
 from .absent import UNSET, Earlier, Lost, Maybe, is_absent

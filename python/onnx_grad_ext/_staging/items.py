@@ -23,7 +23,9 @@ from .._C import Item, Kind
 from .._control import sites
 from .._control.sites import Site
 from .._heap.containers import same
-from .._heap.heap import MISSING, Heap, is_frameworks
+from .._heap.heap import Heap
+from .._heap.kinds import is_frameworks
+from .._heap.slots import MISSING
 from .._values import bridges, numbers
 from . import columns, likeness, mixed
 from .absent import UNEVEN, UNSET, Lost, Maybe, Records, Run, Unsure, grouped, is_absent, pieces

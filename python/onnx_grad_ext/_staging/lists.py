@@ -13,7 +13,7 @@ import functools
 from typing import Any
 
 from .._control import sites
-from .._heap.heap import Slot
+from .._heap.slots import Slot
 from .absent import Earlier, Lost, Piece, Records, Run, grouped, trip
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .._control import sites
-from .._heap.heap import MISSING, Heap, Slot
+from .._heap.heap import Heap
+from .._heap.slots import MISSING, Slot
 from .history import History
 
 

@@ -15,7 +15,8 @@ from .._base.ledger import FinalError
 from .._base.patches import Patches, paused
 from .._control import decisions, sites
 from .._control.doubts import Doubts
-from .._heap.heap import MISSING, Heap, Slot
+from .._heap.heap import Heap
+from .._heap.slots import MISSING, Slot
 from .._numpy.array import TracedArray, TracedScalar
 from .._staging.absent import Lost, Unsure, is_absent
 from .._staging.grads import as_maybe, check_not_lost, made_optional

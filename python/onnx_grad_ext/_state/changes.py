@@ -16,7 +16,9 @@ from .._base import session
 from .._base.ledger import Reason
 from .._base.patches import paused
 from .._heap import generators
-from .._heap.heap import ATOMS, MISSING, Heap, Slot
+from .._heap.heap import Heap
+from .._heap.kinds import ATOMS
+from .._heap.slots import MISSING, Slot
 from .._staging import likeness
 from .._staging.absent import is_absent
 from .._staging.grads import GradNotes

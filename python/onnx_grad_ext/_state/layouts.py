@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._heap.heap import MISSING, is_frameworks
+from .._heap.kinds import is_frameworks
+from .._heap.slots import MISSING
 from .._numpy.array import DTYPES, TracedArray, TracedScalar
 from .._staging import columns
 from .._staging.absent import Records, grouped, is_absent

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._heap.heap import Heap, Slot, entry_slot
+from .._heap.heap import Heap
+from .._heap.slots import Slot, entry_slot
 
 
 def label_of(key: Any) -> str:

@@ -15,7 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .. import _C, _compat
 from .._base import session
 from .._base.patches import Patches, paused
-from .._heap.heap import MISSING, Heap, Slot, entry_slot
+from .._heap.heap import Heap
+from .._heap.slots import MISSING, Slot, entry_slot
 from .._record import lbfgs
 from .._staging.absent import load
 from .._values import numbers

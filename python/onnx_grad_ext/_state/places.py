@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from .. import _C
 from .._control.sites import Site
-from .._heap.heap import MISSING, Slot
+from .._heap.slots import MISSING, Slot
 
 
 def refusal(what: str, problem: str, line: str = "") -> _C.ExportError:

@@ -23,7 +23,8 @@ from torch import Tensor
 from .._base import session
 from .._base.ledger import Ledger
 from .._control import sites
-from .._heap.heap import MISSING, Heap, Slot
+from .._heap.heap import Heap
+from .._heap.slots import MISSING, Slot
 from . import layouts
 from .changes import Changes
 from .names import Names

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._heap import iterators
 from .._heap.containers import CACHED, mutable_results
-from .._heap.heap import cached_objects, is_frameworks
+from .._heap.kinds import cached_objects, is_frameworks
 from .._staging.absent import Maybe
 from .._staging.grads import as_maybe, or_zeros
 from .._values import numbers
