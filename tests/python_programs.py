@@ -7,6 +7,7 @@ prints each program whose file is wrong, and the shares that were right, guarded
 
 import argparse
 import collections
+import contextlib
 import functools
 import gc
 import io
@@ -96,6 +97,15 @@ def _is_chaotic(models, calls):
     return any((a - b).abs().max() > 1e-6 for a, b in zip(want, got, strict=True) if a.numel())
 
 
+@contextlib.contextmanager
+def _unless_chaotic(models, calls):
+    try:
+        yield
+    except AssertionError as error:
+        if "tolerance" not in str(error) or not _is_chaotic(models, calls):
+            raise
+
+
 def judge(seed):
     """One of right, guarded, refused, and invalid if eager raises on the example. Or it raises."""
     inputs, models = _inputs(seed), _models(seed)
@@ -120,19 +130,18 @@ def judge(seed):
         for k, (args, want) in enumerate(zip(inputs, expected, strict=True)):
             if want is not None:
                 compute = functools.partial(run, runtime, args)
-                agreed.append(_agrees(compute, want, guards and k > 0, f"inputs {k}"))
+                with _unless_chaotic(models, [args]):
+                    agreed.append(_agrees(compute, want, guards and k > 0, f"inputs {k}"))
         valid = [x for x, y in zip(inputs, expected, strict=True) if isinstance(y, list)]
         calls = list(itertools.islice(itertools.cycle(x for x in valid if len(x[0]) < 20), CALLS))
         results = in_turn(proto, calls)
         for k, args in enumerate(calls):
             if not all(agreed) or not isinstance(want := _eager(model, args), list):
                 break
-            try:
+            with _unless_chaotic(models, calls[: k + 1]):
                 agreed.append(_agrees(results.__next__, want, guards, f"call {k}"))
-            except AssertionError:
-                if not _is_chaotic(models, calls[: k + 1]):
-                    raise
-                break
+                continue
+            break
     return ("right", "") if all(agreed) else ("guarded", "".join(guards[:1]))
 
 

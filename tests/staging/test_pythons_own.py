@@ -176,6 +176,16 @@ def test_the_file_is_right_or_fails_as_it_has_warned(name):
             assert_close(got, MAY_BE_GUARDED[name](*args))
 
 
+def largest_item(x):
+    items = [row[1].item() for row in x]
+    return max(items)
+
+
+@pytest.mark.parametrize("largest", [lambda x: max(x[:, 1].tolist()), largest_item])
+def test_the_largest_of_no_numbers_is_caught(largest):
+    check_values(caught(largest, ValueError), [*INPUTS, (INPUTS[0][0][:0],)], ROWS)
+
+
 def test_a_caught_infinity():
     def scale(x):
         return min(int(x.sum().item() * (1e308 if is_far(x) else 1)), 7)

@@ -21,6 +21,7 @@ from .. import _C
 from .._base import session
 from .._base.patches import Function
 from .._control import sites
+from .._control.handlers import would_catch
 from .._values.elements import Elements
 from .._values.functions import position_of_extreme
 from .._values.numbers import is_number
@@ -153,6 +154,8 @@ def _sorted(items: Any, /, *, key: Function | None = None, reverse: Any = False)
 def _extreme(items: Any, /, *, largest: bool, key: Function | None = None, **given: Any) -> Any:
     if "default" in given and not length(items) > 0:
         return given["default"]
+    if would_catch(ValueError) and not length(items) > 0:
+        raise ValueError("there is no largest or smallest of no items")
     return runs.element(indexed(items), _position(_keys(items, key), largest=largest))
 
 

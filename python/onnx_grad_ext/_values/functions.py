@@ -17,6 +17,7 @@ import torch
 from .. import _C, _compat
 from .._base import session
 from .._base.patches import Function, Patches
+from .._control.handlers import would_catch
 from . import bounds
 from .arithmetic import extreme
 from .numbers import Real, Whole, compute, is_number, item
@@ -188,6 +189,8 @@ def _extreme(largest: bool) -> Function:
             return original(*args, **kwargs)
         source = getattr(args[0], "source_tensor", None) if len(args) == 1 else None
         if source is not None and source.dim() == 1:
+            if would_catch(ValueError) and len(args[0]) == 0:
+                return original(())
             return item(source[position_of_extreme(source, largest=largest)][0])
         values = args if len(args) > 1 else tuple(args[0])
         if any(map(is_number, values)):
