@@ -141,6 +141,9 @@ RIGHT = {
     "no SymInt": lambda x: x * (2 + isinstance(len(x), torch.SymInt)) if is_far(x) else x,
 }
 MAY_BE_GUARDED = {
+    "evaluated text": lambda x: x * eval(f"{len(x):d} // 30 + x.dim()"),
+    "text in an array": lambda x: x * (2 if np.array([f"{len(x):d}"])[0] == "37" else 3),
+    "a stream's lines": lambda x: x * (2 if "37" in next(iter(io.StringIO(f"{len(x):d}"))) else 3),
     "copied text": lambda x: x * (2 if copy.deepcopy(f"{len(x):d}") == "37" else 3),
     "text in a stream": printed_into_a_stream,
     "text in JSON": lambda x: x * (2 if "37" in json.dumps({"rows": f"{len(x)}"}) else 3),

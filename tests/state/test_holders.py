@@ -446,3 +446,11 @@ def test_a_library_keeps_what_it_sets_up_once(library):
     exec(compile(LAZY_LIBRARY, library.__file__, "exec"), vars(library))
     export_values(Fn(lambda self, x: x * self.width(), width=library.get_width), CALLS[0])
     assert library.get_width() == 7
+
+
+def test_the_count_of_a_cache_is_refused():
+    def model(self, x):
+        return x * self.ones(len(x)) * (self.ones.cache_info().currsize > 12)
+
+    with pytest.raises(ExportError, match="cache_info"):
+        export_values(Fn(model, ones=functools.cache(lambda n: torch.ones(n))), CALLS[0], ROWS)

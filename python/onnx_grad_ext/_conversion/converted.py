@@ -24,8 +24,9 @@ import torch
 
 from .. import _C
 from .._base import session
-from .._base.patches import Function, Patches
+from .._base.patches import Function, Patches, refuse
 from .._control import sites
+from .._control.logs import is_only_logged
 from .._heap.containers import CACHED
 from .._numpy import crossings
 from .._record.tensors import construct
@@ -42,15 +43,13 @@ __all__ = ["UNSET", "Producer", "as_long_as", "each", "emit", "emit_all", "ended
 __all__ += ["load", "loop", "region"]
 
 #: Python's compiled functions that do not look at text, or that look at their caller.
-_BLIND = frozenset(
-    "_getframe callable dir eval exec globals id locals print setattr vars warn".split()
-)
+_BLIND = frozenset("_getframe callable dir exec globals id locals print setattr vars warn".split())
 #: These read the text that they are given, or make plain text of it.
 _TEXT_MODULES = frozenset(
     "ast html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
 )
 #: By name, since a recording replaces `max` and `min`.
-_GOING_THROUGH = "all any list max min sorted sum tuple".split()
+_GOING_THROUGH = "all any iter list max min next sorted sum tuple".split()
 _LEGACY_TYPES = type(torch.FloatTensor)
 
 
@@ -95,14 +94,34 @@ def callee(function: Any) -> Any:
     found = likeness.checking(function, found) if _C.listening() else found
     if _C.listening() and any(function is vars(builtins)[name] for name in _GOING_THROUGH):
         return functools.partial(_going_through, found)
+    if _C.listening() and (function is np.array or function is np.asarray):
+        return functools.partial(text.reading, found)
     is_about_class = function is isinstance or function is type
     return functools.partial(_of_decided, found) if is_about_class and session.is_open() else found
 
 
 def _going_through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     for items in args[:1]:
-        tables.note_read(items)
+        _note_read(items)
     return function(*args, **kwargs)
+
+
+def _note_read(items: Any) -> None:
+    tables.note_read(items)
+    if type(items) is io.StringIO and _C.listening():
+        text.from_stream(items.tell)
+
+
+def _evaluate(code: Any, /, *scopes: Any, **named: Any) -> Any:
+    caller = sys._getframe(1)
+    scopes = scopes if scopes or named else (caller.f_globals, caller.f_locals)
+    return text.reading(eval, code, *scopes, **named)
+
+
+def _cache_info(function: Function) -> Any:
+    if not is_only_logged():
+        refuse("cache_info", "it counts earlier calls", "Count them in an attribute.")
+    return function()
 
 
 def _of_decided(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +158,10 @@ def _replacement(function: Any) -> Any:
     owner: Any = function.__self__ if kind is BuiltinFunctionType else None
     if type(owner) is re.Pattern or (kind is FunctionType and function.__globals__ is vars(re)):
         return functools.partial(text.reading, function)
+    if function is eval:
+        return _evaluate
+    if type(owner) is CACHED and function.__name__ == "cache_info":
+        return functools.partial(_cache_info, function)
     if type(owner) is io.StringIO and function.__name__.startswith(("getvalue", "read", "tell")):
         return functools.partial(text.from_stream, function)
     if kind in (FunctionType, MethodType, type) and function.__module__ in _TEXT_MODULES:
@@ -226,7 +249,7 @@ def identical(a: Any, b: Any) -> bool:
 
 def _with_known_length(value: Any) -> Any:
     """A dict holds a stand-in for what only some paths or calls put in it."""
-    tables.note_read(value)
+    _note_read(value)
     if issubclass(type(value), dict) and session.is_open() and session.current().converts_all:
         for entry in (x for x in dict.values(value) if type(x) is not Unsure):
             load(entry)
