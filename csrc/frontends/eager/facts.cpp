@@ -1,7 +1,6 @@
 #include "frontends/eager/facts.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "primitives/all.h"
 #include "primitives/nodes.h"
@@ -69,9 +68,10 @@ std::optional<Facts::Range> Facts::rangeOf(Expr comparison) const {
 }
 
 Facts::Range Facts::knownOf(const Polynomial& sizes) const {
-  for (const Range& each : std::views::reverse(ranges_)) {
-    if (each.sizes.terms() == sizes.terms()) return each;
-  }
+  const auto latest = std::find_if(ranges_.rbegin(), ranges_.rend(), [&](const Range& each) {
+    return each.sizes.terms() == sizes.terms();
+  });
+  if (latest != ranges_.rend()) return *latest;
   const bool isSum = std::ranges::all_of(sizes.terms(), [](auto& x) { return x.second > 0; });
   return {sizes, isSum ? 0 : kLowest, sizes.terms().empty() ? 0 : kHighest};
 }
