@@ -109,8 +109,13 @@ class Search:
         )
         has_branches = any(not x.is_loop and x.kind != "run" for x in sites.staged(self._ledger))
         if examples is not None or questions.told(self._ledger) or recording.has_shown_memory:
-            is_thorough = recording.has_shown_memory
-            witness.check(job, examples or (), has_branches=has_branches, is_thorough=is_thorough)
+            witness.check(
+                job,
+                examples or (),
+                has_branches=has_branches,
+                is_thorough=recording.has_shown_memory,
+                fixes_a_size=any(each.fixes_a_size for each in recording.guards),
+            )
             if recording.has_shown_memory and not examples and witness.has_no_valid_probe:
                 raise blame.no_probe(recording.memory_line)
         elif job.plan is not None and job.plan.guesses:

@@ -243,7 +243,13 @@ class Witness:
         return jobs, runs
 
     def check(
-        self, job: Job, examples: Sequence[Job], *, has_branches: bool, is_thorough: bool
+        self,
+        job: Job,
+        examples: Sequence[Job],
+        *,
+        has_branches: bool,
+        is_thorough: bool,
+        fixes_a_size: bool,
     ) -> None:
         """Raises a Contradiction, or the model's own error. `is_thorough` tries all other sizes."""
         jobs, runs = self.calls(job, has_branches=has_branches)
@@ -259,10 +265,11 @@ class Witness:
             run.result = run.state = []
         count = len(self.passed)
         probes = probes_for(job)
-        if is_thorough and any(each.dynamic for each in job.inputs):
+        tries_sizes = is_thorough and any(each.dynamic for each in job.inputs)
+        if tries_sizes:
             for probe in (each for each in (*probes, FURTHER) if each.size(8) != 8):
                 self._first_valid([probe], job, run, is_finite)
-        else:
+        if not tries_sizes or fixes_a_size:
             self._first_valid(probes, job, run, is_finite)
         self.has_no_valid_probe = bool(probes) and len(self.passed) == count
         for probe in FOR_BRANCHES if has_branches else ():
