@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import io
 import math
@@ -48,8 +47,8 @@ _BLIND = frozenset("_getframe callable dir exec globals id locals print setattr 
 _TEXT_MODULES = frozenset(
     "ast html json json.encoder posixpath pprint reprlib shlex string textwrap urllib.parse".split()
 )
-#: By name, since a recording replaces `max` and `min`.
-_GOING_THROUGH = "all any iter list max min next sorted sum tuple".split()
+#: `max` and `min` do too, but a recording replaces those, so their ids change.
+_GOING_THROUGH = frozenset(map(id, (all, any, iter, list, next, sorted, sum, tuple)))
 _LEGACY_TYPES = type(torch.FloatTensor)
 
 
@@ -91,25 +90,26 @@ _REPLACED: dict[int, Function] = {
 
 def callee(function: Any) -> Any:
     found = _replacement(function)
-    found = likeness.checking(function, found) if _C.listening() else found
-    if _C.listening() and any(function is vars(builtins)[name] for name in _GOING_THROUGH):
-        return functools.partial(_going_through, found)
-    if _C.listening() and (function is np.array or function is np.asarray):
-        return functools.partial(text.reading, found)
+    if _C.listening():
+        found = likeness.checking(function, found)
+        if id(function) in _GOING_THROUGH or function is max or function is min:
+            return functools.partial(_going_through, found)
+        if function is np.array or function is np.asarray:
+            return functools.partial(text.reading, found)
     is_about_class = function is isinstance or function is type
     return functools.partial(_of_decided, found) if is_about_class and session.is_open() else found
 
 
 def _going_through(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    for items in args[:1]:
-        _note_read(items)
+    if args:
+        _note_read(args[0])
     return function(*args, **kwargs)
 
 
 def _note_read(items: Any) -> None:
     tables.note_read(items)
     if type(items) is io.StringIO and _C.listening():
-        text.from_stream(items.tell)
+        text.settle_all()
 
 
 def _evaluate(code: Any, /, *scopes: Any, **named: Any) -> Any:

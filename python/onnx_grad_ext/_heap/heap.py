@@ -24,13 +24,7 @@ from .._base import source
 from .._base.origin import is_framework, is_library, is_ours
 from .._sandbox.threads import is_at_hand
 from . import generators, iterators, libraries, opaque
-from .containers import (
-    CACHED,
-    Containers,
-    mutable_results,
-    same,
-    save_cache,
-)
+from .containers import CACHED, Containers, mutable_results, same, save_cache
 from .kinds import (
     ATOMS,
     cached_objects,

@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 
-from .containers import (
-    same,
-)
+from .containers import same
 from .kinds import ATOMS, is_stand_in
 
 #: The value of a slot that is empty.

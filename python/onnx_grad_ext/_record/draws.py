@@ -251,7 +251,7 @@ class Draws:
         if self._follows and any(function is maker for maker in _MAKERS):
             return functools.partial(self._make, function)
         if self.unsure and (function is copy.copy or function is copy.deepcopy):
-            return lambda x, *args: function(self._check_readable(x), *args)
+            return lambda x, *args, **kwargs: function(self._check_readable(x), *args, **kwargs)
         generator = function.__self__ if type(function) in (MethodType, BuiltinMethodType) else None
         if not issubclass(type(generator), generators.OUTSIDE):
             return None

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._base import origin, session
+from .._base import origin
 from .._base.patches import Function, paused
 from .._control import sites
 from .._control.handlers import would_catch
 from .._staging.history import History
+from .._staging.memos import forbid_writes
 from .._values.numbers import Whole
 from .sizes import product, shape_of
 
@@ -46,9 +47,7 @@ def follow(function: Any, args: Any, result: Any) -> Any:
     if name in ("view", "view_as") and would_catch(RuntimeError):
         _will_ask(args[0])
     if name in _MAY_COPY and (site := _site_of(args[0])):
-        pair = args[0], result
-        counts = list(map(_C.write_count, pair))
-        session.current().frozen.append((lambda: list(map(_C.write_count, pair)) != counts, site))
+        forbid_writes((args[0], result), site)
     return result
 
 

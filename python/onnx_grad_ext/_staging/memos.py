@@ -72,7 +72,7 @@ def _holds_data(value: Any) -> bool:
 
 
 def forbid_writes(result: Any, site: sites.Site) -> None:
-    """In eager PyTorch, a write to a cached result would reach the next call."""
+    """For tensors that eager PyTorch may share, as a cache does. A write gives up the site."""
     tensors = [x for x in pytree.tree_leaves(result) if issubclass(type(x), Tensor)]
     counts = list(map(_C.write_count, tensors))
     session.current().frozen.append((lambda: list(map(_C.write_count, tensors)) != counts, site))

@@ -136,16 +136,23 @@ def passing(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For a function such as `json.dumps`, whose result may hold any text in its arguments."""
     result = function(*args, **kwargs)
     if not isinstance(result, str):
-        return reading(lambda *_, **__: result, *args, **kwargs)
+        _settle_among(*args, *kwargs.values())
+        return result
     texts = (x for x in _compat.pytree.tree_leaves((result, args, kwargs)) if type(x) is Text)
     return _text(result, [each for x in texts for each in x.shown])
+
+
+def settle_all() -> None:
+    """For a read that may depend on any text that has been made, as a StringIO's position does."""
+    _settle_among(_text("", _OpenTexts.now().shown.values()))
 
 
 def from_stream(method: Function, *args: Any) -> Any:
     """What a StringIO gives back may be any text that has been made."""
     result, shown = method(*args), list(_OpenTexts.now().shown.values())
     if type(result) is int:
-        return reading(lambda _: result, _text("", shown))
+        settle_all()
+        return result
     return [_text(x, shown) for x in result] if type(result) is list else _text(result, shown)
 
 
@@ -173,12 +180,16 @@ def note(tensor: torch.Tensor, example: Any) -> bool:
     return bool(texts)
 
 
-def reading(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function whose result depends on what the texts among its arguments say."""
-    for value in (*args, *kwargs.values()):
+def _settle_among(*values: Any) -> None:
+    for value in values:
         for each in value if type(value) in (tuple, list) else (value,):
             if type(each) is Text:
                 each.settle()
+
+
+def reading(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose result depends on what the texts among its arguments say."""
+    _settle_among(*args, *kwargs.values())
     return function(*args, **kwargs)
 
 
